@@ -1,0 +1,32 @@
+"""The C parts. Everything else is in pyproject.toml."""
+
+from glob import glob
+
+import numpy
+from setuptools import Extension, setup
+
+FLAGS = ["-std=c11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter"]
+SIM_SOURCE = "qnn_exec/_native/sim.c"
+
+
+def extension(name: str, sources: list[str]) -> Extension:
+    return Extension(
+        name,
+        sorted(sources),
+        depends=sorted(glob(f"{name.partition('.')[0]}/_native/*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        py_limited_api=True,
+        extra_compile_args=[*FLAGS, "-isystem", numpy.get_include()],
+        libraries=["dl", "pthread"],
+    )
+
+
+setup(
+    ext_modules=[
+        extension("sharedmem._core", glob("sharedmem/_native/*.c")),
+        extension("qnn_exec._core", [source for source in glob("qnn_exec/_native/*.c") if source != SIM_SOURCE]),
+        # A QNN backend library, not a module: this is the plainest way to have it built and shipped.
+        extension("qnn_exec._sim", [SIM_SOURCE]),
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,81 @@
+"""Plain numpy arrays in shared memory, and finding out where an array lies."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core, _events, _pool
+from ._arena import Arena
+from ._interop import as_numpy, resolve_dtype, view_of
+
+
+class Location(NamedTuple):
+    """Where a view lies. For a strided view, `offset` and `nbytes` span its lowest to its highest byte."""
+
+    fd: int
+    offset: int
+    nbytes: int
+    region_nbytes: int
+
+
+def locate(obj: Any) -> Location | None:
+    """The place of any view of shared memory, else None."""
+    if type(obj) is not np.ndarray:
+        try:
+            obj = view_of(obj.buffer if isinstance(obj, Arena) else obj)
+        except (TypeError, ValueError, BufferError, RuntimeError):
+            return None  # On another device, closed, or not exportable.
+    place = None if obj is None else _core.locate(obj)
+    return None if place is None else Location(*place)
+
+
+def is_shared(obj: Any) -> bool:
+    """Whether the object is a view of shared memory."""
+    return locate(obj) is not None
+
+
+def empty_like(obj: Any, dtype: Any = None) -> NDArray[Any]:
+    """A new C-contiguous shared array with the object's shape, and its dtype unless one is given."""
+    model = as_numpy(obj)
+    return _core.empty(model.shape, model.dtype if dtype is None else dtype)
+
+
+def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    """The object as a shared numpy array: a view if it is shared already, else a C-contiguous copy.
+
+    `copy=True` always copies; `copy=False` raises `CopyError` instead of copying.
+    """
+    wanted = None if dtype is None else resolve_dtype(dtype)
+    source = view_of(obj)
+    if source is None:
+        source, reason = np.asarray(obj, wanted), _events.ORDINARY
+    elif wanted is not None and wanted != source.dtype:
+        reason = _events.DTYPE
+    elif _core.locate(source) is None:
+        reason = _events.ORDINARY
+    elif copy:
+        reason = _events.REQUESTED
+    else:
+        return source
+
+    shape, wanted, nbytes = _core.layout(source.shape, source.dtype if wanted is None else wanted)
+    if copy is not None and not copy:
+        raise _events.copy_error("the argument of asarray", nbytes, reason)
+    with _events.copying("asarray", nbytes, reason):
+        result = _core.empty(shape, wanted)
+        np.copyto(result, source, casting="unsafe")
+    return result
+
+
+@contextlib.contextmanager
+def numpy_allocator() -> Iterator[None]:
+    """In this thread or task, numpy makes its arrays in shared memory. They stay valid afterwards."""
+    _pool.start()
+    previous = _core.set_numpy_handler(_core.numpy_handler)
+    try:
+        yield
+    finally:
+        _core.set_numpy_handler(previous)

@@ -1,0 +1,64 @@
+"""How much memory the pool may take."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import _core
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B)?|B)?\s*", re.IGNORECASE)
+
+# The files that hold a cgroup's limit and usage, and the entry of memory.stat that it can reclaim.
+_CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def parse_size(size: int | str, what: str) -> int:
+    """Bytes from a number or a text such as '512M' or '1.5 GiB'. Units are powers of 1024."""
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(size)
+        if not match:
+            raise ValueError(f"{what} must be a size such as 536870912, '512M' or '2GiB', not {size!r}")
+        size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+    return _core.checked_size(size, what)
+
+
+def format_size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024 or unit == "GiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+
+
+def _headroom_of(group: Path, limit_file: str, usage_file: str, reclaimable: str) -> Iterator[int]:
+    try:
+        limit = int((group / limit_file).read_text())
+        usage = int((group / usage_file).read_text())
+        figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        yield max(0, limit - usage + int(figures.get(reclaimable, 0)))
+    except (OSError, ValueError):
+        return  # No such controller here, or a limit of "max".
+
+
+def cgroup_headrooms(root: Path = Path("/")) -> Iterator[int]:
+    """What is left under each memory limit of this process's cgroup and its ancestors."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield from _headroom_of(mount / group, *(_CGROUP_V1 if controllers else _CGROUP_V2))
+
+
+def default_limit(reserved: int) -> int:
+    """What the pool holds, plus four fifths of what the system and the cgroup can still give."""
+    import psutil
+
+    return reserved + min([psutil.virtual_memory().available, *cgroup_headrooms()]) * 4 // 5

@@ -1,0 +1,214 @@
+"""Buffers, and tensors over them."""
+
+import contextlib
+import copy
+import errno
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core, _pickling
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = int | Sequence[int]
+
+_ADOPTION_FAILURES = {
+    errno.EBADF: "is not an open file descriptor",
+    errno.ENOTSUP: "is neither a dma-buf nor a memfd",
+    errno.ENODATA: "is empty",
+    errno.EACCES: "is not open for reading",
+}
+
+
+class Buffer(_core.BufferBase):
+    """Bytes of shared memory. Their first contents are arbitrary.
+
+    A `shareable` buffer has a region of its own, and crosses to another process as an fd.
+    """
+
+    __slots__ = ("__weakref__", "_shared")
+    _shared: _pickling.SharedRegion | None
+
+    def __new__(cls, nbytes: int, alignment: int = 256, *, shareable: bool = False) -> Self:
+        lease = _core.allocate(nbytes, alignment, shareable, False)
+        return cls._over(lease, _pickling.SharedRegion(lease) if shareable else None)
+
+    @classmethod
+    def _over(cls, lease: _core.Lease, shared: _pickling.SharedRegion | None = None) -> Self:
+        self = _core.BufferBase.__new__(cls, lease)
+        self._shared = shared
+        return self
+
+    @classmethod
+    def host(cls, nbytes: int) -> Self:
+        """Ordinary page-aligned memory with the same interface. Its `fd` is None."""
+        return cls._over(_core.allocate_host(nbytes))
+
+    @classmethod
+    def from_fd(
+        cls, fd: int, nbytes: int | None = None, offset: int = 0, *, readonly: bool = False, shareable: bool = False
+    ) -> Self:
+        """Adopt someone else's dma-buf or memfd. The fd is duplicated, so the caller still closes its own.
+
+        The buffer is read-only if asked, or if the fd is. `shareable` lets the whole fd be passed on.
+        """
+        try:
+            whole = _core.adopt(_core.checked_size(fd, "fd"), readonly)
+        except OverflowError:
+            raise ValueError(f"fd {fd} {_ADOPTION_FAILURES[errno.EBADF]}") from None
+        except OSError as error:
+            if error.errno in _ADOPTION_FAILURES:
+                raise ValueError(f"fd {fd} {_ADOPTION_FAILURES[error.errno]}") from None
+            raise MemoryError(f"cannot map fd {fd}: {error.strerror}") from None
+        offset = _core.checked_size(offset, "offset")
+        lease = whole.slice(offset, max(0, whole.nbytes - offset) if nbytes is None else nbytes)
+        return cls._over(lease, _pickling.SharedRegion(whole) if shareable else None)
+
+    @classmethod
+    def from_address(cls, address: int, nbytes: int | None = None) -> Self:
+        """A view of live shared memory from this address, by default to the end of its block."""
+        block = live_block(address)
+        offset = address - block.address
+        return cls._over(block.slice(offset, block.nbytes - offset if nbytes is None else nbytes))
+
+    @property
+    def address(self) -> int:
+        return self._lease.address
+
+    @property
+    def nbytes(self) -> int:
+        return self._lease.nbytes
+
+    @property
+    def fd(self) -> int | None:
+        """The region's fd, which the library owns. None for host memory."""
+        fd = self._lease.fd
+        return None if fd < 0 else fd
+
+    @property
+    def offset(self) -> int:
+        """Where the buffer starts in its fd."""
+        lease = self._lease
+        return lease.address - lease.region_address
+
+    @property
+    def readonly(self) -> bool:
+        return self._lease.readonly
+
+    @property
+    def shareable(self) -> bool:
+        return self._shared is not None
+
+    def close(self) -> None:
+        """Drop this reference. The memory stays until its last view has gone."""
+        super().close()
+        self._shared = None
+
+    def tensor(self, shape: Shape, dtype: Any, offset: int = 0) -> "Tensor":
+        """A tensor over these bytes, from `offset` on."""
+        shape, dtype, nbytes = _core.layout(shape, dtype)
+        lease = self._lease.slice(offset, nbytes)
+        if lease.address % dtype.alignment:
+            raise ValueError(
+                f"offset {offset} leaves {dtype} items unaligned: they need a multiple of {dtype.alignment}"
+            )
+        return Tensor._over(lease, shape, dtype, self._shared)
+
+    @contextlib.contextmanager
+    def cpu_access(self, write: bool = True) -> Iterator[Self]:
+        """Bracket CPU reads, and writes unless `write=False`, with the dma-buf sync call."""
+        lease = self._lease
+        write = write and not lease.readonly
+        lease.sync(True, write)
+        try:
+            yield self
+        finally:
+            lease.sync(False, write)
+
+    def __getitem__(self, span: slice) -> "Buffer":
+        if not isinstance(span, slice):
+            raise TypeError("a Buffer takes a slice, b[i:j]; use memoryview(b) for single bytes")
+        start, stop, step = span.indices(self.nbytes)
+        if step != 1:
+            raise ValueError("a slice of a Buffer cannot have a step")
+        return Buffer._over(self._lease.slice(start, max(0, stop - start)), self._shared)
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickling.reduce_by_copy(self)
+
+    def __repr__(self) -> str:
+        if self.closed:
+            return "<Buffer closed>"
+        return f"<Buffer of {self.nbytes} bytes, fd {self.fd}, offset {self.offset}>"
+
+
+class Tensor(_core.TensorBase):
+    """A shape and dtype over shared memory, for numpy, torch and any DLPack consumer."""
+
+    __slots__ = ("__weakref__", "_shared")
+    _shared: _pickling.SharedRegion | None
+
+    def __new__(cls, shape: Shape, dtype: Any = "float64", *, alignment: int = 256, shareable: bool = False) -> Self:
+        shape, dtype, nbytes = _core.layout(shape, dtype)
+        lease = _core.allocate(nbytes, alignment, shareable, False)
+        return cls._over(lease, shape, dtype, _pickling.SharedRegion(lease) if shareable else None)
+
+    @classmethod
+    def _over(cls, lease: _core.Lease, shape: Shape, dtype: Any, shared: _pickling.SharedRegion | None) -> Self:
+        self = _core.TensorBase.__new__(cls, lease, shape, dtype)
+        self._shared = shared
+        return self
+
+    @property
+    def address(self) -> int:
+        return self._lease.address
+
+    @property
+    def nbytes(self) -> int:
+        return self._lease.nbytes
+
+    @property
+    def buffer(self) -> Buffer:
+        """A new `Buffer` over exactly this tensor's bytes."""
+        return Buffer._over(self._lease, self._shared)
+
+    def torch(self) -> "torch.Tensor":
+        """A torch view of the same memory."""
+        import torch
+
+        if self._lease.readonly:
+            raise BufferError("torch has no read-only tensors: use .numpy(), or copy with torch.tensor(t.numpy())")
+        return torch.from_dlpack(self)  # type: ignore[attr-defined]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickling.unpickle_tensor, (_pickling.VERSION, self.buffer, self.shape, self.dtype)
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.dtype}{list(self.shape)}, fd {self.buffer.fd}, offset {self.buffer.offset}>"
+
+
+def live_block(address: int) -> _core.Lease:
+    """The whole block around an address."""
+    block = _core.lease_at(address)
+    if block is None or block.freed:
+        raise ValueError(f"address {address:#x} is not in a live shared buffer")
+    return block

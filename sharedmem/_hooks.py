@@ -1,0 +1,62 @@
+"""What the C core calls, by name, when it leaves its hot path."""
+
+import errno
+import os
+from collections.abc import Callable
+from typing import NoReturn
+
+from . import _core, _debug, _events, _pool
+from ._budget import format_size
+from ._buffer import Tensor
+from ._interop import resolve_dtype as resolve_dtype
+
+# Holders of pins add a function here, which must drop the pins of retired regions without blocking.
+retirement_listeners: list[Callable[[], None]] = []
+
+
+def before_growth(nbytes: int, earlier_error: int) -> None:
+    _pool.prepare_growth(nbytes, after_failure=bool(earlier_error))
+    if earlier_error:
+        _core.trim()
+
+
+def refuse(nbytes: int, error: int) -> NoReturn:
+    now = _pool.snapshot()
+    if error == _core.POOL_OVER_BUDGET:
+        cause = (
+            f"that is over the limit of {now.limit} bytes ({format_size(now.limit)}). "
+            "Free some arrays, or raise it with sm.configure(limit=...) or SHAREDMEM_LIMIT"
+        )
+    elif error in (errno.EMFILE, errno.ENFILE):
+        cause = (
+            "the process is out of file descriptors, and each large or shareable buffer takes one. "
+            "Raise `ulimit -n`, or put tensors together in an sm.Arena"
+        )
+    elif error == errno.EOVERFLOW:
+        cause = "rpcmem cannot make a region of 2 GiB or more. Split the array"
+    else:
+        cause = f"{now.provider} refused ({os.strerror(error)})"
+    raise MemoryError(
+        f"cannot allocate {nbytes} bytes ({format_size(nbytes)}) of shared memory: {cause}. "
+        f"In use: {format_size(now.in_use_bytes)} in {now.live_buffers} buffers; "
+        f"reserved: {format_size(now.reserved_bytes)} in {now.regions} regions"
+    )
+
+
+def allocated(nbytes: int) -> int:
+    site = _events.user_line()
+    _events.emit(_events.Event("allocate", _events.now(), 0, nbytes, *site))
+    return _debug.number_of(site)
+
+
+def attend() -> None:
+    for listener in retirement_listeners:
+        listener()
+    _debug.report_damage()
+
+
+def copy_tensor(tensor: Tensor) -> Tensor:
+    with _events.copying("__dlpack__", tensor.nbytes, _events.REQUESTED):
+        duplicate = Tensor(tensor.shape, tensor.dtype)
+        duplicate.numpy()[...] = tensor.numpy()
+    return duplicate

@@ -1,0 +1,86 @@
+"""Other libraries' arrays and dtypes, seen as numpy's."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core
+
+_DLPACK_CPU = 1
+
+
+def resolve_dtype(spelling: Any) -> np.dtype[Any]:
+    """A numpy dtype from anything that numpy takes, a torch dtype, or a name such as "bfloat16"."""
+    if type(spelling).__module__ == "torch":
+        spelling = str(spelling).removeprefix("torch.")
+    dtype: np.dtype[Any]
+    try:
+        dtype = np.dtype(spelling)
+    except TypeError:
+        import ml_dtypes  # noqa: F401  Importing it teaches numpy the names.
+
+        dtype = np.dtype(spelling)
+    return dtype
+
+
+class _Relabelled:
+    """Hands numpy an object's capsule, with bfloat16 disguised as uint16."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.was_bfloat16 = False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._source.__dlpack__(**options)
+        self.was_bfloat16 = _core.relabel_bfloat16(capsule)
+        return capsule
+
+
+def _view_of_dlpack(source: Any) -> NDArray[Any]:
+    device = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (_DLPACK_CPU, 0)
+    if device[0] != _DLPACK_CPU:
+        raise TypeError(f"the {type(source).__name__} is on DLPack device {tuple(device)}: move it to the CPU")
+    relabelled: Any = _Relabelled(source)
+    array = np.from_dlpack(relabelled)
+    return array.view(resolve_dtype("bfloat16")) if relabelled.was_bfloat16 else array
+
+
+def _view_of_torch(tensor: Any) -> NDArray[Any]:
+    # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
+    array: NDArray[Any]
+    if tensor.dtype == torch.bfloat16:
+        array = tensor.detach().view(torch.int16).numpy().view(resolve_dtype("bfloat16"))
+    else:
+        array = tensor.detach().numpy()
+    return array
+
+
+def view_of(source: Any) -> NDArray[Any] | None:
+    """A numpy view of the object's own memory, or None if it exposes none (a list, a number)."""
+    if isinstance(source, np.ndarray):
+        return np.asarray(source)
+    if isinstance(source, _core.TensorBase):
+        return source.numpy()
+    if isinstance(source, _core.BufferBase):
+        return np.frombuffer(source._lease, np.uint8)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(source, torch.Tensor):
+        return _view_of_torch(source)
+    if isinstance(source, np.generic):
+        return None
+    if hasattr(source, "__dlpack__"):
+        return _view_of_dlpack(source)
+    try:
+        return np.asarray(memoryview(source))
+    except TypeError:
+        return None
+
+
+def as_numpy(source: Any) -> NDArray[Any]:
+    view = view_of(source)
+    return np.asarray(source) if view is None else view

@@ -1,0 +1,151 @@
+"""The pool and its books by address, for callers who hold raw pointers."""
+
+import dataclasses
+import os
+import threading
+from typing import Any, ClassVar
+
+from . import _core
+from ._buffer import live_block
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomMemTensorInfo:
+    """A tensor inside a block: `tensor_addr` is `custom_mem + pos`."""
+
+    custom_mem: int
+    tensor_addr: int
+    pos: int
+    tensor_bytes: int
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def __post_init__(self) -> None:
+        for field in ("custom_mem", "tensor_addr", "pos", "tensor_bytes"):
+            object.__setattr__(self, field, _core.checked_size(getattr(self, field), field))
+        shape, dtype, nbytes = _core.layout(self.shape, self.dtype)
+        if self.tensor_addr != self.custom_mem + self.pos:
+            raise ValueError(f"pos is {self.pos}, but tensor_addr - custom_mem is {self.tensor_addr - self.custom_mem}")
+        if self.tensor_bytes != nbytes:
+            raise ValueError(f"tensor_bytes is {self.tensor_bytes}, but {dtype}{list(shape)} takes {nbytes}")
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "dtype", dtype)
+
+
+@dataclasses.dataclass
+class _BlockNotes:
+    address: int
+    bases: dict[int, int] = dataclasses.field(default_factory=dict)
+    # True for those that contexts register without being asked.
+    infos: dict[CustomMemTensorInfo, bool] = dataclasses.field(default_factory=dict)
+
+
+class SharedBuffer:
+    """The process's one manager of shared memory. Every method is safe from any thread."""
+
+    _instance: ClassVar["SharedBuffer"]
+    _lock: threading.RLock
+    # By block serial, which a later block at the same address does not share.
+    _notes: dict[int, _BlockNotes]
+    _prune_at: int
+    _infos_added: int
+
+    def __new__(cls) -> "SharedBuffer":
+        return cls._instance
+
+    @classmethod
+    def instance(cls) -> "SharedBuffer":
+        return cls._instance
+
+    def alloc_mem(self, nbytes: int, alignment: int = 256) -> int:
+        """The aligned address of a new block, which lives until `free_mem`."""
+        return _core.alloc_address(nbytes, alignment)
+
+    def free_mem(self, address: int) -> None:
+        """Release a block from `alloc_mem`. Its memory stays until its last view has gone."""
+        if not _core.free_address(address):
+            raise ValueError(f"address {address:#x} did not come from alloc_mem, or was freed already")
+
+    def is_allocated(self, address: int) -> bool:
+        """Whether a live block starts at this address."""
+        block = _core.lease_at(address)
+        return block is not None and block.address == address and not block.freed
+
+    def mem_to_fd(self, address: int) -> int:
+        """The fd of the region around this address. The library owns it."""
+        return live_block(address).fd
+
+    def get_allocated_size(self, address: int) -> int:
+        """The bytes set aside for the block around this address."""
+        return live_block(address).footprint
+
+    def get_unaligned_addr(self, address: int) -> int:
+        """What the provider returned: `address` minus this is the offset in the fd."""
+        return live_block(address).region_address
+
+    def add_custom_mem_tensor_addr(self, tensor_address: int, custom_mem: int) -> None:
+        """Note a tensor inside the block at `custom_mem`. It is registered at its first run."""
+        with self._lock:
+            self._notes_for(custom_mem, tensor_address, 1).bases[tensor_address] = custom_mem
+
+    def get_custom_mem_base(self, tensor_address: int) -> int | None:
+        """The block that a tensor was noted in, or None."""
+        block = _core.lease_at(tensor_address)
+        with self._lock:
+            notes = None if block is None or block.freed else self._notes.get(block.serial)
+            return None if notes is None else notes.bases.get(tensor_address)
+
+    def add_custom_mem_tensor_info(self, info: CustomMemTensorInfo) -> None:
+        """Describe a tensor in full. Contexts with an input or output like it register it before they run."""
+        if not isinstance(info, CustomMemTensorInfo):
+            raise TypeError(f"expected a CustomMemTensorInfo, not a {type(info).__name__}")
+        with self._lock:
+            self._add(info, ahead=True)
+            self._infos_added += 1
+
+    def custom_mem_tensor_infos(self) -> frozenset[CustomMemTensorInfo]:
+        """Every described tensor whose block is live, the tensors of arenas included."""
+        return frozenset(self._live_infos())
+
+    def _live_infos(self) -> dict[CustomMemTensorInfo, bool]:
+        with self._lock:
+            self._prune()
+            return {info: ahead for notes in self._notes.values() for info, ahead in notes.infos.items()}
+
+    def _add_arena(self, infos: list[CustomMemTensorInfo]) -> None:
+        with self._lock:
+            for info in infos:
+                self._add(info, ahead=False)
+
+    def _add(self, info: CustomMemTensorInfo, ahead: bool) -> None:
+        notes = self._notes_for(info.custom_mem, info.tensor_addr, info.tensor_bytes)
+        notes.bases[info.tensor_addr] = info.custom_mem
+        notes.infos[info] = ahead
+
+    def _notes_for(self, custom_mem: int, tensor_address: int, nbytes: int) -> _BlockNotes:
+        block = live_block(custom_mem)
+        end = block.address + block.nbytes
+        if not custom_mem <= _core.checked_size(tensor_address, "the tensor's address") <= end - nbytes:
+            raise ValueError(
+                f"a tensor at {tensor_address:#x} does not lie inside the block from {custom_mem:#x} to {end:#x}"
+            )
+        if len(self._notes) >= self._prune_at:
+            self._prune()
+        return self._notes.setdefault(block.serial, _BlockNotes(block.address))
+
+    def _prune(self) -> None:
+        # Blocks die where Python cannot run, so their notes are dropped here, in amortized constant time.
+        for serial, notes in list(self._notes.items()):
+            block = _core.lease_at(notes.address)
+            if block is None or block.serial != serial or block.freed:
+                self._notes.pop(serial, None)
+        self._prune_at = 2 * len(self._notes) + 16
+
+
+def _create_manager() -> None:
+    manager = SharedBuffer._instance = object.__new__(SharedBuffer)
+    manager._lock, manager._notes, manager._prune_at, manager._infos_added = threading.RLock(), {}, 0, 0
+    os.register_at_fork(after_in_child=lambda: setattr(manager, "_lock", threading.RLock()))
+
+
+_create_manager()

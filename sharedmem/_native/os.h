@@ -1,0 +1,42 @@
+/* Every operating-system call of the core. Functions that can fail return 0 or an errno value. */
+#ifndef SHAREDMEM_OS_H
+#define SHAREDMEM_OS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    char *base;
+    size_t size;
+    int fd; /* -1 for host memory */
+    bool is_dma_buf;
+    bool readonly;
+} os_mapping;
+
+size_t os_page_size(void);
+
+/* New memory is zeroed. */
+int os_map_memfd(size_t size, os_mapping *out);
+int os_map_dma_heap(const char *heap_path, size_t size, os_mapping *out);
+int os_map_host(size_t size, os_mapping *out);
+
+/* Maps a duplicate of a dma-buf or memfd. ENOTSUP for any other file, ENODATA for an empty one. */
+int os_map_foreign(int fd, bool readonly, os_mapping *out);
+void os_unmap(const os_mapping *mapping);
+
+bool os_is_dma_buf(int fd);
+bool os_is_out_of_fds(void);
+int os_sync_dma_buf(int fd, bool start, bool write);
+
+/* The one mutex of the core. */
+void os_lock(void);
+void os_unlock(void);
+
+/* The watch tells a parent whether any child forked under it may still see its memory. */
+int os_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
+void os_watch_before_fork(void);
+void os_watch_in_parent(void);
+void os_watch_in_child(void);
+bool os_watched_children_remain(void);
+
+#endif

@@ -1,0 +1,100 @@
+/* What the Python-facing files (py_*.c) share. Unless it says otherwise, a function needs the GIL. */
+#ifndef SHAREDMEM_PY_H
+#define SHAREDMEM_PY_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL sharedmem_numpy_api
+#ifndef SHAREDMEM_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <string.h>
+
+#include "pool.h"
+
+#define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* py_allocate.c: the pool, with the hooks that the Python side installs around it. */
+extern PyObject *py_hooks;
+extern bool py_reports_allocations;
+block *py_allocate(const pool_request *request);
+void py_attend(void);
+static inline void py_release(block *held) {
+    pool_release(held);
+    if (atomic_load_explicit(&pool_wants_attention, memory_order_relaxed)) py_attend();
+}
+
+/* py_arguments.c */
+typedef struct {
+    PyArray_Descr *dtype; /* an owned reference */
+    int rank;
+    size_t nbytes;
+    npy_intp shape[NPY_MAXDIMS];
+} py_layout;
+
+/* Fills `values` with borrowed references or NULL, in the order of the interned `names`. */
+bool py_parse_call(const char *function, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                   PyObject *const *names, int positional, int total, PyObject **values);
+bool py_parse_size(PyObject *value, const char *what, size_t *out);
+bool py_parse_alignment(PyObject *value, size_t *out);
+bool py_parse_layout(PyObject *shape, PyObject *dtype, py_layout *out);
+int py_address_converter(PyObject *value, void *out);
+int py_arguments_start(PyObject *module);
+
+/* py_lease.c: one reference to a block, over some of its bytes. It cannot be closed, which makes it
+   a safe base for every view. */
+typedef struct {
+    PyObject_HEAD
+    block *held;
+    char *address;
+    size_t nbytes;
+} Lease;
+
+extern PyTypeObject *Lease_Type;
+/* Takes over the reference, also on failure. */
+PyObject *py_lease_new(block *held, char *address, size_t nbytes);
+int py_lease_start(PyObject *module);
+
+/* py_array.c */
+PyObject *py_array_over(Lease *lease, PyArray_Descr *dtype, int rank, const npy_intp *shape);
+int py_array_start(PyObject *module);
+
+/* py_tensor.c */
+typedef struct {
+    PyObject_HEAD
+    Lease *lease;
+    PyArray_Descr *dtype;
+    npy_intp *shape;
+    int rank;
+    int dlpack_code; /* negative if DLPack has no such type */
+} Tensor;
+
+int py_tensor_start(PyObject *module);
+
+/* py_dlpack.c */
+int py_dlpack_code(PyArray_Descr *dtype);
+PyObject *py_dlpack_export(Tensor *tensor, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+PyObject *py_dlpack_device(PyObject *tensor, PyObject *unused);
+int py_dlpack_start(PyObject *module);
+
+int py_buffer_start(PyObject *module);
+int py_pin_start(PyObject *module);
+int py_numpy_allocator_start(PyObject *module);
+
+/* Adds the type to the module and returns a reference that lives as long as the process. */
+static inline PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+static inline void py_free_instance(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+#endif

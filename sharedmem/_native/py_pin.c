@@ -1,0 +1,46 @@
+/* The Pin type: keeps a region mapped and its fd open, without keeping any block in it. */
+#include "py.h"
+
+typedef struct {
+    PyObject_HEAD
+    region *home;
+} Pin;
+
+static PyObject *pin_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Lease *lease;
+    if (!PyArg_ParseTuple(args, "O!", Lease_Type, &lease)) return NULL;
+    Pin *self = (Pin *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->home = lease->held->home;
+    pool_pin(self->home);
+    return (PyObject *)self;
+}
+
+static void pin_dealloc(Pin *self) {
+    pool_unpin(self->home);
+    py_free_instance((PyObject *)self);
+}
+
+static PyObject *get_retired(Pin *self, void *unused) { return PyBool_FromLong(self->home->retired); }
+static PyObject *get_nbytes(Pin *self, void *unused) { return PyLong_FromSize_t(self->home->map.size); }
+static PyObject *get_fd(Pin *self, void *unused) { return PyLong_FromLong(self->home->map.fd); }
+static PyObject *get_is_dma_buf(Pin *self, void *unused) { return PyBool_FromLong(self->home->map.is_dma_buf); }
+
+static PyGetSetDef pin_attributes[] = {
+    {"retired", (getter)get_retired, NULL, NULL, NULL},
+    {"nbytes", (getter)get_nbytes, NULL, NULL, NULL},
+    {"fd", (getter)get_fd, NULL, NULL, NULL},
+    {"is_dma_buf", (getter)get_is_dma_buf, NULL, NULL, NULL},
+    {0},
+};
+
+static PyType_Slot pin_slots[] = {
+    {Py_tp_new, pin_new},
+    {Py_tp_dealloc, pin_dealloc},
+    {Py_tp_getset, pin_attributes},
+    {0},
+};
+
+static PyType_Spec pin_spec = {"sharedmem._core.Pin", sizeof(Pin), 0, Py_TPFLAGS_IMMUTABLETYPE, pin_slots};
+
+int py_pin_start(PyObject *module) { return py_add_type(module, &pin_spec) ? 0 : -1; }

@@ -1,0 +1,221 @@
+"""Recording events in bounded memory. `_report.py` presents them."""
+
+import collections
+import dataclasses
+import os
+import threading
+import weakref
+from typing import Any, NamedTuple, Self
+
+from . import _core, _debug, _events
+from ._events import Event
+
+# Totals stay exact past these bounds; only detail is lost.
+MOST_LINES = 10_000
+MOST_EVENTS = 10_000
+MOST_SAMPLES = 1_000
+MOST_MAPPED_BLOCKS = 5_000
+OTHER = "(other)"
+
+_profiles: "weakref.WeakSet[Profile]" = weakref.WeakSet()
+
+
+class Copy(NamedTuple):
+    """What happened to one tensor at one line: `nbytes` and `seconds` are sums over `count` times."""
+
+    tensor: str
+    graph: str
+    route: str
+    reason: str
+    filename: str
+    lineno: int
+    count: int  # type: ignore[assignment]
+    nbytes: int
+    seconds: float
+
+    @property
+    def fix(self) -> str:
+        return _events.FIXES.get(self.reason, "")
+
+
+@dataclasses.dataclass(slots=True)
+class Sum:
+    calls: int = 0
+    count: int = 0
+    nbytes: int = 0
+    nanoseconds: int = 0
+
+    def add(self, event: Event) -> None:
+        self.calls += 1
+        self.count += event.count
+        self.nbytes += event.nbytes
+        self.nanoseconds += event.duration_ns
+
+
+class Profile:
+    """Records every thread of the process inside a `with` block, or one model as its tracer.
+
+    With `qnn=True`, the backend's own profile events join in.
+    """
+
+    def __init__(self, *, qnn: bool = False) -> None:
+        self.wants_backend_events = qnn
+        # Reentrant, because a collection in the middle of an event can free a context, which is an event.
+        self._lock = threading.RLock()
+        self._start_ns = _events.now()
+        self._totals: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)  # by kind, or by route
+        self._lines: dict[tuple[str, str, str, str, str, int], Sum] = {}
+        self._backend_events: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)
+        self._backends: dict[str, None] = {}
+        self._timeline: collections.deque[tuple[Event, int]] = collections.deque(maxlen=MOST_EVENTS)
+        self._samples: list[tuple[int, int, int]] = []  # time, bytes in use, bytes reserved
+        self._sample_spacing_ns = 1
+        self._regions: list[dict[str, Any]] | None = None
+        self._depth = 0
+        _profiles.add(self)
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            self._depth += 1
+            if self._depth == 1:
+                self._regions = None
+                self._sample()
+                _events.listen(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                _events.stop_listening(self)
+                self._sample()
+                self._regions = region_map()
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            self._totals[event.route or event.kind].add(event)
+            self._timeline.append((event, threading.get_native_id()))
+            if event.backend:
+                self._backends[event.backend] = None
+            if event.kind == "tensor":
+                key = (event.tensor, event.name, event.route, event.reason, event.filename, event.lineno)
+                if key not in self._lines and len(self._lines) >= MOST_LINES:
+                    key = (OTHER, "", event.route, event.reason, OTHER, 0)
+                (self._lines.get(key) or self._lines.setdefault(key, Sum())).add(event)
+            elif event.kind == "qnn":
+                is_known = event.name in self._backend_events or len(self._backend_events) < MOST_LINES
+                self._backend_events[event.name if is_known else OTHER].add(event)
+            else:
+                self._sample()
+
+    def _sample(self) -> None:
+        now, (_, in_use, _, reserved, *_) = _events.now(), _core.counters()
+        samples = self._samples
+        # Each stretch of time keeps its highest sample, and the newest sample is always there.
+        if len(samples) > 2 and samples[-1][0] - samples[-3][0] < self._sample_spacing_ns:
+            samples[-2:] = [max(samples[-2:], key=lambda sample: sample[1])]
+        samples.append((now, in_use, reserved))
+        if len(samples) > MOST_SAMPLES:
+            pairs = (samples[i : i + 2] for i in range(0, len(samples), 2))
+            self._samples = [max(pair, key=lambda sample: sample[1]) for pair in pairs]
+            self._sample_spacing_ns = 2 * (now - self._start_ns) // MOST_SAMPLES
+
+    def _total(self, key: str) -> Sum:
+        return self._totals.get(key) or Sum()
+
+    @property
+    def copied_bytes(self) -> int:
+        """Bytes that this library copied or converted. Measured."""
+        return self._total(_events.COPIED).nbytes
+
+    @property
+    def by_address_bytes(self) -> int:
+        """Bytes handed to the backend by address, which a device would copy."""
+        return self._total(_events.BY_ADDRESS).nbytes
+
+    @property
+    def registered_bytes(self) -> int:
+        """Bytes that the backend read or wrote in place."""
+        return self._total(_events.REGISTERED).nbytes
+
+    @property
+    def runs(self) -> int:
+        return self._total("run").calls
+
+    @property
+    def registrations(self) -> int:
+        return self._total("register").count
+
+    @property
+    def tensors(self) -> list[Copy]:
+        """Every tensor at every line, on any route, most bytes first."""
+        with self._lock:
+            rows = [
+                Copy(*key, total.calls, total.nbytes, total.nanoseconds / 1e9)
+                for key, total in list(self._lines.items())
+            ]
+        return sorted(rows, key=lambda row: -row.nbytes)
+
+    @property
+    def copies(self) -> list[Copy]:
+        """Those of `tensors` that were copied or went by address."""
+        return [row for row in self.tensors if row.route != _events.REGISTERED]
+
+    @property
+    def events(self) -> list[Event]:
+        """The latest 10,000 events."""
+        return [event for event, _ in self._timeline.copy()]
+
+    def table(self, top: int = 10) -> str:
+        """For a terminal: the totals, then the `top` worst lines."""
+        from . import _report
+
+        return _report.table(_report.summary(self), top)
+
+    def to_json(self) -> str:
+        """The totals, tensors, memory samples and region map."""
+        from . import _report
+
+        return _report.render(self, "json")
+
+    def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """Write a "table", "json", "trace" or "html" report. By default .txt, .json, .trace.json or .html decides."""
+        from . import _report
+
+        text = _report.render(self, format or _report.format_of(path))
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+
+    def __str__(self) -> str:
+        return self.table()
+
+
+def profile(*, qnn: bool = False) -> Profile:
+    """`with sm.profile() as p:` records allocations, registrations, runs and copies."""
+    return Profile(qnn=qnn)
+
+
+def region_map() -> list[dict[str, Any]]:
+    regions, room = [], MOST_MAPPED_BLOCKS
+    for region in _debug.regions():
+        blocks = [[offset, nbytes] for offset, nbytes, _ in region.blocks[:room]]
+        room -= len(blocks)
+        in_use = sum(nbytes for _, nbytes, _ in region.blocks)
+        regions.append(
+            {
+                "fd": region.fd,
+                "nbytes": region.nbytes,
+                "buffers": len(region.blocks),
+                "in_use_bytes": in_use,
+                "blocks": blocks,
+            }
+        )
+    return regions
+
+
+def _renew_locks() -> None:
+    for recorder in _profiles:
+        recorder._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,82 @@
+"""Choosing where memory comes from."""
+
+import errno
+import functools
+import os
+from collections.abc import Sequence
+
+from . import _core
+
+NAMES = ("rpcmem", "dma_heap", "memfd")
+
+# rpcmem_init and rpcmem_deinit are left out on purpose: init forgets every live buffer in the process.
+_RPCMEM_DECLARATIONS = """
+void *rpcmem_alloc(int, unsigned, int);
+void *rpcmem_alloc2(int, unsigned, size_t);
+void rpcmem_free(void *);
+int rpcmem_to_fd(void *);
+"""
+_RPCMEM_FUNCTIONS = ("rpcmem_alloc", "rpcmem_alloc2", "rpcmem_free", "rpcmem_to_fd")
+
+
+class _Unavailable(Exception):
+    pass
+
+
+@functools.cache
+def _open_rpcmem(file: str) -> list[int]:
+    import cffi
+
+    ffi = cffi.FFI()
+    ffi.cdef(_RPCMEM_DECLARATIONS)
+    # Never unloaded: a DLPack deleter may free a buffer after the interpreter has gone.
+    library = ffi.dlopen(file, os.RTLD_NOW | os.RTLD_NODELETE)
+    addresses = []
+    for name in _RPCMEM_FUNCTIONS:
+        function = getattr(library, name, None)
+        if function is None and name != "rpcmem_alloc2":
+            raise _Unavailable(f"{file} has no {name}")
+        addresses.append(0 if function is None else int(ffi.cast("uintptr_t", function)))
+    return addresses
+
+
+def _rpcmem_functions() -> list[int]:
+    import ctypes
+
+    chosen = os.environ.get("SHAREDMEM_LIBCDSPRPC")
+    failures = []
+    for file in [chosen] if chosen else ["libcdsprpc.so.1", "libcdsprpc.so"]:
+        try:
+            # cffi answers a missing library by starting ldconfig and gcc to look for it.
+            ctypes.CDLL(file)
+            return _open_rpcmem(file)
+        except (OSError, _Unavailable) as error:
+            failures.append(str(error))
+    raise _Unavailable("; ".join(failures))
+
+
+def _install(name: str) -> None:
+    if name == "rpcmem":
+        error = _core.set_provider(_core.PROVIDER_RPCMEM, *_rpcmem_functions())
+        subject = "libcdsprpc loads, but " + ("gives no fd" if error == errno.EBADF else "cannot allocate")
+    elif name == "dma_heap":
+        error, subject = _core.set_provider(_core.PROVIDER_DMA_HEAP), _core.PROVIDER_HEAP_PATH
+    else:
+        error, subject = _core.set_provider(_core.PROVIDER_MEMFD), "memfd_create"
+    if error:
+        raise _Unavailable(f"{subject}: {os.strerror(error)}")
+
+
+def install_first(names: Sequence[str]) -> str:
+    """Install the first of these providers that really allocates, and return its name."""
+    tried = []
+    for name in names:
+        if name not in NAMES:
+            raise ValueError(f"unknown provider {name!r}: choose one of {', '.join(NAMES)}")
+        try:
+            _install(name)
+        except _Unavailable as reason:
+            tried.append(f"{name} ({reason})")
+        else:
+            return name
+    raise MemoryError(f"no provider can allocate shared memory. Tried {', '.join(tried)}. See `qnn-exec doctor`")

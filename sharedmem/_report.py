@@ -1,0 +1,172 @@
+"""A profile as a table, JSON, a Chrome trace or a page."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from . import _events
+from ._budget import format_size
+from ._profile import Profile, region_map
+
+_FORMAT, _VERSION = "sharedmem-profile", 1
+_FORMATS_BY_SUFFIX = {
+    ".trace.json": "trace",
+    ".trace": "trace",
+    ".json": "json",
+    ".html": "html",
+    ".htm": "html",
+    ".txt": "table",
+}
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    for suffix, name in _FORMATS_BY_SUFFIX.items():
+        if os.fspath(path).lower().endswith(suffix):
+            return name
+    raise ValueError(
+        f"cannot tell a report's format from {os.fspath(path)!r}: end it in .html, .json, .trace.json or .txt"
+    )
+
+
+def summary(profile: Profile) -> dict[str, Any]:
+    with profile._lock:
+        total = profile._total
+        return {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "backends": list(profile._backends),
+            "totals": {
+                "copied_bytes": profile.copied_bytes,
+                "by_address_bytes": profile.by_address_bytes,
+                "registered_bytes": profile.registered_bytes,
+                "copy_seconds": total(_events.COPIED).nanoseconds / 1e9,
+                "runs": profile.runs,
+                "run_seconds": total("run").nanoseconds / 1e9,
+                "registrations": profile.registrations,
+                "register_calls": total("register").calls,
+                "deregistrations": total("deregister").count,
+                "registration_seconds": (total("register").nanoseconds + total("deregister").nanoseconds) / 1e9,
+                "allocations": total("allocate").calls,
+                "allocated_bytes": total("allocate").nbytes,
+            },
+            "tensors": [{**row._asdict(), "fix": row.fix} for row in profile.tensors],
+            "qnn_events": [
+                {"name": name, "runs": sums.calls, "value": sums.count, "seconds": sums.nanoseconds / 1e9}
+                for name, sums in list(profile._backend_events.items())
+            ],
+            "memory": [
+                {"seconds": (time - profile._start_ns) / 1e9, "in_use_bytes": in_use, "reserved_bytes": reserved}
+                for time, in_use, reserved in list(profile._samples)
+            ],
+            "regions": region_map() if profile._regions is None else profile._regions,
+        }
+
+
+def printable(text: str) -> str:
+    """Names come from model files, and must not drive a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def columns(rows: list[list[str]]) -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def _place(filename: str, lineno: int) -> str:
+    here = os.path.join(os.getcwd(), "")
+    return f"{filename.removeprefix(here)}:{lineno}"
+
+
+def table(report: dict[str, Any], top: int) -> str:
+    totals = report["totals"]
+    lines = [f"on {backend}" for backend in report["backends"]]
+    lines += columns(
+        [
+            [
+                "copied",
+                format_size(totals["copied_bytes"]),
+                f"by this library, measured: {format_seconds(totals['copy_seconds'])}",
+            ],
+            ["by address", format_size(totals["by_address_bytes"]), "not copied here; a device would copy these"],
+            ["registered", format_size(totals["registered_bytes"]), "read and written in place"],
+            ["runs", str(totals["runs"]), format_seconds(totals["run_seconds"])],
+            ["registrations", str(totals["registrations"]), format_seconds(totals["registration_seconds"])],
+            ["allocations", str(totals["allocations"]), format_size(totals["allocated_bytes"])],
+        ]
+    )
+    copies = [row for row in report["tensors"] if row["route"] != _events.REGISTERED]
+    cells = [
+        [
+            format_size(row["nbytes"]),
+            str(row["count"]),
+            format_seconds(row["seconds"]) if row["route"] == _events.COPIED else "-",
+            *(row[field] for field in ("tensor", "route", "reason")),
+            _place(row["filename"], row["lineno"]),
+        ]
+        for row in copies[:top]
+    ]
+    heading, *rendered = columns([["bytes", "times", "time", "tensor", "route", "reason", "line"], *cells])
+    lines += ["", heading if copies else "no copies"]
+    for text, row in zip(rendered, copies, strict=False):
+        lines += [text, f"    fix: {row['fix']}"]
+    if len(copies) > top:
+        lines.append(f"and {len(copies) - top} more")
+    if report["qnn_events"]:
+        cells = [
+            [e["name"], format_seconds(e["seconds"]) if e["seconds"] else str(e["value"])] for e in report["qnn_events"]
+        ]
+        lines += ["", *columns([["QNN's own events", "total"], *cells])]
+    return "\n".join(lines)
+
+
+def _trace_events(profile: Profile) -> list[dict[str, Any]]:
+    pid, events = os.getpid(), []
+    # QNN gives durations without start times, so each of its events gets a track of its own.
+    tracks: dict[str, int] = {}
+    for event, thread in profile._timeline.copy():
+        details = {"bytes": event.nbytes, "line": _place(event.filename, event.lineno)}
+        details |= {field: getattr(event, field) for field in ("route", "reason", "count") if getattr(event, field)}
+        events.append(
+            {
+                "name": event.tensor or f"{event.kind} {event.name}".strip(),
+                "cat": event.route or event.kind,
+                "ts": (event.start_ns - profile._start_ns) / 1e3,
+                "pid": pid,
+                "tid": tracks.setdefault(event.name, 2**30 + len(tracks)) if event.kind == "qnn" else thread,
+                "args": details,
+                **({"ph": "X", "dur": event.duration_ns / 1e3} if event.duration_ns else {"ph": "i", "s": "t"}),
+            }
+        )
+    names = [
+        {"name": "thread_name", "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}
+        for name, tid in tracks.items()
+    ]
+    return names + events
+
+
+def render(profile: Profile, format: str) -> str:
+    report = summary(profile)
+    if format == "table":
+        return table(report, top=len(report["tensors"])) + "\n"
+    if format == "json":
+        return json.dumps(report, indent=1)
+    if format == "trace":
+        counters = [
+            {"name": "shared memory", "ph": "C", "ts": sample.pop("seconds") * 1e6, "pid": os.getpid(), "args": sample}
+            for sample in report["memory"]
+        ]
+        about = {field: report[field] for field in ("format", "version", "backends")}
+        return json.dumps({"traceEvents": _trace_events(profile) + counters, "otherData": about})
+    if format == "html":
+        # With no "<" in it, no name can end the script element. The page only ever sets text.
+        data = json.dumps({**report, "timeline": _trace_events(profile)}).replace("<", "\\u003c")
+        return Path(__file__).with_name("_report.html").read_text("utf-8").replace("PROFILE_DATA", data, 1)
+    raise ValueError(f"unknown report format {format!r}: choose table, json, trace or html")
