@@ -1,0 +1,94 @@
+"""Runs QNN's compiler in a process of its own.
+
+It may abort on an odd graph, cannot be interrupted, keeps the SoC as global state and prints to standard
+output. In a child, none of that reaches the user's process.
+"""
+
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import _program_file
+from ._binary import Binary
+from ._builder import Definition
+from ._errors import QnnError, logger
+from ._options import CompileOptions
+
+JOB, PROGRAM, STAGE, OUTPUT, RESULT, BINARY = "job.json", "program", "stage", "output", "result.json", "model.bin"
+PASSED_ON = (ValueError, MemoryError, OSError, ImportError)
+
+_QUIET_SECONDS = 1.0
+_POLL_SECONDS = 0.02
+
+
+def _wait(worker: "subprocess.Popen[bytes]", stage_file: Path) -> None:
+    start, shown = time.monotonic(), ""
+    if not (sys.stderr and sys.stderr.isatty()):
+        worker.wait()
+    try:
+        while worker.poll() is None:
+            time.sleep(_POLL_SECONDS)
+            elapsed = time.monotonic() - start
+            stage = stage_file.read_text("utf-8", "replace")
+            line = f"compiling, {elapsed:.0f} s: {stage}"[: shutil.get_terminal_size().columns - 1]
+            if elapsed >= _QUIET_SECONDS and line != shown:
+                print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+                shown = line
+    finally:
+        if shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _run_worker(folder: Path) -> int:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SHAREDMEM_")}
+    # The worker must find this very package, and the same dependencies, however they were put on the path.
+    environment["PYTHONPATH"] = os.pathsep.join([*filter(None, map(str, sys.path)), str(Path(__file__).parent.parent)])
+    command = [sys.executable, "-P", "-m", "qnn_exec._worker", str(folder)]
+    with (
+        (folder / OUTPUT).open("wb") as output,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as worker,
+    ):
+        try:
+            _wait(worker, folder / STAGE)
+        finally:
+            worker.kill()
+    return worker.returncode
+
+
+def run(task: str, backend: str, options: CompileOptions, graphs: Sequence[Definition] = (), **details: Any) -> Any:
+    """The task's result: a `Binary` if it made one."""
+    with tempfile.TemporaryDirectory(prefix="qnn-exec-") as name:
+        folder = Path(name)
+        job = {"task": task, "backend": backend, "options": dataclasses.asdict(options), **details}
+        (folder / JOB).write_text(json.dumps(job))
+        (folder / STAGE).write_text("starting")
+        if graphs:
+            _program_file.write(graphs, folder / PROGRAM)
+        status = _run_worker(folder)
+
+        printed = [line for line in (folder / OUTPUT).read_text("utf-8", "replace").splitlines() if line.strip()]
+        for line in printed:
+            logger.debug("%s", line)
+        if status or not (folder / RESULT).exists():
+            ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            stage = (folder / STAGE).read_text("utf-8", "replace")
+            raise QnnError(
+                "\n  ".join([f"QNN's compiler crashed ({ending}) at: {stage}", *printed[-4:]]), task, 0, printed
+            )
+        result = json.loads((folder / RESULT).read_text())
+        for level, line in result["log"]:
+            logger.log(level, "%s", line)
+        if "error" in result:
+            raise {kind.__name__: kind for kind in (QnnError, *PASSED_ON)}[result["error"]](*result["arguments"])
+        if task == "check":
+            return result["value"]
+        return Binary("the compiled model", fd=os.open(folder / BINARY, os.O_RDONLY))

@@ -1,0 +1,128 @@
+"""One context's memory handles. Everything here needs the context's gate."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from sharedmem import _core as memory
+from sharedmem import _events
+from sharedmem._budget import format_size
+
+from . import _abi
+from ._abi import Structs, ffi
+from ._errors import QnnError, failure, warn_on_failure
+
+# Past the first bound the oldest registration makes room. Those made ahead of use stay, up to the second.
+MOST_CACHED = 4096
+MOST_AHEAD = 65536
+
+
+class Form(NamedTuple):
+    """What a place is registered as. A handle is only good for one form."""
+
+    shape: tuple[int, ...]
+    data_type: int
+    nbytes: int
+
+
+@dataclasses.dataclass(slots=True)
+class _Registration:
+    form: Form
+    handle: int
+    # Keeps the region mapped, so nothing else can take this address while the registration lives.
+    pin: memory.Pin
+
+
+# address -> its form, and a lease on the block around it
+Places = Mapping[int, tuple[Form, memory.Lease]]
+
+
+class Registry:
+    def __init__(self, api: Any, context: Any, record: Callable[[str, int, int, int], None]) -> None:
+        self._api, self._context, self._record = api, context, record
+        self._by_address: dict[int, _Registration] = {}
+        self._evictable: dict[int, None] = {}  # oldest first
+        # The same handles by form and then address, which is how C looks them up.
+        self.handles: collections.defaultdict[Form, dict[int, int]] = collections.defaultdict(dict)
+        # Goes up whenever a handle dies, which tells bindings to fetch theirs again.
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return len(self._by_address)
+
+    def __contains__(self, address: int) -> bool:
+        return address in self._by_address
+
+    def acquire(self, places: Places, ahead: bool = False) -> None:
+        """Register what is missing in one call, so that all of it is registered or none."""
+        missing = {address: place for address, place in places.items() if address not in self.handles[place[0]]}
+        if ahead and len(self) - len(self._evictable) + len(missing) > MOST_AHEAD:
+            raise ValueError(f"a context keeps at most {MOST_AHEAD} tensors registered ahead: use fewer, larger ones")
+        if missing:
+            excess = 0 if ahead else max(0, len(self._evictable) + len(missing) - MOST_CACHED)
+            oldest = itertools.islice((address for address in self._evictable if address not in places), excess)
+            self._deregister({*oldest, *(address for address in missing if address in self)})
+            self._register(missing)
+            self._evictable.update(dict.fromkeys(missing))
+        for address in places if ahead else ():
+            self._evictable.pop(address, None)
+
+    def drop_retired(self) -> None:
+        self._deregister([address for address, entry in self._by_address.items() if entry.pin.retired])
+
+    def drop_all(self) -> None:
+        self._deregister(self._by_address)
+        self.epoch += 1
+
+    def _register(self, places: Places) -> None:
+        structs = Structs()
+        descriptors, handles = ffi.new("memory_descriptor[]", len(places)), ffi.new("handle[]", len(places))
+        pins = [memory.Pin(lease) for _, lease in places.values()]
+        for descriptor, pin, (address, (form, lease)) in zip(descriptors, pins, places.items(), strict=True):
+            shape = form.shape or (1,)
+            descriptor.rank, descriptor.dimensions = len(shape), structs.new("uint32_t[]", shape)
+            descriptor.data_type, descriptor.memory_type = form.data_type, _abi.CUSTOM_DESCRIPTOR
+            # The size is the whole region's, and must be the same in every registration of the fd.
+            where = (_abi.HTP_SHARED_BUFFER, pin.nbytes, pin.fd, address - lease.region_address)
+            descriptor.custom = structs.new("htp_memory *", where)
+        start = _events.now()
+        if status := self._api.memRegister(self._context, descriptors, len(places), handles):
+            error = self._refusal(status, pins)
+            pins.clear()  # The traceback would keep them, and with them the regions.
+            del pin
+            raise error
+        for handle, pin, (address, (form, _)) in zip(handles, pins, places.items(), strict=True):
+            self._by_address[address] = _Registration(form, _abi.address(handle), pin)
+            self.handles[form][address] = _abi.address(handle)
+        self._record("register", start, sum(form.nbytes for form, _ in places.values()), len(places))
+
+    def _refusal(self, status: int, wanted: list[memory.Pin]) -> QnnError:
+        def amount(pins: Iterable[memory.Pin]) -> str:
+            sizes = {pin.fd: pin.nbytes for pin in pins}
+            return f"{sum(sizes.values())} bytes ({format_size(sum(sizes.values()))}) in {len(sizes)} fds"
+
+        advice = (
+            f"None of the {len(wanted)} tensors was registered. They need {amount(wanted)}, "
+            f"and this context already maps {amount(entry.pin for entry in self._by_address.values())}"
+        )
+        if status & 0xFFFF == _abi.MAPPING_FAILED:
+            advice += ". Free some buffers and call sm.trim(): a DSP session maps between 2 and 3.5 GB"
+            if not all(pin.is_dma_buf for pin in wanted):
+                advice += ". Also, a device maps only dma-bufs, and this is a memfd: see `qnn-exec doctor`"
+        return failure(status, "memRegister", advice)
+
+    def _deregister(self, addresses: Iterable[int]) -> None:
+        dropped = {address: self._by_address[address] for address in addresses}
+        if not dropped:
+            return
+        self.epoch += 1
+        for address, entry in dropped.items():
+            del self.handles[entry.form][address], self._by_address[address]
+            self._evictable.pop(address, None)
+        handles = ffi.new("handle[]", [ffi.cast("handle", entry.handle) for entry in dropped.values()])
+        start = _events.now()
+        # The pins go only after this call, so a region is always deregistered before it is freed.
+        warn_on_failure(self._api.memDeRegister(handles, len(dropped)), "memDeRegister")
+        self._record("deregister", start, sum(entry.form.nbytes for entry in dropped.values()), len(dropped))
