@@ -64,26 +64,31 @@ def context_binary(model: Any, label: str, folder: Path | None) -> Binary:
     return Binary(label, payload) if is_embedded else Binary.open(_file_beside(folder, os.fsdecode(payload), label))
 
 
+def inputs_of(graph: Any) -> list[Any]:
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def declared_shape(tensor_type: Any) -> list[int | str]:
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor_type.shape.dim]
+
+
 def fixed_shapes(model: Any, shapes: Mapping[str, Any]) -> dict[str, list[int]]:
     """Every input's shape. A named dimension that one given shape fixes is fixed for all inputs."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = {value.name: value.type.tensor_type for value in model.graph.input if value.name not in weights}
+    inputs = {value.name: value.type.tensor_type for value in inputs_of(model.graph)}
     if unknown := [name for name in shapes if name not in inputs]:
         raise ValueError(f"shapes names {unknown}, but the model's inputs are {list(inputs)}")
-
-    def declared(name: str) -> list[int | str]:
-        return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in inputs[name].shape.dim]
 
     fixed = {name: list(memory.layout(shape, "uint8")[0]) for name, shape in shapes.items()}
     symbols: dict[int | str, int] = {}
     for name, shape in fixed.items():
-        wanted = declared(name) if inputs[name].HasField("shape") else shape
+        wanted = declared_shape(inputs[name]) if inputs[name].HasField("shape") else shape
         pairs = list(zip(wanted, shape, strict=False))
         if len(wanted) != len(shape) or 0 in shape or any(isinstance(dim, int) and dim != size for dim, size in pairs):
             raise ValueError(f"input {name!r} has shape {wanted}, which {shape} does not fit")
         symbols.update((dim, size) for dim, size in pairs if dim != "?")
     for name in [name for name in inputs if name not in fixed]:
-        sizes = [symbols.get(dim, dim) for dim in declared(name)]
+        sizes = [symbols.get(dim, dim) for dim in declared_shape(inputs[name])]
         fixed[name] = [size for size in sizes if isinstance(size, int)]
         if fixed[name] != sizes or not inputs[name].HasField("shape"):
             raise ValueError(f"input {name!r} has the dynamic shape {sizes}: fix it with shapes={{{name!r}: (...)}}")

@@ -1,5 +1,6 @@
 """Named tensors at fixed offsets in one region."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -74,6 +75,9 @@ class Arena(Mapping[str, Tensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _pickling.unpickle_arena, (_pickling.VERSION, self._buffer, self._placements)
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def __repr__(self) -> str:
         return f"<Arena of {len(self)} tensors, {self.nbytes} bytes, fd {self._buffer.fd}>"

@@ -19,7 +19,7 @@ int rpcmem_to_fd(void *);
 _RPCMEM_FUNCTIONS = ("rpcmem_alloc", "rpcmem_alloc2", "rpcmem_free", "rpcmem_to_fd")
 
 
-class _Unavailable(Exception):
+class Unavailable(Exception):
     pass
 
 
@@ -35,7 +35,7 @@ def _open_rpcmem(file: str) -> list[int]:
     for name in _RPCMEM_FUNCTIONS:
         function = getattr(library, name, None)
         if function is None and name != "rpcmem_alloc2":
-            raise _Unavailable(f"{file} has no {name}")
+            raise Unavailable(f"{file} has no {name}")
         addresses.append(0 if function is None else int(ffi.cast("uintptr_t", function)))
     return addresses
 
@@ -50,12 +50,12 @@ def _rpcmem_functions() -> list[int]:
             # cffi answers a missing library by starting ldconfig and gcc to look for it.
             ctypes.CDLL(file)
             return _open_rpcmem(file)
-        except (OSError, _Unavailable) as error:
+        except (OSError, Unavailable) as error:
             failures.append(str(error))
-    raise _Unavailable("; ".join(failures))
+    raise Unavailable("; ".join(failures))
 
 
-def _install(name: str) -> None:
+def install(name: str) -> None:
     if name == "rpcmem":
         error = _core.set_provider(_core.PROVIDER_RPCMEM, *_rpcmem_functions())
         subject = "libcdsprpc loads, but " + ("gives no fd" if error == errno.EBADF else "cannot allocate")
@@ -64,7 +64,7 @@ def _install(name: str) -> None:
     else:
         error, subject = _core.set_provider(_core.PROVIDER_MEMFD), "memfd_create"
     if error:
-        raise _Unavailable(f"{subject}: {os.strerror(error)}")
+        raise Unavailable(f"{subject}: {os.strerror(error)}")
 
 
 def install_first(names: Sequence[str]) -> str:
@@ -74,8 +74,8 @@ def install_first(names: Sequence[str]) -> str:
         if name not in NAMES:
             raise ValueError(f"unknown provider {name!r}: choose one of {', '.join(NAMES)}")
         try:
-            _install(name)
-        except _Unavailable as reason:
+            install(name)
+        except Unavailable as reason:
             tried.append(f"{name} ({reason})")
         else:
             return name

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+PY := $(VENV)/bin/python
+NATIVE := setup.py $(wildcard sharedmem/_native/* qnn_exec/_native/*)
+
+.PHONY: demo test test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
+
+demo: $(VENV)/built
+	$(VENV)/bin/qnn-exec demo
+
+test: $(VENV)/developing
+	$(PY) -m pytest -q
+
+test-vm: $(VENV)/developing
+	bash tests/machines/vm.sh $(PY)
+
+test-aarch64: $(VENV)/developing
+	bash tests/machines/aarch64.sh $(PY)
+
+test-older-qnn: $(VENV)/developing
+	bash tests/machines/older_qnn.sh $(PY)
+
+test-install: dist
+	bash tests/machines/install.sh $(PY)
+
+lint: $(VENV)/developing
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+bench: $(VENV)/developing
+	$(PY) -m bench $(BENCH)
+
+dist: $(VENV)/developing
+	rm -rf dist
+	$(PY) -m build --quiet
+
+clean:
+	rm -rf .venv build dist *.egg-info sharedmem/*.so qnn_exec/*.so
+
+$(PY):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml $(NATIVE) | $(PY)
+	$(PY) -m pip install --quiet --editable ".[qnn]"
+	touch $@
+
+$(VENV)/developing: pyproject.toml | $(VENV)/built
+	$(PY) -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,99 @@
+"""`qnn-exec compare`."""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+
+import sharedmem as sm
+from sharedmem._budget import format_size
+from sharedmem._report import columns, format_seconds
+
+from .. import _performance
+from .._graph import Binding
+from .._operands import Operand
+from . import common, run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model_arguments(parser, backend=None)
+    run.add_input_arguments(parser)
+    parser.add_argument("--runs", type=common.positive, default=30, help="timed runs of each kind (default: 30)")
+    parser.add_argument(
+        "--performance", choices=_performance.MODES, default="burst", help="fixes the clocks (default: burst)"
+    )
+
+
+def _interleaved(bindings: dict[str, Binding], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {kind: [] for kind in bindings}
+    for number in range(rounds):
+        for kind in sorted(bindings, reverse=bool(number % 2)):
+            start = time.perf_counter()
+            bindings[kind].run()
+            times[kind].append(time.perf_counter() - start)
+    return times
+
+
+def _verdict(times: dict[str, list[float]], takes_handles: bool) -> str:
+    if not takes_handles:
+        return "This backend takes no memory handles, so both went by address."
+    gains = [
+        ordinary / registered - 1 for ordinary, registered in zip(times["ordinary"], times["registered"], strict=True)
+    ]
+    # A sign test at about two standard deviations.
+    if abs(sum(gain > 0 for gain in gains) - len(gains) / 2) <= len(gains) ** 0.5:
+        return "The difference is within the noise."
+    gain = statistics.median(gains)
+    return f"Ordinary arrays took {abs(gain):.1%} {'more' if gain > 0 else 'less'} time than registered ones."
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    """Time ordinary arrays against registered ones, interleaved. Inputs are zeros unless given."""
+    with common.context_of(arguments) as context:
+        graph = context.graph()
+        if context._session.backend.is_htp:
+            context.set_performance(arguments.performance)
+        registered = graph.bind()
+        if arguments.inputs:
+            for name, array in run.read_inputs(run.files_of(arguments.inputs, graph), graph, arguments.raw).items():
+                operand = Operand(graph._input_slots[name], array, always_copy=True)
+                operand.use(registered.inputs[name])
+                operand.transfer()
+        ordinary = graph.bind(
+            *({name: a.copy() for name, a in side.items()} for side in (registered.inputs, registered.outputs))
+        )
+        bindings, by_address = {"ordinary": ordinary, "registered": registered}, {}
+        for kind, binding in bindings.items():
+            with sm.profile() as warm_up:
+                binding.run()
+            by_address[kind] = warm_up.by_address_bytes
+        times = _interleaved(bindings, arguments.runs)
+        verdict = _verdict(times, context.takes_handles)
+
+    backend, rows = (
+        common.backend_of(arguments).description,
+        [["arrays", "by address, each run", "median", "quartiles"]],
+    )
+    results = {}
+    for kind, samples in times.items():
+        low, median, high = np.percentile(samples, [25, 50, 75]).tolist()
+        results[kind] = {
+            "by_address_bytes": by_address[kind],
+            "median_seconds": median,
+            "quartile_seconds": [low, high],
+        }
+        rows.append(
+            [
+                kind,
+                format_size(by_address[kind]),
+                format_seconds(median),
+                f"{format_seconds(low)} to {format_seconds(high)}",
+            ]
+        )
+    agree = all(ordinary.outputs[name].tobytes() == array.tobytes() for name, array in registered.outputs.items())
+    data = {"backend": backend, "runs": arguments.runs, **results, "outputs_agree": agree, "verdict": verdict}
+    common.show(
+        arguments, data, [f"on {backend}", *columns(rows), verdict, *([] if agree else ["THE OUTPUTS DIFFER."])]
+    )
+    return 0 if agree else 1

@@ -1,0 +1,168 @@
+"""`qnn-exec doctor`."""
+
+import argparse
+import functools
+import glob
+import importlib.metadata
+import os
+import platform
+import resource
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+import qnn_exec as qe
+import sharedmem as sm
+from sharedmem import _core, _providers
+from sharedmem._budget import format_size
+from sharedmem._report import columns
+
+from .. import _backend, _cache, _libraries, _soc
+from . import common
+
+_INSTALL = "pip install onnxruntime-qnn onnx (the [qnn] extra)"
+_HEAP_ADVICE = "use a kernel with CONFIG_DMABUF_HEAPS_SYSTEM, and give your user access to the heap; a host needs none"
+_PROVIDER_ADVICE = {
+    "rpcmem": "on a board, install its FastRPC package (libcdsprpc), or set SHAREDMEM_LIBCDSPRPC; a host needs none",
+    "dma_heap": _HEAP_ADVICE,
+    "memfd": "allow memfd_create in this sandbox",
+}
+# Around the pool's alignment and a page, where a wrong offset would show.
+_SELFTEST_OFFSETS = (0, 256, 4096, 4096 + 256, 1 << 20)
+_SELFTEST_WIDTH = 64
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool
+    detail: str
+    advice: str
+    required: bool
+
+
+class _Lack(Exception):
+    pass
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--selftest", action="store_true", help="also allocate, register, run and check the numbers")
+    common.add_backend_argument(parser, None)
+    common.add_json_argument(parser)
+
+
+def _examine(check: str, probe: Callable[[], str], advice: str, required: bool = False) -> Finding:
+    try:
+        return Finding(check, True, probe(), "", required)
+    except (_Lack, OSError, ValueError, RuntimeError, MemoryError, ImportError) as lack:
+        return Finding(check, False, " ".join(str(lack).split()), advice, required)
+
+
+def _provider(name: str) -> str:
+    try:
+        _providers.install(name)
+    except _providers.Unavailable as reason:
+        raise _Lack(reason) from None
+    return "allocates"
+
+
+def _memory() -> str:
+    stats, fds = sm.stats(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return f"from {stats.provider}, up to {format_size(stats.limit)} and {fds} fds"
+
+
+def _device_node(pattern: str, access: int) -> str:
+    nodes = sorted(glob.glob(pattern))
+    if usable := [node for node in nodes if os.access(node, access)]:
+        return ", ".join(usable)
+    raise _Lack(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
+
+
+def _backend_library(name: str) -> str:
+    backend = _backend.get(name)
+    return f"QNN {backend.version} at {backend.path}"
+
+
+def _system_library(backend: str) -> str:
+    path = _libraries.find(_libraries.SYSTEM, beside=_libraries.find_backend(backend))
+    _libraries.load(path)
+    return path
+
+
+def _registration(name: str) -> str:
+    if not _backend.get(name).takes_handles:
+        raise _Lack(f"{name} takes no memory handles here")
+    if not _core.Pin(sm.Buffer(1)._lease).is_dma_buf and not _backend.get(name).is_emulated:
+        raise _Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only dma-bufs")
+    return f"{name} takes memory handles"
+
+
+def _own_soc() -> str:
+    if soc := _backend.get("htp").own_soc():
+        return f"{_soc.name_of(soc)} (number {soc})"
+    raise _Lack("no Snapdragon NPU found")
+
+
+def _cache_folder() -> str:
+    existing = next(folder for folder in (_cache.folder(), *_cache.folder().absolute().parents) if folder.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise _Lack(f"cannot write to {_cache.folder()}")
+    return str(_cache.folder())
+
+
+def _selftest(arguments: argparse.Namespace) -> str:
+    backend, shape = common.backend_of(arguments), (_SELFTEST_WIDTH,)
+    builder = qe.GraphBuilder()
+    x = builder.input("x", shape, "float32")
+    builder.output(builder.op("ElementWiseAdd", [x, x], shape, name="y"))
+    random, size = np.random.default_rng(0), _SELFTEST_OFFSETS[-1] + x.spec.nbytes
+    sources, results = sm.Buffer(size, shareable=True), sm.Buffer(size, shareable=True)
+    with qe.compile([builder], backend=backend.path, cache=False) as context, sm.profile() as profile:
+        for offset in _SELFTEST_OFFSETS:
+            x_place, y_place = (buffer.tensor(shape, "float32", offset).numpy() for buffer in (sources, results))
+            step = context.graph().bind({"x": x_place}, {"y": y_place})
+            # The second round would show a stale cache on either side.
+            for _ in range(2):
+                x_place[...] = random.uniform(1, 2, shape)
+                step.run()
+                if not np.allclose(y_place, 2 * x_place, rtol=0.01):
+                    raise _Lack(f"wrong numbers at offset {offset} on {backend.name}")
+    if profile.copies:
+        raise _Lack(f"the numbers are right on {backend.name}, but nothing was registered: {profile.copies[0].reason}")
+    return (
+        f"right numbers at offsets {list(_SELFTEST_OFFSETS)} of {sm.stats().provider} memory, on {backend.description}"
+    )
+
+
+def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
+    name = arguments.backend or "htp"
+    yield Finding("python", True, f"{platform.python_version()} on {platform.system()} {platform.machine()}", "", False)
+    for package in ("qnn-sharedmem", "numpy", "onnxruntime-qnn", "onnx"):
+        yield _examine(package, functools.partial(importlib.metadata.version, package), _INSTALL)
+    for provider in _providers.NAMES:
+        yield _examine(f"provider {provider}", functools.partial(_provider, provider), _PROVIDER_ADVICE[provider])
+    yield _examine("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
+    yield _examine("dma-buf heap", lambda: _device_node(_core.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
+    advice = "on a board, start the cDSP and join the group that owns the node; a host has none"
+    yield _examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
+    yield _examine(f"backend {name}", lambda: _backend_library(name), f"{_INSTALL}, or set QNN_SDK_ROOT", required=True)
+    yield _examine("libQnnSystem", lambda: _system_library(name), "put it beside the backend", required=True)
+    advice = "on a host, use the sim backend to follow a device's path; on a board, get rpcmem or dma_heap working"
+    yield _examine("registration", lambda: _registration(name), advice)
+    yield _examine("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {_soc.HOST_DEFAULT}")
+    yield _examine("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")
+    if arguments.selftest:
+        advice = "see to the lacks above; `qnn-exec -v doctor --selftest` shows QNN's log"
+        yield _examine("selftest", lambda: _selftest(arguments), advice, required=True)
+
+
+def doctor(arguments: argparse.Namespace) -> int:
+    """Check providers, libraries, permissions and the SoC, and say what to do about each lack."""
+    findings, rows = list(_findings(arguments)), []
+    for finding in findings:
+        rows.append(["ok" if finding.ok else "FAIL" if finding.required else "no", finding.check, finding.detail])
+        if finding.advice:
+            rows.append(["", "", f"-> {finding.advice}"])
+    is_usable = all(finding.ok for finding in findings if finding.required)
+    common.show(arguments, {"ok": is_usable, "checks": [finding._asdict() for finding in findings]}, columns(rows))
+    return 0 if is_usable else 1

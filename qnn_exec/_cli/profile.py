@@ -1,0 +1,70 @@
+"""`qnn-exec profile`."""
+
+import argparse
+import contextlib
+import os
+import runpy
+import sys
+import traceback
+
+import sharedmem as sm
+from sharedmem._report import format_of
+
+from . import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also write a .html, .json, .trace.json or .txt",
+    )
+    parser.add_argument("--qnn", action="store_true", help="include QNN's own profile events")
+    parser.add_argument("--json", action="store_true", help="print JSON; the script's prints go to standard error")
+    parser.add_argument("--top", type=common.positive, default=10, help="how many lines to list (default: 10)")
+    parser.add_argument("script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+
+
+def _run_script(script: str, arguments: list[str]) -> int:
+    """Run it as `python script` would, and return its exit status."""
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as ending:
+        if isinstance(ending.code, int | None):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def profile(arguments: argparse.Namespace) -> int:
+    """Run an unchanged script, and report the copies that it causes."""
+    # Resolved and checked first: the script may change folder, and may take long.
+    outputs = {os.path.abspath(path): format_of(path) for path in arguments.output}
+    for needed in (arguments.script, *map(os.path.dirname, outputs)):
+        os.stat(needed)
+    pid = os.getpid()
+    with (
+        contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout),
+        sm.profile(qnn=arguments.qnn) as recorded,
+    ):
+        status = _run_script(arguments.script, arguments.arguments)
+    if os.getpid() == pid:
+        print(recorded.to_json() if arguments.json else f"\n{recorded.table(arguments.top)}")
+        for path, report_format in outputs.items():
+            recorded.save(path, report_format)
+    return status

@@ -1,0 +1,115 @@
+"""`qnn-exec run`."""
+
+import argparse
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import sharedmem as sm
+from sharedmem._report import columns
+
+from .._graph import Graph
+from . import common, input_files, input_list
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", nargs="*", metavar="INPUT", help="NAME=FILE, files in input order, or one .npz for all"
+    )
+    raw = parser.add_mutually_exclusive_group()
+    raw.add_argument("--raw", choices=("native", "float32"), help="what raw inputs hold (default: told by their size)")
+    raw.add_argument("--use_native_input_files", dest="raw", action="store_const", const="native", help="--raw native")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model_arguments(parser)
+    add_input_arguments(parser)
+    parser.add_argument(
+        "--input_list", "--input-list", type=Path, metavar="FILE", help="as for qnn-net-run: one run a line"
+    )
+    parser.add_argument(
+        "-o", "--output_dir", "--output-dir", type=Path, metavar="DIR", help="write DIR/Result_N/NAME.npy"
+    )
+    parser.add_argument("--output-format", choices=("npy", "raw"), default="npy")
+    parser.add_argument(
+        "--use_native_output_files", action="store_true", help="keep quantized and raw outputs in their type"
+    )
+
+
+def files_of(words: list[str], graph: Graph) -> dict[str, Path]:
+    if len(words) == 1 and words[0].lower().endswith(".npz") and Path(words[0]).is_file():
+        return dict.fromkeys(graph.inputs, Path(words[0]))
+    return input_list.assign(words, list(graph.inputs), Path())
+
+
+def read_inputs(files: dict[str, Path], graph: Graph, raw_format: str | None) -> dict[str, NDArray[Any]]:
+    paths = list(files.values())
+    return {
+        name: input_files.read(path, graph.inputs[name], raw_format, paths.count(path) == 1)
+        for name, path in files.items()
+    }
+
+
+def _file_names(names: Iterable[str]) -> dict[str, str]:
+    """A tensor's name may hold a slash, and must not choose the folder."""
+    chosen: dict[str, str] = {}
+    for name in names:
+        stem = re.sub(r"[^\w.-]|^\.", "_", name)[:50]
+        while stem in chosen.values():
+            stem += "_"
+        chosen[name] = stem
+    return chosen
+
+
+def _write(array: NDArray[Any], stem: Path, arguments: argparse.Namespace) -> str:
+    path = stem.with_name(f"{stem.name}.{arguments.output_format}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.output_format == "npy":
+        np.save(path, array)
+    else:
+        (array if arguments.use_native_output_files else array.astype(np.float32, copy=False)).tofile(path)
+    return str(path)
+
+
+def _figures(array: NDArray[Any]) -> dict[str, float | None]:
+    figures = {"min": float(array.min()), "mean": float(array.mean(dtype=np.float64)), "max": float(array.max())}
+    return {name: value if np.isfinite(value) else None for name, value in figures.items()}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Run a model on .npy, .npz or raw files, which are read straight into shared memory."""
+    if arguments.inputs and arguments.input_list:
+        raise ValueError("give input files or --input_list, not both")
+    results, rows = [], [["run", "output", "type", "min", "mean", "max", "file"]]
+    with common.context_of(arguments) as context, sm.profile() as profile:
+        graph = context.graph()
+        if arguments.input_list:
+            listed = input_list.read(arguments.input_list, list(graph.inputs), list(graph.outputs))
+        else:
+            listed = input_list.InputList([files_of(arguments.inputs, graph)], [])
+        stems = _file_names(listed.outputs or graph.outputs)
+        for number, files in enumerate(listed.runs):
+            outputs, result = graph.run(read_inputs(files, graph, arguments.raw)), {}
+            for name, stem in stems.items():
+                array, spec = outputs[name], graph.outputs[name]
+                if spec.quantization and not arguments.use_native_output_files:
+                    array = spec.dequantize(array)
+                figures = _figures(array)
+                file = (
+                    _write(array, arguments.output_dir / f"Result_{number}" / stem, arguments)
+                    if arguments.output_dir
+                    else None
+                )
+                result[name] = {"shape": array.shape, "dtype": array.dtype.name, **figures, "file": file}
+                shown = ["not finite" if figure is None else f"{figure:.5g}" for figure in figures.values()]
+                rows.append([str(number), name, f"{array.dtype}{list(array.shape)}", *shown, file or "-"])
+            results.append(result)
+    backend = common.backend_of(arguments).description
+    moved = {name: getattr(profile, name) for name in ("copied_bytes", "by_address_bytes", "registered_bytes")}
+    summary = ", ".join(f"{name.replace('_', ' ')}: {nbytes}" for name, nbytes in moved.items())
+    common.show(arguments, {"backend": backend, "runs": results, **moved}, [f"on {backend}", *columns(rows), summary])
+    return 0

@@ -1,0 +1,40 @@
+from support import python
+
+
+def test_parent_and_child_never_hand_out_each_others_memory():
+    python("""
+        import gc, multiprocessing
+        from sharedmem import _core
+
+        kept, dropped, large = sm.zeros(1000, "uint8"), sm.zeros(1000, "uint8"), sm.zeros(5 << 20, "uint8")
+        dropped_place = sm.locate(dropped)
+        parent_end, child_end = multiprocessing.Pipe()
+        if os.fork() == 0:
+            assert sm.stats()[1:7] == (0,) * 6
+            assert sm.locate(sm.empty(1000, "uint8")).fd != sm.locate(kept).fd
+            kept[:] = 7
+            del kept
+            fresh = [sm.zeros(1000, "uint8") for _ in range(10)]
+            child_end.recv()
+            assert not dropped.any() and not large.any(), "the parent reused what the child still holds"
+            sent = child_end.recv()
+            sent.numpy()[:] = 9
+            gc.collect()
+            assert _core.is_valid()
+            sys.exit(0)
+
+        child_end.close()
+        del dropped, large
+        others = [sm.empty(size, "uint8") for size in (1000, 1000, 5 << 20)]
+        for other in others:
+            other[:] = 255
+        parent_end.send("overwritten")
+        tensor = sm.Tensor(4, "uint8", shareable=True)
+        parent_end.send(tensor)
+        assert os.wait()[1] == 0
+        assert (kept == 7).all() and (tensor.numpy() == 9).all()
+
+        sm.trim()
+        assert sm.locate(sm.empty(1000, "uint8")) == dropped_place, "with the child gone, the place is free again"
+        assert _core.is_valid()
+    """)

@@ -1,0 +1,72 @@
+#!/usr/bin/env bash
+# Runs tests on a real dma-buf heap and Qualcomm's real libcdsprpc, in a VM that sees this machine's files read-only.
+set -euo pipefail
+python=$1 project=$PWD work=$PWD/build/vm
+source tests/machines/debian.sh
+need qemu-system-x86_64 qemu-system-x86
+need busybox busybox-static
+need autoreconf "autoconf, automake and libtool"
+modules=(netfs 9pnet 9pnet_virtio 9p)
+
+unpack_kernel() {
+    # Debian 12's own kernel has no dma-buf heap.
+    use_suite "$work/apt-kernel" amd64 deb bookworm-backports main
+    package=$(private_apt apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')
+    (cd "$apt_root" && private_apt apt-get -qq download "$package")
+    rm -rf "$work/kernel" && mkdir "$work/kernel"
+    dpkg-deb --fsys-tarfile "$apt_root/$package"_*.deb |
+        tar -x -C "$work/kernel" --wildcards --transform 's|.*/||' '*/vmlinuz-*' '*/netfs.ko*' '*/9p*.ko*'
+    find "$work/kernel" -name '*.xz' -exec xz -d {} +
+    mv "$work"/kernel/vmlinuz-* "$work/vmlinuz"
+}
+
+build_libcdsprpc() {
+    use_suite "$work/apt-fastrpc" amd64 deb-src trixie-backports contrib
+    (cd "$apt_root" && private_apt apt-get -qq source --download-only fastrpc)
+    rm -rf "$work/fastrpc" && mkdir -p "$work/fastrpc" "$work/lib"
+    tar -xf "$apt_root"/fastrpc_*.orig.tar.?z -C "$work/fastrpc" --strip-components=1
+    (cd "$work/fastrpc" && unset CFLAGS && autoreconf -fi && ./configure && make -j2 -C src libcdsprpc.la) \
+        >"$work/fastrpc.log" 2>&1 || { tail -n 30 "$work/fastrpc.log" >&2; exit 1; }
+    cp -L "$work/fastrpc/src/.libs/libcdsprpc.so" "$work/lib/libcdsprpc.so.1"
+}
+
+mkdir -p "$work"
+[ -f "$work/vmlinuz" ] || unpack_kernel
+[ -f "$work/lib/libcdsprpc.so.1" ] || build_libcdsprpc
+
+cat >"$work/guest.sh" <<GUEST
+set -e
+cd "$project"
+export PATH=/usr/bin:/bin HOME=/run TMPDIR=/run LD_LIBRARY_PATH="$work/lib" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+echo "kernel \$(uname -r), $(basename "$work"/apt-fastrpc/fastrpc_*.dsc .dsc)"
+SHAREDMEM_PROVIDER=dma_heap "$python" -m pytest -q --color=no -p no:cacheprovider tests/core
+"$python" -m pytest -q --color=no -p no:cacheprovider tests/core tests/vm
+GUEST
+
+rm -rf "$work/initramfs" && mkdir -p "$work"/initramfs/{bin,host}
+cp "$(command -v busybox)" "$work/initramfs/bin/"
+for module in "${modules[@]}"; do cp "$work/kernel/$module.ko" "$work/initramfs/"; done
+cat >"$work/initramfs/init" <<INIT
+#!/bin/busybox sh
+/bin/busybox --install -s /bin
+for module in ${modules[*]}; do insmod /\$module.ko; done
+mount -t 9p -o ro,trans=virtio,version=9p2000.L,msize=512000,cache=loose host /host
+mount -t proc proc /host/proc
+mount -t sysfs sys /host/sys
+mount -t devtmpfs dev /host/dev
+mount -t tmpfs run /host/run
+mkdir -p /host/dev/shm && mount -t tmpfs shm /host/dev/shm
+chroot /host /bin/sh "$work/guest.sh"
+echo "guest status \$?"
+poweroff -f
+INIT
+chmod +x "$work/initramfs/init"
+(cd "$work/initramfs" && find . | busybox cpio -o -H newc 2>/dev/null) >"$work/initramfs.cpio"
+
+# The guest cannot write bytecode, and is slow to compile it.
+"$python" -m compileall -q sharedmem qnn_exec
+timeout 900 qemu-system-x86_64 -accel tcg -cpu max -m 2048 -nic none -display none -serial stdio -no-reboot \
+    -kernel "$work/vmlinuz" -initrd "$work/initramfs.cpio" -append "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off" \
+    -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null |
+    tr -d '\r' | tee "$work/console.log"
+grep -qx 'guest status 0' "$work/console.log"
