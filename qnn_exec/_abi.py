@@ -88,6 +88,7 @@ typedef struct { uint32_t version, padding, device_count; device_info *devices; 
 typedef struct { uint32_t type, unit; uint64_t value; const char *name; } profile_event;
 
 typedef struct { uint32_t version; uint64_t spill_fill_nbytes; uint32_t vtcm, optimization; } htp_graph_blob;
+typedef struct { uint64_t first_part[5], version, other_sizes[7], shared_weights_nbytes; } htp_graph_blob_v2;
 typedef struct { uint32_t version, padding, graph_index; uint64_t spill_fill_nbytes; } htp_hardware_blob;
 typedef struct {
     uint32_t version;
@@ -192,7 +193,7 @@ CUSTOM_DESCRIPTOR, HTP_SHARED_BUFFER = 2, 1
 DEFINED, UNDEFINED = 1, 0x7FFFFFFF
 WHOLE, BY_AXIS, NARROW, NARROW_BY_AXIS = 0, 1, 2, 3
 
-CAN_ENABLE_GRAPHS, CAN_TAKE_HANDLES = 206, 502
+CAN_ENABLE_GRAPHS, CAN_TAKE_HANDLES, CAN_TAKE_CUSTOM_MEMORY = 206, 502, 1103
 
 CUSTOM_OPTION, ENABLE_GRAPHS_OPTION = 0, 5
 HTP_SOC_OPTION = 0
@@ -203,7 +204,7 @@ HTP_FINALIZE_LEVEL = 3
 LOG_WARNINGS = 2
 BASIC_PROFILE, MICROSECONDS, BYTES = 1, 1, 2
 
-NOT_SUPPORTED, OUT_OF_MEMORY, DSP_RESTARTED, MAPPING_FAILED = 1000, 1002, 1007, 8003
+NOT_SUPPORTED, OUT_OF_MEMORY, DSP_RESTARTED, BAD_CONTEXT_OPTION, MAPPING_FAILED = 1000, 1002, 1007, 5010, 8003
 
 
 def text(pointer: Any) -> str:

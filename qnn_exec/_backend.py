@@ -1,5 +1,6 @@
 """A backend library, started once and kept until exit."""
 
+import functools
 import os
 import platform
 import threading
@@ -8,6 +9,7 @@ from typing import Any
 from . import _abi, _core, _libraries, _soc
 from ._abi import Structs, ffi
 from ._errors import QnnError, check, warn_on_failure
+from ._registry import accepts_registration
 
 # Held while backends, devices and contexts are made or freed. A context's gate is taken before it.
 lock = threading.RLock()
@@ -22,14 +24,13 @@ class Backend:
             raise QnnError(f"{path} has QNN API {api.core_version[0]}.x, and only {_abi.CORE_API_MAJOR}.x is supported")
         self.name = _abi.text(api.name).partition("_")[0].lower()
         self.is_htp = bool(api.backend_id == _abi.HTP_BACKEND_ID)
-        self.takes_handles = self.can(_abi.CAN_TAKE_HANDLES)
         build_id = ffi.new("char **")
         check(api.backendGetBuildId(build_id), "backendGetBuildId")
         self.version = _abi.text(build_id[0])
 
         self._devices: dict[int, Any] = {}
         log, handle = ffi.new("handle *"), ffi.new("handle *")
-        check(api.logCreate(ffi.cast("void *", _core.LOG_CALLBACK), _abi.LOG_WARNINGS, log), "logCreate")
+        check(api.logCreate(ffi.cast("void *", _core.LOG_CALLBACK), _abi.LOG_WARNINGS, log), "logCreate", "Run `qnn-exec doctor`")
         try:
             check(api.backendCreate(log[0], ffi.NULL, handle), "backendCreate", "Run `qnn-exec doctor`")
         except QnnError:
@@ -39,6 +40,22 @@ class Backend:
 
     def can(self, capability: int) -> bool:
         return not self.api.propertyHasCapability(capability)
+
+    @functools.cached_property
+    def takes_handles(self) -> bool:
+        # Off a Snapdragon, even the on-device library denies the first capability, and nobody promises
+        # that it changes its mind on one. So a backend that claims the second gets a trial.
+        return self.can(_abi.CAN_TAKE_HANDLES) or (self.can(_abi.CAN_TAKE_CUSTOM_MEMORY) and self._passes_trial())
+
+    def _passes_trial(self) -> bool:
+        context = ffi.new("handle *")
+        with lock:
+            if self.api.contextCreate(self.handle, self.device(0), ffi.NULL, context):
+                return False
+            try:
+                return accepts_registration(self.api, context[0])
+            finally:
+                warn_on_failure(self.api.contextFree(context[0], ffi.NULL), "contextFree")
 
     @property
     def is_emulated(self) -> bool:

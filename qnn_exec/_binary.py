@@ -25,6 +25,7 @@ class Binary:
     def __init__(self, label: str, data: bytes = b"", fd: int | None = None) -> None:
         self.label = label
         self.nbytes = len(data)
+        self.twin: Binary | None = None  # See _compile.twin_of.
         self._data, self._fd = data, fd
         if fd is not None:
             weakref.finalize(self, os.close, fd).atexit = False
@@ -101,6 +102,7 @@ class BinaryInfo:
     build_id: str
     soc: int
     spill_fill_size: int
+    shares_weights: bool
     graphs: dict[str, GraphInfo]
 
 
@@ -122,19 +124,21 @@ def parse_info(pointer: Any) -> BinaryInfo:
     if is_htp and version < 3 and info.hardware_blob:
         listed = info.hardware_blob[0 : info.hardware_blob_nbytes // ffi.sizeof("htp_hardware_blob")]
         spill_fill_sizes += [blob.spill_fill_nbytes for blob in listed if blob.version == 1]
-    graphs = {}
+    graphs, shares_weights = {}, False
     for graph in (info.graphs[i] for i in range(info.graph_count)):
         _check_version(graph.version, "graph")
         has_blob = is_htp and graph.version == 3 and graph.blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob")
         blob = graph.blob if has_blob and graph.blob.version == 1 else None
         spill_fill_sizes.append(blob.spill_fill_nbytes if blob else 0)
+        if blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob_v2"):
+            shares_weights |= ffi.cast("htp_graph_blob_v2 *", blob).shared_weights_nbytes > 0
         name = _abi.text(graph.name)
         inputs, outputs = _ports(graph.inputs, graph.input_count), _ports(graph.outputs, graph.output_count)
         # Some releases count VTCM in bytes, and others in MiB.
         vtcm_mb = (blob.vtcm >> 20 or blob.vtcm) if blob else None
         graphs[name] = GraphInfo(name, inputs, outputs, vtcm_mb, blob.optimization if blob else None)
     soc = info.soc if version == 3 else 0
-    return BinaryInfo(version, info.backend_id, _abi.text(info.build_id), soc, max(spill_fill_sizes), graphs)
+    return BinaryInfo(version, info.backend_id, _abi.text(info.build_id), soc, max(spill_fill_sizes), shares_weights, graphs)
 
 
 @functools.cache

@@ -78,11 +78,19 @@ def _evict(cache: Path, limit: int) -> None:
             path.unlink(missing_ok=True)
 
 
+def _entry_for(key: list[Any]) -> Path:
+    return folder() / (hashlib.sha256(json.dumps([_VERSION, *key], sort_keys=True).encode()).hexdigest() + _SUFFIX)
+
+
+def look_up(key: list[Any]) -> Binary | None:
+    return read_entry(_entry_for(key))
+
+
 def cached(key: list[Any], compile_binary: Callable[[], Binary]) -> Binary:
     limit = parse_size(os.environ.get("QNN_EXEC_CACHE_LIMIT") or "4GiB", "QNN_EXEC_CACHE_LIMIT")
     if not limit:
         return compile_binary()
-    entry = folder() / (hashlib.sha256(json.dumps([_VERSION, *key], sort_keys=True).encode()).hexdigest() + _SUFFIX)
+    entry = _entry_for(key)
     with _turn_to_compile(entry):
         if binary := read_entry(entry):
             return binary

@@ -1,6 +1,8 @@
 """From a program or an ONNX model to a context binary, through the cache."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,29 +11,54 @@ from sharedmem import _events
 
 from . import _cache, _jobs, _libraries, _onnx_files
 from ._backend import Backend
-from ._binary import Binary
+from ._binary import Binary, read_info
+from ._builder import Definition
+from ._errors import QnnError, logger
 from ._files import PathLike
 from ._init_context import InitContext
 from ._options import CompileOptions
 from ._program import Program, with_named_data
 
+# A binary with shared weights only loads on a device, so a small saving is not worth it.
+_LEAST_WORTH_SHARING = 64 << 10
 
-def _through_cache(
-    key: list[Any],
-    backend: Backend,
-    options: CompileOptions,
-    init: InitContext,
-    cache: bool,
-    make: Callable[[], Binary],
-) -> Binary:
+
+def _key(backend: Backend, *parts: Any) -> list[Any]:
+    return [*parts, backend.api.backend_id, backend.version]
+
+
+def _compiled(make: Callable[[], Binary], key: list[Any] | None, backend: Backend, init: InitContext) -> Binary:
     def compile_binary() -> Binary:
         start, binary = _events.now(), make()
         event = _events.Event("compile", start, _events.now() - start, binary.nbytes, *_events.user_line())
         _events.emit(event._replace(backend=backend.description), init.tracer)
         return binary
 
-    key = [*key, dataclasses.asdict(options), backend.api.backend_id, backend.version]
-    return _cache.cached(key, compile_binary) if cache else compile_binary()
+    return compile_binary() if key is None else _cache.cached(key, compile_binary)
+
+
+def _repeated_bytes(graphs: list[Definition]) -> int:
+    weights = ({(value._digest, value.spec.nbytes) for value in graph.values if value._digest} for graph in graphs)
+    uses = collections.Counter(weight for graph in weights for weight in graph)
+    return sum(nbytes * (count - 1) for (_, nbytes), count in uses.items())
+
+
+def _twin_key(binary: Binary, backend: Backend) -> list[Any]:
+    return _key(backend, "twin", binary.signature)
+
+
+def twin_of(binary: Binary, backend: Backend) -> Binary:
+    """What a host runs in place of a binary with shared weights: the same graphs, compiled without sharing.
+
+    QNN's x86 builds write such binaries but cannot load them, and some crash when they try.
+    """
+    if twin := binary.twin or _cache.look_up(_twin_key(binary, backend)):
+        return twin
+    raise QnnError(
+        f"{binary.label} shares weights between its graphs, which QNN can only load on a device. "
+        "On this host, load its program instead, or compile it with weight_sharing=False",
+        "contextCreateFromBinary",
+    )
 
 
 def program_binary(
@@ -47,14 +74,26 @@ def program_binary(
     dump: bool | Iterable[str] = False,
     cache: bool = True,
 ) -> Binary:
-    if weight_sharing is None:
-        weight_sharing = len(program.graph_names) > 1
-    options = CompileOptions(backend.target_soc(soc), vtcm_mb, optimization, bool(io_handles), bool(weight_sharing))
+    plain = CompileOptions(backend.target_soc(soc), vtcm_mb, optimization, bool(io_handles))
     graphs = with_named_data(program._dumping(dump)._graphs.values(), init.named_data)
-    key = [Program(graphs).signature]
-    return _through_cache(
-        key, backend, options, init, cache, lambda: _jobs.run("compile", backend.path, options, graphs)
-    )
+    is_worth_sharing = _repeated_bytes(graphs) >= _LEAST_WORTH_SHARING if weight_sharing is None else weight_sharing
+    options = dataclasses.replace(plain, weight_sharing=bool(is_worth_sharing and backend.is_htp))
+    make_plain = functools.partial(_jobs.run, "compile", backend.path, plain, graphs)
+
+    def make() -> Any:
+        try:
+            return _jobs.run("compile", backend.path, options, graphs)
+        except QnnError as error:
+            if weight_sharing or not options.weight_sharing:
+                raise
+            logger.warning("compiling again without weight sharing, after: %s", error)
+        return make_plain()
+
+    key = _key(backend, Program(graphs).signature, dataclasses.asdict(options))
+    binary = _compiled(make, key if cache else None, backend, init)
+    if options.weight_sharing and backend.is_emulated and read_info(binary, backend.path).shares_weights:
+        binary.twin = _compiled(make_plain, _twin_key(binary, backend) if cache else None, backend, init)
+    return binary
 
 
 def onnx_binary(
@@ -83,9 +122,8 @@ def onnx_binary(
         converter = [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime")]
     except importlib.metadata.PackageNotFoundError as error:
         raise ImportError("compiling ONNX needs `pip install onnxruntime-qnn` (the [qnn] extra)") from error
-    key = [_onnx_files.signature(model, source, path.parent), fixed, converter]
+    key = _key(backend, _onnx_files.signature(model, source, path.parent), fixed, converter, dataclasses.asdict(options))
     # The converter drives the library itself, so it gets the one that sim wraps.
     library = _libraries.find(_libraries.HTP) if backend.name == "sim" else backend.path
-    return _through_cache(
-        key, backend, options, init, cache, lambda: _jobs.run("onnx", library, options, model=str(path), shapes=fixed)
-    )
+    make = functools.partial(_jobs.run, "onnx", library, options, model=str(path), shapes=fixed)
+    return _compiled(make, key if cache else None, backend, init)

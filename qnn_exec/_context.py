@@ -1,5 +1,6 @@
 """A loaded model."""
 
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +16,8 @@ from sharedmem._interop import view_of
 
 from . import _performance, _soc
 from ._backend import Backend
-from ._binary import Binary, BinaryInfo
+from ._binary import Binary, BinaryInfo, read_info
+from ._compile import twin_of
 from ._errors import QnnError
 from ._files import PathLike
 from ._graph import Graph, slots_of
@@ -53,6 +55,9 @@ class Context:
             )
         self._names = chosen_graphs(info.graphs, init.method_name)
         self._binary: Binary | None = binary
+        if info.shares_weights and backend.is_emulated:
+            binary = twin_of(binary, backend)
+            info = dataclasses.replace(info, graphs=read_info(binary, backend.path).graphs)
         self._info = info
         self._allocator = init.allocator or sm.Buffer
         # Graphs hold the context and not the reverse, so dropping the last of them frees it at once.
@@ -84,7 +89,7 @@ class Context:
     @property
     def takes_handles(self) -> bool:
         """Whether the backend registers memory. If not, shared arrays go by address."""
-        return self._session.backend.takes_handles
+        return self._session.takes_handles
 
     @property
     def soc(self) -> str | None:

@@ -1,14 +1,17 @@
 """The ways to a `Context`: load, compile and compile_onnx. And `check`, for when compiling would fail."""
 
+import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import _backend, _compile, _jobs, _onnx_files
+from . import _abi, _backend, _compile, _jobs, _onnx_files
 from ._backend import Backend
 from ._binary import Binary, read_info
 from ._context import Context, chosen_graphs
+from ._errors import QnnError
 from ._files import PathLike
 from ._init_context import InitContext
 from ._options import CompileOptions
@@ -99,15 +102,24 @@ def load_group(
     binaries = [binary_of(source, library, init, soc=soc) for source in sources]
     infos = [read_info(binary, library.path) for binary in binaries]
     largest = max((info.spill_fill_size for info in infos), default=0)
-    group: list[Context] = []
+
+    def load_all(spill_fill_size: int) -> list[Context]:
+        group: list[Context] = []
+        with contextlib.ExitStack() as on_failure:
+            for binary, info in zip(binaries, infos, strict=True):
+                leader = group[0] if group else None
+                group.append(on_failure.enter_context(Context(library, binary, info, init, leader, spill_fill_size)))
+            on_failure.pop_all()
+        return group
+
     try:
-        for binary, info in zip(binaries, infos, strict=True):
-            group.append(Context(library, binary, info, init, group[0] if group else None, largest))
-    except BaseException:
-        for context in group:
-            context.close()
-        raise
-    return group
+        return load_all(largest)
+    except QnnError as error:
+        if not largest or error.code not in (_abi.NOT_SUPPORTED, _abi.BAD_CONTEXT_OPTION):
+            raise
+    message = f"{library.name} refused to share a spill-fill buffer, as it does on a host: each model has its own"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return load_all(0)
 
 
 def compile(
@@ -128,7 +140,7 @@ def compile(
     soc: a name or QNN's number; by default the device's own, and SM8650 on a host.
     vtcm_mb, optimization: the on-chip memory to use, and the effort from 1 to 3; by default QNN's choice.
     io_handles: mark inputs and outputs as registered memory, so that a device reserves no staging for them.
-    weight_sharing: store equal weights once; by default on for several graphs.
+    weight_sharing: store equal weights once; by default on when graphs have 64 KiB or more in common.
     dump: names of intermediate tensors to return as further outputs, or True for all.
     """
     program, init, library = Program(graphs), _checked(init), _backend.get(backend)

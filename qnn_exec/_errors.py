@@ -9,9 +9,9 @@ logger = logging.getLogger("qnn_exec")
 logger.addHandler(logging.NullHandler())
 
 _LEVELS = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO}
-# Logged as errors on every good compile.
-_HARMLESS = ("unexpected GraphHtpSettings option",)
-_LINES_IN_A_MESSAGE = 6
+# Logged as errors on every good compile, and when a host's library is asked whether it registers memory.
+_HARMLESS = ("unexpected GraphHtpSettings", "QnnMem API is not supported", "Failed to register mem with error 0x3e8")
+_LINES_IN_A_MESSAGE = 4
 
 _CODE_NAMES = {
     1000: "not supported",
@@ -79,7 +79,7 @@ def code_name(code: int) -> str:
 def forward_log() -> list[LogLine]:
     lines = []
     while entry := _core.take_log_line():
-        text = entry[1].decode(errors="replace").strip().removeprefix("<E> ").removeprefix("<W> ")
+        text = " ".join(entry[1].decode(errors="replace").split()).removeprefix("<E> ").removeprefix("<W> ")
         level = logging.DEBUG if text.startswith(_HARMLESS) else _LEVELS.get(entry[0], logging.DEBUG)
         lines.append((level, text))
         logger.log(level, "%s", text)

@@ -47,7 +47,7 @@ class _TensorArray:
         for tensor, port in zip(self._tensors, ports, strict=True):
             describe_tensor(tensor, port.spec, port.role, port.data_type, structs)
             tensor.id, tensor.nbytes = port.id, port.spec.nbytes
-        self._takes_handles = session.backend.takes_handles
+        self._takes_handles = session.takes_handles
         slots = tuple(
             (
                 slot.spec.name,
@@ -96,7 +96,7 @@ class Graph:
         dtype; `copy=True` copies every input.
         """
         session = self._session
-        if not watchers and session.tracer is None and (copy is None or (not copy and session.backend.takes_handles)):
+        if not watchers and session.tracer is None and (copy is None or (not copy and session.takes_handles)):
             with session.gate:
                 result = None if session.closed else self._tensors.call.try_run(inputs, out)
                 if type(result) is dict:

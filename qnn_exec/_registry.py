@@ -13,6 +13,7 @@ from sharedmem._budget import format_size
 from . import _abi
 from ._abi import Structs, ffi
 from ._errors import QnnError, failure, warn_on_failure
+from ._specs import PLAIN_TYPES
 
 # Past the first bound the oldest registration makes room. Those made ahead of use stay, up to the second.
 MOST_CACHED = 4096
@@ -126,3 +127,14 @@ class Registry:
         # The pins go only after this call, so a region is always deregistered before it is freed.
         warn_on_failure(self._api.memDeRegister(handles, len(dropped)), "memDeRegister")
         self._record("deregister", start, sum(entry.form.nbytes for entry in dropped.values()), len(dropped))
+
+
+def accepts_registration(api: Any, context: Any) -> bool:
+    """Register one small tensor, and release it again."""
+    registry, lease = Registry(api, context, lambda *event: None), memory.allocate(4, 256, True, False)
+    try:
+        registry.acquire({lease.address: (Form((1,), PLAIN_TYPES["float32"], 4), lease)})
+    except QnnError:
+        return False
+    registry.drop_all()
+    return True

@@ -34,6 +34,7 @@ class Session:
     ) -> None:
         self.backend, self.tracer = backend, tracer
         self.gate: _core.Gate = leader.gate if leader else _core.Gate()
+        self.takes_handles = backend.takes_handles
         self.closed = False
         self.power = PowerClient(backend)
         self._profile: Any = None

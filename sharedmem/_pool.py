@@ -32,7 +32,10 @@ class _Settings:
 
 
 _settings = _Settings()
-os.register_at_fork(after_in_child=lambda: setattr(_settings, "lock", threading.RLock()))
+# A fork waits for start-up to finish: a child would wait for ever for the imports that it makes.
+os.register_at_fork(
+    before=_settings.lock.acquire, after_in_parent=_settings.lock.release, after_in_child=_settings.lock.release
+)
 
 
 def configure(*, provider: str | None = None, limit: int | str | None = None, debug: bool | None = None) -> None:

@@ -29,6 +29,7 @@ def _describe_binary(binary: Binary, backend: str) -> dict[str, Any]:
         "qnn": info.build_id,
         "soc": _soc.name_of(info.soc) if info.soc else None,
         "spill_fill_bytes": info.spill_fill_size,
+        "shares_weights": info.shares_weights,
         "graphs": [
             {
                 "name": graph.name,

@@ -68,7 +68,7 @@ static ssize_t write_to_log(void *unused, const char *data, size_t size) {
     return (ssize_t)size;
 }
 
-/* QNN prints while it is being loaded. Swapping C's stream, and not the fd, leaves Python's output
+/* QNN prints while it is being loaded. Swapping C's streams, and not the fds, leaves Python's output
    alone. The stand-in is never closed, since another thread may have picked it up. */
 static PyObject *load_quietly(PyObject *module, PyObject *path) {
     static FILE *stand_in;
@@ -76,10 +76,11 @@ static PyObject *load_quietly(PyObject *module, PyObject *path) {
     if (!file) return NULL;
     if (!stand_in && !(stand_in = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write_to_log})))
         return PyErr_NoMemory();
-    FILE *real = stdout;
-    stdout = stand_in;
+    FILE *real_output = stdout, *real_errors = stderr;
+    stdout = stderr = stand_in;
     void *library = dlopen(file, RTLD_NOW | RTLD_NODELETE);
-    stdout = real;
+    stdout = real_output;
+    stderr = real_errors;
     fflush(stand_in);
     return library ? PyLong_FromVoidPtr(library) : PyErr_Format(PyExc_OSError, "%s", dlerror());
 }

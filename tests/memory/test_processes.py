@@ -1,0 +1,92 @@
+import os
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+from support import MIB, TESTS, python
+
+import sharedmem as sm
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_arguments_and_queues_share(method):
+    code = """
+        import multiprocessing, workers
+        processes = multiprocessing.get_context(sys.argv[1])
+        arena = sm.Arena(dict.fromkeys("abc", (2, "int8")), shareable=True)
+        buffer, pooled = sm.Buffer(1, shareable=True), sm.Tensor(2, "int8")
+        pooled.numpy()[:] = [5, 6]
+        requests, replies = processes.Queue(), processes.Queue()
+        child = processes.Process(target=workers.echo, args=(arena, arena["b"], arena["c"], pooled, requests, replies))
+        child.start()
+        requests.put(buffer)
+        reply = replies.get(timeout=60)
+        requests.put("done")
+        child.join()
+        assert [tensor.numpy()[0] for tensor in arena.values()] == [1, 2, 3] and bytes(buffer) == b"\\4"
+        assert child.exitcode == 0 and reply.numpy().tolist() == [5, 6]
+    """
+    assert python(code, method, env={"PYTHONPATH": TESTS}).stderr == ""
+
+
+def test_the_message_does_not_grow_with_the_tensor():
+    for shareable in (True, False):
+        tensor = sm.Tensor(16 * MIB, "uint8", shareable=shareable)
+        message = ForkingPickler.dumps(tensor)
+        assert (len(message) < 1000) == shareable
+        same_file = os.path.sameopenfile((received := ForkingPickler.loads(message)).buffer.fd, tensor.buffer.fd)
+        assert same_file == received.buffer.shareable == shareable
+
+
+def test_a_reader_that_exits_or_is_killed_leaves_no_trace():
+    code = """
+        import multiprocessing, workers
+        before = os.listdir("/dev/shm")
+        tensor = sm.Tensor(4, "int8", shareable=True)
+        tensor.numpy()[:] = 7
+        for is_killed in (False, True):
+            reader = multiprocessing.get_context("spawn").Process(target=workers.read, args=(tensor, is_killed))
+            reader.start()
+            reader.join()
+            assert reader.exitcode == (-9 if is_killed else 0) and (tensor.numpy() == 7).all()
+        assert os.listdir("/dev/shm") == before
+    """
+    assert python(code).stderr == ""
+
+
+def test_a_sender_that_has_gone_is_a_clear_error():
+    python("""
+        import multiprocessing, workers
+        ours, theirs = multiprocessing.Pipe()
+        sender = multiprocessing.Process(target=workers.send_and_exit, args=(theirs,))
+        sender.start()
+        sender.join()
+        assert "must stay alive" in raises(ConnectionError, ours.recv)
+    """)
+
+
+def test_forking_while_other_threads_allocate():
+    python("""
+        import threading
+        stop = threading.Event()
+        def churn():
+            while not stop.is_set():
+                sm.Arena({"a": (5 << 20, "uint8")}), sm.empty(10), sm.trim()
+        thread = threading.Thread(target=churn)
+        thread.start()
+        try:
+            with sm.profile():
+                for _ in range(30):
+                    if os.fork() == 0:
+                        os._exit(int(sm.Arena({"a": (9, "int8")})["a"].numpy().any()))
+                    assert os.wait()[1] == 0
+        finally:
+            stop.set()
+    """, timeout=40)
+
+
+def test_importing_loads_no_vendor_library_and_no_torch():
+    python("""
+        import qnn_exec
+        assert not {"torch", "onnx", "onnxruntime", "multiprocessing", "asyncio"} & set(sys.modules)
+        assert not any(name in open("/proc/self/maps").read() for name in ("libQnn", "cdsprpc", "memfd:sharedmem"))
+    """)

@@ -1,0 +1,69 @@
+/* Eight threads allocate, look up, hand over and free blocks at once. Built under each sanitizer. */
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "pool.h"
+
+#define REQUIRE(condition) \
+    do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)
+
+enum { THREADS = 8, STEPS = 6000, SHELVES = 64 };
+
+/* Blocks wait here, so that one thread frees what another allocated. */
+static _Atomic(block *) shelves[SHELVES];
+static _Atomic(char *) recent_address;
+
+static unsigned next(unsigned *state) { return (*state = *state * 1103515245u + 12345u) >> 8; }
+
+static void check_and_release(block *held) {
+    if (!held) return;
+    REQUIRE(held->address[0] == (char)held->serial && held->address[held->nbytes - 1] == (char)held->serial);
+    region *home = held->home;
+    bool pinned = held->serial % 5 == 0;
+    if (pinned) pool_pin(home);
+    pool_release(held);
+    if (pinned) pool_unpin(home);
+}
+
+static void *work(void *seed) {
+    unsigned state = (unsigned)(uintptr_t)seed;
+    for (int step = 0; step < STEPS; step++) {
+        pool_request request = {.nbytes = 1 + next(&state) % (step % 500 ? 20000 : 6000000),
+                                .alignment = (size_t)1 << next(&state) % 14,
+                                .shareable = step % 97 == 0,
+                                .zeroed = step % 3 == 0,
+                                .holder = HELD_BY_CALLER};
+        block *fresh;
+        REQUIRE(pool_allocate(&request, true, &fresh) == 0);
+        REQUIRE((uintptr_t)fresh->address % request.alignment == 0);
+        REQUIRE(!request.zeroed || !fresh->address[request.nbytes - 1]);
+        fresh->address[0] = fresh->address[request.nbytes - 1] = (char)fresh->serial;
+        REQUIRE(pool_block_at(fresh->address + request.nbytes / 2) == fresh);
+        REQUIRE(pool_free_address(fresh->address, HELD_BY_CALLER));
+
+        /* This address may be dying on another thread right now. */
+        block *racing = pool_block_at(atomic_exchange(&recent_address, fresh->address));
+        if (racing) pool_release(racing);
+        check_and_release(atomic_exchange(&shelves[next(&state) % SHELVES], fresh));
+        if (step % 400 == 0) {
+            pool_set_debug(step % 800 == 0);
+            pool_trim();
+            REQUIRE(pool_is_valid());
+        }
+    }
+    return NULL;
+}
+
+int main(void) {
+    REQUIRE(pool_start() == 0 && pool_set_provider(&(provider){.kind = PROVIDER_MEMFD}) == 0);
+    pool_set_limit((size_t)1 << 30);
+    pthread_t threads[THREADS];
+    for (uintptr_t i = 0; i < THREADS; i++) REQUIRE(pthread_create(&threads[i], NULL, work, (void *)(i + 1)) == 0);
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    for (int i = 0; i < SHELVES; i++) check_and_release(shelves[i]);
+    pool_trim();
+    pool_counters left = pool_read_counters();
+    printf("%zu buffers, %zu regions, %zu bytes\n", left.live_buffers, left.regions, left.reserved_bytes);
+    return 0;
+}

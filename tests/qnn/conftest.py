@@ -1,0 +1,52 @@
+import functools
+
+import pytest
+from graphs import SimCounts, adder
+
+import qnn_exec as qe
+from qnn_exec import _backend
+
+
+@pytest.fixture(scope="session")
+def adder_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "adder.bin"
+    with qe.compile([adder()], soc="SM8650") as context:
+        context.save(path)
+    return path
+
+
+@pytest.fixture
+def sim(adder_file):
+    with qe.load(adder_file, backend="sim") as context:
+        yield context
+
+
+@pytest.fixture(params=["sim", "htp"])
+def graph(request, adder_file):
+    with qe.load(adder_file, backend=request.param) as context:
+        yield context.graph()
+
+
+@pytest.fixture
+def counts(live):
+    """sim's counters. Nothing that an earlier test left is still waiting to be collected."""
+    counted = SimCounts()
+    yield counted
+    assert counted.handles_left_at_context_free == 0
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Replaces some calls of a backend with functions that are given the real one first."""
+
+    def install(backend, **wrappers):
+        library = _backend.get(backend)
+        real = library.api
+
+        class Api:
+            def __getattr__(self, name):
+                return functools.partial(wrappers[name], getattr(real, name)) if name in wrappers else getattr(real, name)
+
+        monkeypatch.setattr(library, "api", Api())
+
+    return install

@@ -1,0 +1,144 @@
+import pytest
+from support import python
+
+PRELUDE = """
+        import gc, itertools, logging, signal, threading, qnn_exec as qe
+        from graphs import SimCounts, assert_close
+        from leaks import growth
+        model = sys.argv[1]
+"""
+
+
+@pytest.fixture
+def script(adder_file):
+    return lambda code, *arguments: python(PRELUDE + code, adder_file, *arguments, timeout=300)
+
+
+@pytest.mark.parametrize("backend", ["sim", "htp"])
+def test_dropped_in_every_order_or_alive_at_exit(script, backend):
+    code = """
+        logging.basicConfig(level=logging.DEBUG)
+        def make():
+            context, buffer = qe.load(model, sys.argv[2]), sm.Buffer(256, shareable=True)
+            binding = context.graph().bind({"a": buffer})
+            binding.run()
+            return [context, binding, buffer, np.frombuffer(buffer, "float32")]
+        for order, closing in itertools.product(itertools.permutations(range(4)), (False, True)):
+            parts = make()
+            for position in order:
+                if closing and hasattr(parts[position], "close"):
+                    parts[position].close()
+                parts[position] = None
+                sm.trim()
+                assert parts[3] is None or not parts[3].any()
+            assert sm.stats().live_buffers == sm.stats().regions == 0
+        assert SimCounts()._read().handles_left_at_context_free == 0
+        alive, cycle = make(), make()
+        cycle.append(cycle)
+    """
+    assert "Exception" not in script(code, backend).stderr
+
+
+def test_exit_while_daemon_threads_run(script):
+    script("""
+        def spin(step):
+            try:
+                while True:
+                    step.run()
+                    started.set()
+            except ValueError:
+                pass
+        started = threading.Event()
+        for _ in range(3):
+            threading.Thread(target=spin, args=(qe.load(model, "sim").graph().bind(),), daemon=True).start()
+        started.wait()
+    """)
+
+
+def test_a_forked_child_finds_its_contexts_inert(script):
+    code = """
+        context = qe.load(model, "sim")
+        graph = context.graph()
+        step = graph.bind()
+        step.inputs["a"][:] = 3
+        step.run()
+        counts = SimCounts()
+        if os.fork() == 0:
+            for use in (step.run, graph.bind, lambda: graph.run(dict(step.inputs)), lambda: qe.load(model, "sim")):
+                assert "spawn" in raises(RuntimeError, use)
+            context.close()
+            del context, graph, step, use
+            gc.collect()
+            sm.trim()
+            assert counts.executions == counts.deregistrations == counts.live_handles == counts.register_calls == 0
+            print("child done")
+            sys.exit(7)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+        step.inputs["b"][:] = 4
+        assert_close(step.run()["y"], 7)
+    """
+    result = script(code)
+    assert (result.stdout, result.stderr) == ("child done\n", "")
+
+
+def test_closing_from_a_signal_handler_or_another_thread(script):
+    script("""
+        for by_signal in (True, False) * 20:
+            context = qe.load(model, "sim")
+            graph, x = context.graph(), np.ones(64)
+            signal.signal(signal.SIGALRM, lambda *_: context.close())
+            signal.setitimer(signal.ITIMER_REAL, 0.003) if by_signal else threading.Timer(0.003, context.close).start()
+            assert "closed" in raises(ValueError, lambda: [graph.run({"a": x, "b": x}) for _ in itertools.count()])
+        assert SimCounts()._read().live_handles == 0
+    """)
+
+
+def test_eight_threads_allocate_export_run_and_free(script):
+    script("""
+        from concurrent.futures import ThreadPoolExecutor
+        from sharedmem import _core
+        sys.setswitchinterval(1e-5)
+        contexts = [qe.load(model, backend) for backend in ("sim", "sim", "htp")]
+        def work(number):
+            for turn in range(150):
+                graph = contexts[(number + turn) % 3].graph() if turn % 50 else qe.load(model, "sim").graph()
+                tensor = sm.Tensor(64, "float32", shareable=turn % 5 == 0)
+                np.from_dlpack(tensor)[:] = number
+                other = np.full(64, turn, "float32" if turn % 3 else "float64")
+                y = graph.run({"a": tensor, "b": other})["y"] if turn % 4 else graph.bind({"a": tensor, "b": sm.asarray(other, "f")}).run()["y"]
+                assert_close(y, number + turn)
+                sm.trim()
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(work, range(8)))
+        for context in contexts:
+            context.close()
+        assert _core.is_valid() and sm.stats().live_buffers == SimCounts()._read().live_handles == 0
+    """)
+
+
+def test_a_million_allocation_cycles_stay_flat(script):
+    script("""
+        def work(cycle):
+            array = sm.empty(1 + cycle * 7919 % 70_000, "uint8")
+            if cycle % 20 == 0:
+                np.from_dlpack(sm.Tensor(9, shareable=cycle % 1000 == 0)), sm.Arena({"a": (1, "int8")})
+        assert not (grown := growth(work, 1_000_000)), grown
+    """)
+
+
+def test_a_thousand_load_bind_run_close_cycles_stay_flat(script):
+    script("""
+        def work(cycle):
+            with qe.load(model, "sim") as context:
+                context.graph().bind({"a": sm.Tensor(64, "float32", shareable=True)}).run()
+        assert not (grown := growth(work, 1000)), grown
+    """)
+
+
+def test_the_leak_check_catches_planted_leaks(script):
+    script("""
+        planted = []
+        assert set(growth(lambda _: planted.append(sm.Buffer(1, shareable=True)), 20)) == {"fds", "mappings", "buffers"}
+        assert set(growth(lambda _: planted.append(sm.empty(1)), 20)) == {"buffers"}
+        assert "rss" in growth(lambda cycle: planted.append(str(cycle)), 200_000)
+    """)

@@ -1,0 +1,143 @@
+import asyncio
+import concurrent.futures
+import inspect
+import json
+import os
+import pickle
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+from graphs import noise
+from support import SAMPLES, run
+
+import sharedmem as sm
+from sharedmem import _profile
+
+HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">\x1b[2J"
+
+
+def next_line():
+    return inspect.currentframe().f_back.f_lineno + 1
+
+
+def test_one_ordinary_array_among_shared_ones_is_named(sim, counts):
+    graph, shared, ordinary = sim.graph(), noise(64), np.ones(64, "float32")
+    with sm.profile() as profile:
+        for _ in range(3):
+            line = next_line()
+            graph.run({"a": shared, "b": ordinary})
+    (copy,) = profile.copies
+    assert (copy.tensor, copy.nbytes, copy.count, copy.reason, copy.filename, copy.lineno) == ("b", 768, 3, "ordinary memory", __file__, line)
+    assert (profile.copied_bytes, profile.by_address_bytes, profile.registered_bytes) == (0, counts.copied_bytes, 1536)
+    assert (profile.runs, profile.registrations) == (counts.executions, counts.registrations)
+    table = str(profile)
+    assert table.index("a device would copy") < table.index(f"test_profile.py:{line}") < table.index(copy.fix)
+    assert "simulation" in table.splitlines()[0]
+
+
+def test_copies_outside_runs_are_seen_and_can_be_banned():
+    tensor = sm.Tensor(10, "int8")
+    copying = {"asarray": lambda: sm.asarray(bytes(10)), "pickle": lambda: pickle.dumps(tensor), "__dlpack__": lambda: np.from_dlpack(tensor, copy=True)}
+    for name, action in copying.items():
+        with sm.profile() as profile:
+            action()
+        assert [(copy.tensor, copy.nbytes, copy.filename) for copy in profile.copies] == [(name, 10, __file__)]
+        with sm.no_copies(), pytest.raises(sm.CopyError, match=name):
+            action()
+
+
+def test_no_copies(graph):
+    shared, ordinary = noise(64), np.ones(64, "float32")
+    step = graph.bind({"a": ordinary})
+    with sm.no_copies(), concurrent.futures.ThreadPoolExecutor() as threads:
+        graph.run({"a": shared, "b": shared})
+        threads.submit(step.run).result()
+        for action in (step.run, lambda: graph.bind({"a": ordinary}), lambda: graph.run({"a": shared, "b": shared[::-1]})):
+            with pytest.raises(sm.CopyError, match="Fix: "):
+                action()
+    step.run()
+
+
+def test_profiles_nest_and_see_other_threads_and_tasks(sim):
+    step = sim.graph().bind()
+    with sm.profile() as outer:
+        step.run()
+        with sm.profile() as inner, concurrent.futures.ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda _: step.run(), range(40)))
+        line = next_line()
+        asyncio.run(step.run_async())
+    step.run()
+    assert (outer.runs, inner.runs, inner.registered_bytes) == (42, 40, 40 * 768)
+    assert (outer.events[-1].filename, outer.events[-1].lineno) == (__file__, line)
+
+
+def test_qnns_own_events_join_on_request(sim):
+    for wanted in (True, False):
+        with sm.profile(qnn=wanted) as profile:
+            sim.graph().bind().run()
+        assert any("execute" in event["name"] for event in json.loads(profile.to_json())["qnn_events"]) == wanted
+
+
+def test_memory_is_bounded_over_a_million_runs():
+    """The events are fed in directly: a million real runs take minutes."""
+    profile = sm.Profile()
+
+    def feed(numbers):
+        for number in numbers:
+            profile(sm.Event("run", number, 5, 0, "script.py", 1))
+            if number % 10 == 0:
+                profile(sm.Event("tensor", number, 0, 8, "script.py", number, tensor="x", route="copied", reason="dtype"))
+
+    feed(range(900_000))
+    tracemalloc.start()
+    feed(range(900_000, 950_000))
+    settled = tracemalloc.get_traced_memory()[0]
+    feed(range(950_000, 1_000_000))
+    grown = tracemalloc.get_traced_memory()[0] - settled
+    tracemalloc.stop()
+    assert grown < 200_000 and len(profile.copies) == _profile.MOST_LINES + 1 and len(profile._samples) <= _profile.MOST_SAMPLES
+    assert profile.runs == 1_000_000 and profile.copied_bytes == sum(copy.nbytes for copy in profile.copies) == 800_000
+
+
+@pytest.fixture
+def recorded(sim):
+    with sm.profile(qnn=True) as profile:
+        kept = sim.graph().run({"a": np.ones(64), "b": np.ones(64, "float32")})
+        profile(sm.Event("tensor", profile._start_ns, 1, 1, HOSTILE, 1, tensor=HOSTILE, route="copied", reason="dtype"))
+    assert sm.is_shared(kept["y"])
+    return profile
+
+
+def test_json_keeps_the_fields_of_format_1(recorded, tmp_path):
+    recorded.save(tmp_path / "p.json")
+    report, sample = (json.loads(path.read_text()) for path in (tmp_path / "p.json", SAMPLES / "profile-v1.json"))
+    assert report["version"] == 1 and report.keys() >= sample.keys() and report["totals"].keys() >= sample["totals"].keys()
+    assert all(report[part][0].keys() >= sample[part][0].keys() for part in ("tensors", "memory", "regions", "qnn_events"))
+    assert report["totals"]["copied_bytes"] == 257 and HOSTILE in [row["tensor"] for row in report["tensors"]]
+    assert report["totals"]["registration_seconds"] > 0 and report["totals"]["run_seconds"] > 0
+    assert "\x1b" not in str(recorded)
+    with pytest.raises(ValueError, match="format"):
+        recorded.save(tmp_path / "p.xml")
+
+
+def test_the_trace_has_well_nested_slices_and_counters(recorded, tmp_path):
+    recorded.save(tmp_path / "p.trace.json")
+    events = json.loads((tmp_path / "p.trace.json").read_text())["traceEvents"]
+    assert {event["ph"] for event in events} == {"X", "i", "C", "M"}
+    slices = [(event["tid"], event["ts"], event["ts"] + event["dur"]) for event in events if event["ph"] == "X"]
+    assert not any(a[0] == b[0] and a[1] < b[1] < a[2] - 1e-3 < b[2] for a in slices for b in slices)
+
+
+def test_the_page_renders_in_chromium_and_names_stay_text(recorded, tmp_path):
+    recorded.save(tmp_path / "p.html")
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not browser and not os.environ.get("CI"):
+        pytest.skip("needs Chromium")
+    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--disable-sync", "--disable-quic", f"--user-data-dir={tmp_path}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    page = run(browser, *flags, "--dump-dom", (tmp_path / "p.html").as_uri()).stdout
+    assert "<title>Copy profile</title>" in page and "<img" not in page and "&lt;/script&gt;&lt;img" in page
+    for chart, shape in (("timeline", "<rect"), ("memory", "<path"), ("regions", "<rect")):
+        assert shape in page.split(f'<svg id="{chart}"')[1].split("</svg>")[0]
