@@ -55,6 +55,7 @@ def main() -> None:
         channel.send(index)
 
     model = ResNetForImageClassification.from_pretrained(MODEL).eval()
+    labels = model.config.id2label
     with compile_model(model, arguments.backend) as context, sm.profile() as profile, torch.no_grad():
         step = context.graph().bind()
         pixels = step.inputs["pixels"]
@@ -65,9 +66,7 @@ def main() -> None:
             if number + len(frames) < len(arguments.images):
                 channel.send(index)
             on_qnn, on_torch = step.run()["logits"].argmax(), model(torch.from_numpy(pixels)).logits.argmax()
-            print(
-                f"{Path(path).name} | QNN: {model.config.id2label[on_qnn]} | torch: {model.config.id2label[int(on_torch)]}"
-            )
+            print(f"{Path(path).name} | QNN: {labels[on_qnn]} | torch: {labels[int(on_torch)]}")
     print(f"\n{profile}")
 
 

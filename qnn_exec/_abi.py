@@ -82,7 +82,9 @@ typedef struct {
 } htp_infrastructure;
 
 typedef struct { uint32_t type; size_t vtcm_mb; uint32_t soc; } htp_device_details;
-typedef struct { uint32_t version, padding, id, type, core_count; void *cores; htp_device_details *details; } device_info;
+typedef struct {
+    uint32_t version, padding, id, type, core_count; void *cores; htp_device_details *details;
+} device_info;
 typedef struct { uint32_t version, padding, device_count; device_info *devices; } platform_info;
 
 typedef struct { uint32_t type, unit; uint64_t value; const char *name; } profile_event;

@@ -30,7 +30,11 @@ class Backend:
 
         self._devices: dict[int, Any] = {}
         log, handle = ffi.new("handle *"), ffi.new("handle *")
-        check(api.logCreate(ffi.cast("void *", _core.LOG_CALLBACK), _abi.LOG_WARNINGS, log), "logCreate", "Run `qnn-exec doctor`")
+        check(
+            api.logCreate(ffi.cast("void *", _core.LOG_CALLBACK), _abi.LOG_WARNINGS, log),
+            "logCreate",
+            "Run `qnn-exec doctor`",
+        )
         try:
             check(api.backendCreate(log[0], ffi.NULL, handle), "backendCreate", "Run `qnn-exec doctor`")
         except QnnError:
@@ -53,7 +57,7 @@ class Backend:
             if self.api.contextCreate(self.handle, self.device(0), ffi.NULL, context):
                 return False
             try:
-                return accepts_registration(self.api, context[0])
+                return accepts_registration(self.api, context)
             finally:
                 warn_on_failure(self.api.contextFree(context[0], ffi.NULL), "contextFree")
 

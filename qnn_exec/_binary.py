@@ -50,6 +50,9 @@ class Binary:
     def chunks(self) -> Iterator[bytes]:
         for offset in range(0, self.nbytes, _CHUNK_BYTES):
             yield self.read(offset, min(_CHUNK_BYTES, self.nbytes - offset))
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
         if self._fd is not None and self._file_stamp() != self._stamp:
             raise OSError(f"{self.label} has been written to since it was loaded: load it again")
 
@@ -69,6 +72,7 @@ class Binary:
     def mapped(self) -> Iterator[Any]:
         if not self.nbytes:
             raise ValueError(f"{self.label} is empty, and not a QNN context binary")
+        self._check_unchanged()
         with contextlib.ExitStack() as stack:
             memory: Any = self._data
             if self._fd is not None:
@@ -138,7 +142,9 @@ def parse_info(pointer: Any) -> BinaryInfo:
         vtcm_mb = (blob.vtcm >> 20 or blob.vtcm) if blob else None
         graphs[name] = GraphInfo(name, inputs, outputs, vtcm_mb, blob.optimization if blob else None)
     soc = info.soc if version == 3 else 0
-    return BinaryInfo(version, info.backend_id, _abi.text(info.build_id), soc, max(spill_fill_sizes), shares_weights, graphs)
+    return BinaryInfo(
+        version, info.backend_id, _abi.text(info.build_id), soc, max(spill_fill_sizes), shares_weights, graphs
+    )
 
 
 @functools.cache

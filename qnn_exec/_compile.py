@@ -122,7 +122,9 @@ def onnx_binary(
         converter = [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime")]
     except importlib.metadata.PackageNotFoundError as error:
         raise ImportError("compiling ONNX needs `pip install onnxruntime-qnn` (the [qnn] extra)") from error
-    key = _key(backend, _onnx_files.signature(model, source, path.parent), fixed, converter, dataclasses.asdict(options))
+    key = _key(
+        backend, _onnx_files.signature(model, source, path.parent), fixed, converter, dataclasses.asdict(options)
+    )
     # The converter drives the library itself, so it gets the one that sim wraps.
     library = _libraries.find(_libraries.HTP) if backend.name == "sim" else backend.path
     make = functools.partial(_jobs.run, "onnx", library, options, model=str(path), shapes=fixed)

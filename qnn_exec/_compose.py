@@ -119,7 +119,8 @@ def compile_graphs(
         composers.append(composer := _Composer(backend, graph, options.io_handles, handle))
         for node in graph.nodes:
             config = composer.op_config(node)
-            advice = f"The node is {composer.name_of(node)!r} ({node.op}) in graph {graph.name!r}: qe.check lists every refusal"
+            advice = f"The node is {composer.name_of(node)!r} ({node.op}) in graph {graph.name!r}"
+            advice += ": qe.check lists every refusal"
             check(api.backendValidateOpConfig(backend.handle, config), "backendValidateOpConfig", advice)
             check(api.graphAddNode(handle, config), "graphAddNode", advice)
         status = api.graphFinalize(handle, ffi.NULL, ffi.NULL)
@@ -129,6 +130,9 @@ def compile_graphs(
                 ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
                 "its VTCM. Float models need a newer soc, such as SM8650; or raise vtcm_mb, or quantize"
             )
+        # QNN only logs this, and writes a binary that the device would refuse.
+        if not status and any("too big for hardware" in line for line in complaints(forward_log())):
+            raise ValueError(f"SoC {_soc.name_of(options.soc)} has less VTCM than vtcm_mb={options.vtcm_mb}")
         check(status, "graphFinalize", advice)
 
     report("writing the binary")

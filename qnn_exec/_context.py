@@ -38,13 +38,15 @@ def chosen_graphs(names: Iterable[str], method_name: str | None) -> list[str]:
 class Context:
     """Graphs on a backend, from `load` or `compile`. Closing it leaves every array valid."""
 
+    _session: Session
+
     def __init__(
         self,
         backend: Backend,
         binary: Binary,
         info: BinaryInfo,
         init: InitContext,
-        leader: "Context | None" = None,
+        leader: Session | None = None,
         spill_fill_size: int = 0,
     ) -> None:
         start = _events.now()
@@ -69,12 +71,11 @@ class Context:
             for slot in slots_of(info.graphs[name])
         }
         self._descriptions_seen = 0
-        self._session = Session(
-            backend, binary, info, self._names, init.tracer, leader and leader._session, spill_fill_size
-        )
+        self._session = Session(backend, binary, info, self._names, init.tracer, leader, spill_fill_size)
         weakref.finalize(self, self._session.close, wait=False).atexit = False
         with self._session.gate:
             self._session.record("load", start, binary.nbytes, 1, binary.label)
+            self._session.make_ready()
             self._register_described_tensors()
         self._session.send_events()
 
@@ -150,7 +151,7 @@ class Context:
                 places[address] = (form, block)
         try:
             with self._session.gate:
-                self._session.check_open()
+                self._session.make_ready()
                 if self.takes_handles:
                     self._session.registry.acquire(places, ahead=True)
         finally:

@@ -107,7 +107,7 @@ def load_group(
         group: list[Context] = []
         with contextlib.ExitStack() as on_failure:
             for binary, info in zip(binaries, infos, strict=True):
-                leader = group[0] if group else None
+                leader = group[0]._session if group else None
                 group.append(on_failure.enter_context(Context(library, binary, info, init, leader, spill_fill_size)))
             on_failure.pop_all()
         return group

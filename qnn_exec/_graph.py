@@ -19,6 +19,7 @@ from ._binary import GraphInfo
 from ._errors import failure
 from ._operands import Operand, Slot, check_names, check_outputs_apart, choose_routes
 from ._registry import Form
+from ._session import Session
 from ._specs import TensorSpec, describe_tensor
 
 if TYPE_CHECKING:
@@ -57,8 +58,9 @@ class _TensorArray:
             )
             for slot in graph._slots
         )
-        execute, tensors = _abi.address(session.backend.api.graphExecute), _abi.address(self._tensors)
-        self.call = _core.Call(execute, graph._handle, tensors, structs, len(info.inputs), slots, sm.empty, view_of)
+        handle = structs.keep(session.graph_handles[info.name])
+        execute, cell, tensors = map(_abi.address, (session.backend.api.graphExecute, handle, self._tensors))
+        self.call = _core.Call(execute, cell, tensors, structs, len(info.inputs), slots, sm.empty, view_of)
 
     def point_at(self, operands: Sequence[Operand]) -> None:
         self._registry.acquire(choose_routes(operands, self._takes_handles))
@@ -76,10 +78,12 @@ class Graph:
     name: str
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
+    _session: Session
+    _info: GraphInfo
+    _slots: list[Slot]
 
     def __init__(self, context: "Context", info: GraphInfo) -> None:
         self._context, self._session, self._info = context, context._session, info
-        self._handle = self._session.retrieve(info.name)
         self._slots = slots_of(info)
         self._input_slots = {slot.spec.name: slot for slot in self._slots if not slot.is_output}
         self._output_slots = {slot.spec.name: slot for slot in self._slots if slot.is_output}
@@ -98,7 +102,8 @@ class Graph:
         session = self._session
         if not watchers and session.tracer is None and (copy is None or (not copy and session.takes_handles)):
             with session.gate:
-                result = None if session.closed else self._tensors.call.try_run(inputs, out)
+                is_ready = session.is_loaded and not session.closed
+                result = self._tensors.call.try_run(inputs, out) if is_ready else None
                 if type(result) is dict:
                     return result
                 if isinstance(result, int):
@@ -152,7 +157,7 @@ class Graph:
             operand.use(self._stand_ins[position])
         try:
             with session.gate:
-                session.check_open()
+                session.make_ready()
                 for _, operand in copied:
                     if not operand.slot.is_output:
                         operand.transfer()
@@ -198,7 +203,7 @@ class Binding:
         self._registry = self._session.registry
         try:
             with self._session.gate:
-                self._session.check_open()
+                self._session.make_ready()
                 self._tensors = _TensorArray(graph)
                 graph._context._register_described_tensors()
                 self._fetch_handles()
@@ -218,7 +223,7 @@ class Binding:
         """Run once on the bound arrays, and return `outputs`."""
         session = self._session
         with session.gate:
-            # Closing the context also changes the epoch.
+            # Closing or unloading the context also changes the epoch.
             if self._epoch == self._registry.epoch and not watchers and session.tracer is None:
                 if status := self._execute():
                     raise failure(status, "graphExecute")
@@ -239,7 +244,7 @@ class Binding:
                 operand.refuse_copy(also_ordinary=True)
         try:
             with self._session.gate:
-                self._session.check_open()
+                self._session.make_ready()
                 if self._epoch != self._registry.epoch:
                     self._fetch_handles()
                 self._graph._execute(self._tensors, self._operands)

@@ -67,7 +67,7 @@ class Program:
         return type(self)(graphs)
 
 
-GraphSource = GraphBuilder | Program | Definition | PathLike | bytes
+GraphSource = GraphBuilder | Program | Definition | PathLike | bytes | bytearray | memoryview
 
 
 def definitions_in(source: Any) -> Iterator[Definition]:

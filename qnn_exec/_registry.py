@@ -42,6 +42,7 @@ Places = Mapping[int, tuple[Form, memory.Lease]]
 
 class Registry:
     def __init__(self, api: Any, context: Any, record: Callable[[str, int, int, int], None]) -> None:
+        """`context` points to the context's handle."""
         self._api, self._context, self._record = api, context, record
         self._by_address: dict[int, _Registration] = {}
         self._evictable: dict[int, None] = {}  # oldest first
@@ -89,7 +90,7 @@ class Registry:
             where = (_abi.HTP_SHARED_BUFFER, pin.nbytes, pin.fd, address - lease.region_address)
             descriptor.custom = structs.new("htp_memory *", where)
         start = _events.now()
-        if status := self._api.memRegister(self._context, descriptors, len(places), handles):
+        if status := self._api.memRegister(self._context[0], descriptors, len(places), handles):
             error = self._refusal(status, pins)
             pins.clear()  # The traceback would keep them, and with them the regions.
             del pin

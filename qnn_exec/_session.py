@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,8 +20,18 @@ from ._registry import Registry
 _open_sessions: set["Session"] = set()
 
 
+@functools.cache
+def _emulator_gate() -> _core.Gate:
+    return _core.Gate()
+
+
 class Session:
-    """Unless it says otherwise, a method needs the gate. Contexts that share a spill-fill buffer share a gate."""
+    """Unless it says otherwise, a method needs the gate.
+
+    Contexts that share a spill-fill buffer share a gate. So do all contexts on a host's emulator: it has one
+    VTCM, and loading a model for another size frees it under the others. They are therefore unloaded
+    first, and loaded again at their next use.
+    """
 
     def __init__(
         self,
@@ -32,51 +43,79 @@ class Session:
         leader: "Session | None",
         spill_fill_size: int,
     ) -> None:
-        self.backend, self.tracer = backend, tracer
-        self.gate: _core.Gate = leader.gate if leader else _core.Gate()
-        self.takes_handles = backend.takes_handles
-        self.closed = False
+        self.backend, self.tracer, self.takes_handles = backend, tracer, backend.takes_handles
+        with _backend.lock:
+            self.gate: _core.Gate = _emulator_gate() if backend.is_emulated else leader.gate if leader else _core.Gate()
+        self.closed = self.is_loaded = False
         self.power = PowerClient(backend)
+        self.handle: Any = ffi.new("handle *")
+        self.graph_handles = {name: ffi.new("handle *") for name in graph_names}
+        self.registry = Registry(backend.api, self.handle, self.record)
+        self._binary: Binary | None = binary
+        self._info = info
+        self._vtcm_sizes = {info.graphs[name].vtcm_mb for name in graph_names}
         self._profile: Any = None
         # Listeners are the user's code, so they only hear of events once the gate is open again.
         self._unsent: collections.deque[Event] = collections.deque()
         # A group's first context owns the spill-fill buffer, so it is freed after the last member closes.
-        self._leader, self._holders = leader, 1
-
-        structs, options, handle = Structs(), [], ffi.new("handle *")
-        if len(graph_names) < len(info.graphs) and backend.can(_abi.CAN_ENABLE_GRAPHS):
-            names = structs.new("char *[]", [*map(structs.string, graph_names), ffi.NULL])
-            options.append(structs.new("config *", (_abi.ENABLE_GRAPHS_OPTION, names)))
-        if spill_fill_size:
-            group = (leader.handle if leader else ffi.NULL, spill_fill_size)
-            options.append(
-                structs.custom_option("htp_context_option", {"option": _abi.HTP_GROUP_OPTION, "group": group})
-            )
-        with self.gate, _backend.lock, binary.mapped() as memory:
-            device = backend.device(info.soc if backend.is_emulated else 0)
-            status = backend.api.contextCreateFromBinary(
-                backend.handle, device, structs.option_list(options), memory, len(memory), handle, ffi.NULL
-            )
-            advice = (
-                f"{binary.label} was compiled by QNN {info.build_id} for SoC {info.soc}, and this is "
-                f"{backend.version}. If it is undamaged, compile it again for this SoC and release"
-            )
-            if status:
-                raise failure(status, "contextCreateFromBinary", advice)
-            self.handle: Any = handle[0]
-            self.registry = Registry(backend.api, self.handle, self.record)
+        self._leader, self._holders, self._spill_fill_size = leader, 1, spill_fill_size
+        with self.gate:
+            self._load(binary)
             if leader:
                 leader._holders += 1
             _open_sessions.add(self)
 
     def check_open(self) -> None:
+        """Needs no gate."""
         if self.closed:
             raise ValueError("the context is closed: load the model again, and use it inside the `with` block")
 
-    def retrieve(self, name: str) -> int:
-        graph = ffi.new("handle *")
-        check(self.backend.api.graphRetrieve(self.handle, name.encode(), graph), "graphRetrieve")
-        return _abi.address(graph[0])
+    def make_ready(self) -> None:
+        self.check_open()
+        if not self.is_loaded and self._binary:
+            self._load(self._binary)
+
+    def _options(self, structs: Structs) -> Any:
+        options = []
+        if len(self.graph_handles) < len(self._info.graphs) and self.backend.can(_abi.CAN_ENABLE_GRAPHS):
+            names = structs.new("char *[]", [*map(structs.string, self.graph_handles), ffi.NULL])
+            options.append(structs.new("config *", (_abi.ENABLE_GRAPHS_OPTION, names)))
+        if self._spill_fill_size:
+            group = (self._leader.handle[0] if self._leader else ffi.NULL, self._spill_fill_size)
+            choice = {"option": _abi.HTP_GROUP_OPTION, "group": group}
+            options.append(structs.custom_option("htp_context_option", choice))
+        return structs.option_list(options)
+
+    def _load(self, binary: Binary) -> None:
+        backend, info, structs = self.backend, self._info, Structs()
+        for other in list(_open_sessions) if backend.is_emulated else ():
+            if other.backend.is_emulated and other._vtcm_sizes != self._vtcm_sizes:
+                other._unload()
+        with _backend.lock, binary.mapped() as memory:
+            device = backend.device(info.soc if backend.is_emulated else 0)
+            status = backend.api.contextCreateFromBinary(
+                backend.handle, device, self._options(structs), memory, len(memory), self.handle, ffi.NULL
+            )
+        advice = (
+            f"{binary.label} was compiled by QNN {info.build_id} for SoC {info.soc}, and this is "
+            f"{backend.version}. If it is undamaged, compile it again for this SoC and release"
+        )
+        if status:
+            raise failure(status, "contextCreateFromBinary", advice)
+        self.is_loaded = True
+        try:
+            for name, graph in self.graph_handles.items():
+                check(backend.api.graphRetrieve(self.handle[0], name.encode(), graph), "graphRetrieve", advice)
+        except BaseException:
+            self._unload()
+            raise
+
+    def _unload(self) -> None:
+        if self.is_loaded:
+            self.is_loaded = False
+            self.registry.drop_all()
+            with _backend.lock:
+                warn_on_failure(self.backend.api.contextFree(self.handle[0], ffi.NULL), "contextFree")
 
     @property
     def is_heard(self) -> bool:
@@ -137,7 +176,7 @@ class Session:
         if self not in _open_sessions:
             return
         _open_sessions.discard(self)
-        self.closed = True
+        self.closed, self._binary = True, None
         self.registry.drop_all()
         self.power.withdraw()
         self._let_go()
@@ -148,10 +187,9 @@ class Session:
         self._holders -= 1
         if self._holders:
             return
-        with _backend.lock:
-            warn_on_failure(self.backend.api.contextFree(self.handle, ffi.NULL), "contextFree")
-            if self._profile is not None:
-                warn_on_failure(self.backend.api.profileFree(self._profile), "profileFree")
+        self._unload()
+        if self._profile is not None:
+            warn_on_failure(self.backend.api.profileFree(self._profile), "profileFree")
 
 
 def _drop_retired_registrations() -> None:

@@ -191,7 +191,7 @@ class Tensor(_core.TensorBase):
 
         if self._lease.readonly:
             raise BufferError("torch has no read-only tensors: use .numpy(), or copy with torch.tensor(t.numpy())")
-        return torch.from_dlpack(self)  # type: ignore[attr-defined]
+        return torch.from_dlpack(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)

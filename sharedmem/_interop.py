@@ -1,7 +1,7 @@
 """Other libraries' arrays and dtypes, seen as numpy's."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,9 @@ def resolve_dtype(spelling: Any) -> np.dtype[Any]:
     """A numpy dtype from anything that numpy takes, a torch dtype, or a name such as "bfloat16"."""
     if type(spelling).__module__ == "torch":
         spelling = str(spelling).removeprefix("torch.")
-    dtype: np.dtype[Any]
-    try:
-        dtype = np.dtype(spelling)
-    except TypeError:
+    if isinstance(spelling, str) and spelling not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  Importing it teaches numpy the names.
-
-        dtype = np.dtype(spelling)
-    return dtype
+    return cast("np.dtype[Any]", np.dtype(spelling))
 
 
 class _Relabelled:
@@ -52,12 +47,9 @@ def _view_of_torch(tensor: Any) -> NDArray[Any]:
     torch = sys.modules["torch"]
     if tensor.device.type != "cpu":
         raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
-    array: NDArray[Any]
     if tensor.dtype == torch.bfloat16:
-        array = tensor.detach().view(torch.int16).numpy().view(resolve_dtype("bfloat16"))
-    else:
-        array = tensor.detach().numpy()
-    return array
+        return np.asarray(tensor.detach().view(torch.int16).numpy()).view(resolve_dtype("bfloat16"))
+    return np.asarray(tensor.detach().numpy())
 
 
 def view_of(source: Any) -> NDArray[Any] | None:
@@ -67,7 +59,7 @@ def view_of(source: Any) -> NDArray[Any] | None:
     if isinstance(source, _core.TensorBase):
         return source.numpy()
     if isinstance(source, _core.BufferBase):
-        return np.frombuffer(source._lease, np.uint8)
+        return np.frombuffer(memoryview(source), np.uint8)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.Tensor):
         return _view_of_torch(source)

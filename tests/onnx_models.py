@@ -18,8 +18,18 @@ def save_model(path, nodes, inputs, outputs, weights, **options):
 
 def dense(path, weights, batch="batch", **options):
     """out/y:0 = relu(in/x:0 @ weights)"""
-    nodes = [helper.make_node("MatMul", ["in/x:0", "w"], ["product"]), helper.make_node("Relu", ["product"], ["out/y:0"])]
-    return save_model(path, nodes, {"in/x:0": [batch, len(weights)]}, {"out/y:0": [batch, weights.shape[1]]}, {"w": weights}, **options)
+    nodes = [
+        helper.make_node("MatMul", ["in/x:0", "w"], ["product"]),
+        helper.make_node("Relu", ["product"], ["out/y:0"]),
+    ]
+    return save_model(
+        path,
+        nodes,
+        {"in/x:0": [batch, len(weights)]},
+        {"out/y:0": [batch, weights.shape[1]]},
+        {"w": weights},
+        **options,
+    )
 
 
 def compile_with_onnxruntime(source, target, embedded):
@@ -30,7 +40,8 @@ def compile_with_onnxruntime(source, target, embedded):
         for key, value in (("enable", "1"), ("file_path", sys.argv[2]), ("embed_mode", sys.argv[3])):
             options.add_session_config_entry(f"ep.context_{key}", value)
         devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
-        options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "60", "htp_arch": "73"})
+        settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "60", "htp_arch": "73"}
+        options.add_provider_for_devices(devices, settings)
         ort.InferenceSession(sys.argv[1], options)
     """
     python(code, source, target, int(embedded))

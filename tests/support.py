@@ -25,7 +25,8 @@ def run(*command, env=None, status=0, timeout=600, **options):
 
 def python(code, *arguments, **options):
     """Run code in a new interpreter that has os, sys, np, sm and raises, and can import from tests/."""
-    prelude = f"import os, sys; sys.path.insert(0, {str(TESTS)!r}); import numpy as np, sharedmem as sm; from support import raises"
+    prelude = f"import os, sys; sys.path.insert(0, {str(TESTS)!r}); "
+    prelude += "import numpy as np, sharedmem as sm; from support import raises"
     return run(sys.executable, "-c", f"{prelude}\n{textwrap.dedent(code)}", *arguments, **options)
 
 

@@ -17,7 +17,9 @@ def test_generated_tokens_equal_transformers_and_the_cache_is_never_copied(monke
     prompt = AutoTokenizer.from_pretrained(MODEL)("The quickest way to learn a language is").input_ids
     with sm.profile() as everything:
         tokens, steps = generate(prompt, 4, "sim")
-    reference = AutoModelForCausalLM.from_pretrained(MODEL).generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
+    reference = AutoModelForCausalLM.from_pretrained(MODEL).generate(
+        torch.tensor([prompt]), max_new_tokens=4, do_sample=False
+    )
     assert prompt + tokens == reference[0].tolist()
     assert (steps.runs, steps.registrations, everything.copies) == (4, 0, [])
     assert {"k0", "new_v5"} <= {row.tensor for row in steps.tensors}
@@ -30,9 +32,15 @@ def test_the_top_class_equals_torchs():
 
 
 def test_before_and_after():
-    before, after = (run(sys.executable, "-m", "qnn_exec", "profile", "--json", EXAMPLES / f"copies_{name}.py") for name in ("before", "after"))
+    before, after = (
+        run(sys.executable, "-m", "qnn_exec", "profile", "--json", EXAMPLES / f"copies_{name}.py")
+        for name in ("before", "after")
+    )
     assert before.stderr == after.stderr != ""
-    reasons = [{row["tensor"]: row["reason"] for row in json.loads(result.stdout)["tensors"] if row["reason"]} for result in (before, after)]
+    reasons = [
+        {row["tensor"]: row["reason"] for row in json.loads(result.stdout)["tensors"] if row["reason"]}
+        for result in (before, after)
+    ]
     assert reasons == [{"frame": "dtype", "background": "ordinary memory"}, {}]
 
 

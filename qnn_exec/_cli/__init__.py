@@ -37,7 +37,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    # argparse leaves over the input files that come after an option.
+    arguments, left_over = parser.parse_known_args(argv)
+    if left_over:
+        if "inputs" not in arguments or any(word.startswith("-") for word in left_over):
+            parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+        arguments.inputs = [*arguments.inputs, *left_over]
     if arguments.verbose:
         logging.basicConfig(level=logging.DEBUG, format="%(name)s: %(message)s")
     try:

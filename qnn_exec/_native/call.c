@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     qnn_execute execute;
-    void *graph;
+    void **graph;        /* where the session keeps the graph's handle */
     qnn_tensor *tensors; /* inputs, then outputs */
     uint32_t input_count, count;
     slot *slots;
@@ -43,7 +43,7 @@ static PyObject *call_new(PyTypeObject *type, PyObject *args, PyObject *keywords
                           &PyTuple_Type, &slots, &self->empty, &self->view_of))
         goto failed;
     self->execute = (qnn_execute)execute;
-    self->graph = (void *)graph;
+    self->graph = (void **)graph;
     self->tensors = (qnn_tensor *)tensors;
     self->count = (uint32_t)Py_SIZE(slots);
     self->slots = PyMem_Calloc(self->count, sizeof *self->slots);
@@ -74,7 +74,7 @@ static void call_dealloc(Call *self) {
 static qnn_status execute(Call *self, void *profile) {
     qnn_status status;
     Py_BEGIN_ALLOW_THREADS
-    status = self->execute(self->graph, self->tensors, self->input_count, self->tensors + self->input_count,
+    status = self->execute(*self->graph, self->tensors, self->input_count, self->tensors + self->input_count,
                            self->count - self->input_count, profile, NULL);
     Py_END_ALLOW_THREADS
     return status;

@@ -4,7 +4,10 @@ from support import python
 DEBUG = {"SHAREDMEM_DEBUG": "1"}
 
 
-@pytest.mark.parametrize(("size", "offset", "said"), [(100, 100, "past the end"), (100, -1, "before the start"), (8 << 20, 8 << 20, "past the end")])
+@pytest.mark.parametrize(
+    ("size", "offset", "said"),
+    [(100, 100, "past the end"), (100, -1, "before the start"), (8 << 20, 8 << 20, "past the end")],
+)
 def test_a_stray_write_is_reported_with_the_allocating_line(size, offset, said):
     code = f"""import ctypes
 buffer = sm.Buffer({size})

@@ -14,7 +14,22 @@ from support import PROJECT, TESTS, address, compile_c, memfd, python
 
 import sharedmem as sm
 
-DTYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64", "complex64", "complex128"]
+DTYPES = [
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
 CONSUMERS = {
     "numpy": (np.from_dlpack, address),
     "torch": (torch.from_dlpack, torch.Tensor.data_ptr),
@@ -22,7 +37,9 @@ CONSUMERS = {
     "tvm_ffi": (tvm_ffi.from_dlpack, lambda tensor: tensor.data_ptr()),
 }
 
-pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +47,9 @@ def consumer(tmp_path_factory):
     """Building it is also the check of our layouts against the official header."""
     header = next(Path(tvm_ffi.__file__).parent.rglob("dlpack/dlpack.h"))
     folders = [f"-I{header.parent.parent}", f"-I{PROJECT / 'sharedmem/_native'}"]
-    return compile_c(tmp_path_factory.mktemp("c") / "consumer.so", "-shared", "-fPIC", *folders, TESTS / "native/dlpack_consumer.c")
+    return compile_c(
+        tmp_path_factory.mktemp("c") / "consumer.so", "-shared", "-fPIC", *folders, TESTS / "native/dlpack_consumer.c"
+    )
 
 
 def ask(consumer, function, capsule):
@@ -95,7 +114,12 @@ def test_the_arguments(consumer):
     assert ask(consumer, "first_stride_of", tensor.__dlpack__(max_version=(1, 0))) == 3
     duplicate = np.from_dlpack(tensor, copy=True)
     assert address(duplicate) != tensor.address and (duplicate == 4).all()
-    for options, error in (({"stream": 1}, ValueError), ({"dl_device": (16, 0)}, BufferError), ({"max_version": 1}, TypeError), ({"other": 1}, TypeError)):
+    for options, error in (
+        ({"stream": 1}, ValueError),
+        ({"dl_device": (16, 0)}, BufferError),
+        ({"max_version": 1}, TypeError),
+        ({"other": 1}, TypeError),
+    ):
         with pytest.raises(error):
             tensor.__dlpack__(**options)
     for dtype in ("longdouble", ">i4", "datetime64[s]"):

@@ -17,7 +17,9 @@ class PoolAgainstModel(RuleBasedStateMachine):
         self.start = sm.stats()
         self.blocks = []  # each: size, mark, and its open views
 
-    @rule(size=SIZES, power=st.integers(0, 21), shareable=st.sampled_from([False] * 5 + [True]), mark=st.integers(1, 255))
+    @rule(
+        size=SIZES, power=st.integers(0, 21), shareable=st.sampled_from([False] * 5 + [True]), mark=st.integers(1, 255)
+    )
     def allocate(self, size, power, shareable, mark):
         buffer = sm.Buffer(size, 1 << power, shareable=shareable)
         assert buffer.address % max(256, 1 << power) == 0

@@ -65,7 +65,8 @@ def test_a_sender_that_has_gone_is_a_clear_error():
 
 
 def test_forking_while_other_threads_allocate():
-    python("""
+    python(
+        """
         import threading
         stop = threading.Event()
         def churn():
@@ -81,7 +82,9 @@ def test_forking_while_other_threads_allocate():
                     assert os.wait()[1] == 0
         finally:
             stop.set()
-    """, timeout=40)
+    """,
+        timeout=40,
+    )
 
 
 def test_importing_loads_no_vendor_library_and_no_torch():

@@ -10,7 +10,9 @@ COUNTER = """
 @pytest.fixture
 def faulty(tmp_path):
     def environment(fault="", *defines):
-        library = compile_c(tmp_path / "libcdsprpc.so", "-shared", "-fPIC", *defines, TESTS / "native" / "faulty_rpcmem.c")
+        library = compile_c(
+            tmp_path / "libcdsprpc.so", "-shared", "-fPIC", *defines, TESTS / "native" / "faulty_rpcmem.c"
+        )
         return {"SHAREDMEM_LIBCDSPRPC": library, "FAULT": fault}
 
     return environment
@@ -18,7 +20,12 @@ def faulty(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [(["null"], "cannot allocate"), (["minus_one"], "cannot allocate"), (["no_fd"], "gives no fd"), (["", "-DWITHOUT_TO_FD"], "has no rpcmem_to_fd")],
+    [
+        (["null"], "cannot allocate"),
+        (["minus_one"], "cannot allocate"),
+        (["no_fd"], "gives no fd"),
+        (["", "-DWITHOUT_TO_FD"], "has no rpcmem_to_fd"),
+    ],
 )
 def test_a_library_that_loads_but_cannot_allocate(faulty, fault, said):
     code = """

@@ -45,7 +45,9 @@ def spy(monkeypatch):
 
         class Api:
             def __getattr__(self, name):
-                return functools.partial(wrappers[name], getattr(real, name)) if name in wrappers else getattr(real, name)
+                return (
+                    functools.partial(wrappers[name], getattr(real, name)) if name in wrappers else getattr(real, name)
+                )
 
         monkeypatch.setattr(library, "api", Api())
 

@@ -5,9 +5,15 @@ import pytest
 from qnn_exec._abi import ffi
 
 LAYOUTS = {
-    "memory_descriptor": (48, {"rank": 0, "dimensions": 8, "shape_config": 16, "data_type": 24, "memory_type": 28, "custom": 32}),
+    "memory_descriptor": (
+        48,
+        {"rank": 0, "dimensions": 8, "shape_config": 16, "data_type": 24, "memory_type": 28, "custom": 32},
+    ),
     "htp_memory": (32, {"type": 0, "region_nbytes": 8, "fd": 16, "offset": 24}),
-    "tensor": (144, {"name": 16, "data_type": 32, "rank": 80, "dimensions": 88, "memory_type": 96, "memory": 104, "nbytes": 112}),
+    "tensor": (
+        144,
+        {"name": 16, "data_type": 32, "rank": 80, "dimensions": 88, "memory_type": 96, "memory": 104, "nbytes": 112},
+    ),
     "parameter": (160, {"name": 8, "tensor": 16}),
     "op_config": (80, {"name": 8, "parameters": 40, "inputs": 56, "outputs": 72}),
     "graph_info": (88, {"name": 8, "inputs": 24, "outputs": 40, "blob": 72}),

@@ -45,7 +45,11 @@ def test_help_and_usage_errors(capsys):
 def test_demo(cli):
     report = cli("demo", "--json")
     assert report["ok"] and report["backend"].startswith("sim")
-    assert [run["routes"]["x"] for run in report["runs"]] == ["registered", "by address (ordinary memory)", "copied (dtype)"]
+    assert [run["routes"]["x"] for run in report["runs"]] == [
+        "registered",
+        "by address (ordinary memory)",
+        "copied (dtype)",
+    ]
 
 
 def test_doctor():
@@ -59,21 +63,35 @@ def test_doctor():
 def test_inspect_and_compile_each_kind(cli):
     qe.Program([adder("one"), adder("two")]).save("m.qnnp")
     dense("m.onnx", noise(16, 8))
-    assert cli("inspect", "m.onnx", "--json")["graphs"][0]["inputs"] == [{"name": "in/x:0", "shape": ["batch", 16], "dtype": "float32"}]
+    assert cli("inspect", "m.onnx", "--json")["graphs"][0]["inputs"] == [
+        {"name": "in/x:0", "shape": ["batch", 16], "dtype": "float32"}
+    ]
     assert "graph two" in cli("inspect", "m.qnnp")
     cli("compile", "m.qnnp", "-o", "m.bin", "--soc", "sm8550", "--vtcm-mb", "2")
     report = cli("inspect", "m.bin", "--json")
-    assert (report["soc"], [(graph["name"], graph["vtcm_mb"]) for graph in report["graphs"]]) == ("SM8550", [("one", 2), ("two", 2)])
+    assert (report["soc"], [(graph["name"], graph["vtcm_mb"]) for graph in report["graphs"]]) == (
+        "SM8550",
+        [("one", 2), ("two", 2)],
+    )
     assert "--graph" in cli("compare", "m.bin", status=1)
     cli("compile", "m.onnx", "-o", "o.bin", "--shape", "in/x:0=2,16")
     assert "float32[2, 8]" in cli("inspect", "o.bin")
     noise(2, 16).tofile("x.raw")
-    assert cli("run", "o.bin", "x.raw", "-o", "out", "--json")["runs"][0]["out/y:0"]["file"] == "out/Result_0/out_y_0.npy"
-    for arguments, said in ((["inspect", "absent"], "absent"), (["inspect", __file__], "not a QNN"), (["compile", "m.bin", "-o", "x"], "compiled already"), (["compile", "m.qnnp", "-o", "m.qnnp"], "replace the model")):
+    assert (
+        cli("run", "o.bin", "x.raw", "-o", "out", "--json")["runs"][0]["out/y:0"]["file"] == "out/Result_0/out_y_0.npy"
+    )
+    for arguments, said in (
+        (["inspect", "absent"], "absent"),
+        (["inspect", __file__], "not a QNN"),
+        (["compile", "m.bin", "-o", "x"], "compiled already"),
+        (["compile", "m.qnnp", "-o", "m.qnnp"], "replace the model"),
+    ):
         assert said in cli(*arguments, status=1)
 
 
-@pytest.mark.parametrize("inputs", [["a.npy", "b.raw"], ["b=b.raw", "a:=a.npy"], ["both.npz"], ["--backend", "sim", "a.npy", "b.raw"]])
+@pytest.mark.parametrize(
+    "inputs", [["a.npy", "b.raw"], ["b=b.raw", "a:=a.npy"], ["both.npz"], ["--backend", "sim", "a.npy", "b.raw"]]
+)
 def test_run_reads_straight_into_shared_memory(cli, adder_file, inputs):
     a, b = noise(64), noise(64, seed=1)
     np.save("a.npy", a), b.tofile("b.raw"), np.savez_compressed("both.npz", b=b, a=a)
@@ -100,7 +118,9 @@ def listed():
 
     def read(text, inputs=("a", "b")):
         Path("set/list.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return [[str(run[name]) for name in inputs] for run in input_list.read(Path("set/list.txt"), inputs, ["y"]).runs]
+        return [
+            [str(run[name]) for name in inputs] for run in input_list.read(Path("set/list.txt"), inputs, ["y"]).runs
+        ]
 
     return read
 
@@ -121,7 +141,11 @@ def test_lists_as_people_type_and_save_them(listed, text):
 
 
 def test_paths_with_spaces(listed):
-    assert listed('"my data/é.raw" b.raw'.encode("cp1252"))[0][0] == listed("a:=my data\\é.raw", ["a"])[0][0] == "set/my data/é.raw"
+    assert (
+        listed('"my data/é.raw" b.raw'.encode("cp1252"))[0][0]
+        == listed("a:=my data\\é.raw", ["a"])[0][0]
+        == "set/my data/é.raw"
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,10 +175,22 @@ def test_input_files():
 
     values = np.arange(6, dtype="float32").reshape(2, 3)
     np.save("fortran.npy", np.asfortranarray(values)), np.savez("unnamed.npz", values), values.tofile("floats.raw")
-    assert read("fortran.npy") == read("unnamed.npz") == read("floats.raw", "uint8") == read("floats.raw", "int32", "float32") == values.tolist()
+    assert (
+        read("fortran.npy")
+        == read("unnamed.npz")
+        == read("floats.raw", "uint8")
+        == read("floats.raw", "int32", "float32")
+        == values.tolist()
+    )
     np.save("objects.npy", values.astype(object)), Path("cut.npy").write_bytes(Path("fortran.npy").read_bytes()[:-1])
     Path("short.raw").write_bytes(bytes(23)), Path("text.npz").write_text("text")
-    for arguments, said in ((["floats.raw", "int32"], "could be int32 or float32"), (["short.raw"], "has 23 bytes"), (["cut.npy"], "truncated"), (["objects.npy"], "Python objects"), (["text.npz"], "zip")):
+    for arguments, said in (
+        (["floats.raw", "int32"], "could be int32 or float32"),
+        (["short.raw"], "has 23 bytes"),
+        (["cut.npy"], "truncated"),
+        (["objects.npy"], "Python objects"),
+        (["text.npz"], "zip"),
+    ):
         with pytest.raises(ValueError, match=said):
             read(*arguments)
 
@@ -163,15 +199,23 @@ def test_compare(cli, adder_file):
     np.savez("inputs.npz", a=np.ones(64), b=noise(64))
     report = cli("compare", adder_file, "inputs.npz", "--runs", "5", "--json")
     assert (report["ordinary"]["by_address_bytes"], report["registered"]["by_address_bytes"]) == (768, 0)
-    assert report["outputs_agree"] and len(report["registered"]["quartile_seconds"]) == 2 and "simulation" in report["backend"]
+    assert (
+        report["outputs_agree"]
+        and len(report["registered"]["quartile_seconds"]) == 2
+        and "simulation" in report["backend"]
+    )
     assert "both went by address" in cli("compare", adder_file, "--backend", "htp")
 
 
 def test_profile_runs_an_unchanged_script():
-    Path("script.py").write_text("import sys, sharedmem\nsharedmem.asarray(b'abc')\nprint(__name__, sys.argv)\nsys.exit(3)")
+    Path("script.py").write_text(
+        "import sys, sharedmem\nsharedmem.asarray(b'abc')\nprint(__name__, sys.argv)\nsys.exit(3)"
+    )
     result = command("profile", "--json", "-o", "p.html", "script.py", "--json", "x", status=3)
     assert result.stderr == "__main__ ['script.py', '--json', 'x']\n" and Path("p.html").exists()
-    assert [(row["filename"], row["lineno"], row["nbytes"]) for row in json.loads(result.stdout)["tensors"]] == [("script.py", 2, 3)]
+    assert [(row["filename"], row["lineno"], row["nbytes"]) for row in json.loads(result.stdout)["tensors"]] == [
+        ("script.py", 2, 3)
+    ]
     Path("script.py").write_text("1 / 0")
     result = command("profile", "script.py", status=1)
     assert "no copies" in result.stdout and "ZeroDivisionError" in result.stderr and "runpy" not in result.stderr

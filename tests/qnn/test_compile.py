@@ -11,7 +11,6 @@ from support import TESTS
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec import _jobs
 
 SAME_SIZE = {"stride": [1, 1], "pad_amount": [[1, 1], [1, 1]]}
 
@@ -59,7 +58,10 @@ def test_a_quantized_convolution_with_per_axis_weights(dtype):
     given, result = qe.Quantization(2 / steps, steps // 2), qe.Quantization(16 / steps, steps // 2)
     by_filter = qe.Quantization(np.abs(filters).max((0, 1, 2)) / 127, axis=3)
     b = qe.GraphBuilder()
-    operands = [b.input("x", x.shape, dtype, given), b.constant("filters", filters, dtype="int8", quantization=by_filter)]
+    operands = [
+        b.input("x", x.shape, dtype, given),
+        b.constant("filters", filters, dtype="int8", quantization=by_filter),
+    ]
     b.output(b.op("Conv2d", operands, (1, 8, 8, 4), name="y", params=SAME_SIZE, quantization=result))
     context, expected = qe.compile(b, backend="sim"), convolve(x, filters, 0)
     graph, tolerance = context.graph(), 0.08 if dtype == "uint8" else 0.03
@@ -83,7 +85,11 @@ def test_quantize_rounds_saturates_and_checks():
     stored = spec.quantize([[0.74, 1e30, -np.inf], [3, 5, -4]])
     assert stored.tolist() == [[2, 127, -128], [1, 1, -3]]
     assert spec.dequantize(stored).tolist() == [[0.5, 63, -64.5], [4, 4, -4]]
-    for arguments, error in (((np.full((2, 3), np.nan),), ValueError), ((np.ones(6),), ValueError), ((stored, np.ones((2, 3))), TypeError)):
+    for arguments, error in (
+        ((np.full((2, 3), np.nan),), ValueError),
+        ((np.ones(6),), ValueError),
+        ((stored, np.ones((2, 3))), TypeError),
+    ):
         with pytest.raises(error):
             spec.quantize(*arguments)
     for bad in ((0,), (float("nan"),), (1, 0.5), ([1, 2],), ([1, 2], [0], 0), (1, 2**40)):
@@ -138,14 +144,25 @@ def test_socs_and_options_reach_the_binary():
     info = context._info.graphs["main"]
     assert (context.soc, info.vtcm_mb, info.optimization) == ("SM8750", 2, 3)
     assert_close(context.graph().run({"a": np.ones(64), "b": noise(64)})["y"], noise(64) + 1)
-    for options, error in (({"soc": "SM1"}, ValueError), ({"soc": -1}, ValueError), ({"soc": 9999}, qe.QnnError), ({"vtcm_mb": 0}, ValueError), ({"vtcm_mb": 999}, qe.QnnError), ({"optimization": 7}, ValueError)):
+    for options, error in (
+        ({"soc": "SM1"}, ValueError),
+        ({"soc": -1}, ValueError),
+        ({"soc": 9999}, qe.QnnError),
+        ({"vtcm_mb": 0}, ValueError),
+        ({"vtcm_mb": 999}, ValueError),
+        ({"optimization": 7}, ValueError),
+    ):
         with pytest.raises(error):
             qe.compile(adder(), **options)
 
 
 def test_shared_weights_are_stored_once(tmp_path, monkeypatch):
     weights, x = noise(512, 512) / 8, noise(4, 512)
-    graphs, shared, apart = [projector("prefill", weights, 4), projector("decode", weights)], tmp_path / "shared.bin", tmp_path / "apart.bin"
+    graphs, shared, apart = (
+        [projector("prefill", weights, 4), projector("decode", weights)],
+        tmp_path / "shared.bin",
+        tmp_path / "apart.bin",
+    )
     qe.compile(graphs, weight_sharing=False).save(apart)
     compiled = qe.compile(graphs, backend="sim")
     compiled.save(shared)
@@ -166,7 +183,7 @@ def test_a_compiler_that_crashes_is_an_error(tmp_path, monkeypatch):
 
 
 def test_progress_shows_on_a_terminal_and_is_wiped():
-    code = f"import graphs, qnn_exec as qe, {_jobs.__name__} as jobs; jobs._QUIET_SECONDS = 0; qe.compile(graphs.adder(), cache=False)"
+    code = "import graphs, qnn_exec as qe; qe._jobs._QUIET_SECONDS = 0; qe.compile(graphs.adder(), cache=False)"
     screen, terminal = pty.openpty()
     subprocess.run([sys.executable, "-c", code], cwd=TESTS, stderr=terminal, check=True)
     shown = os.read(screen, 10_000).decode()

@@ -105,8 +105,9 @@ def test_eight_threads_allocate_export_run_and_free(script):
                 tensor = sm.Tensor(64, "float32", shareable=turn % 5 == 0)
                 np.from_dlpack(tensor)[:] = number
                 other = np.full(64, turn, "float32" if turn % 3 else "float64")
-                y = graph.run({"a": tensor, "b": other})["y"] if turn % 4 else graph.bind({"a": tensor, "b": sm.asarray(other, "f")}).run()["y"]
-                assert_close(y, number + turn)
+                inputs = {"a": tensor, "b": other if turn % 4 else sm.asarray(other, "float32")}
+                outputs = graph.run(inputs) if turn % 4 else graph.bind(inputs).run()
+                assert_close(outputs["y"], number + turn)
                 sm.trim()
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(work, range(8)))

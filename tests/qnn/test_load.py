@@ -44,11 +44,20 @@ def test_a_path_is_mapped_and_only_while_loading(adder_file, spy):
 
 def test_truncated_and_foreign_files(adder_file, tmp_path):
     whole = adder_file.read_bytes()
-    for data in [whole[: len(whole) * tenth // 10] for tenth in range(10)] + [whole[:-1], b"\x7fELF" * 99, b"text", noise(999).tobytes()]:
+    for data in [whole[: len(whole) * tenth // 10] for tenth in range(10)] + [
+        whole[:-1],
+        b"\x7fELF" * 99,
+        b"text",
+        noise(999).tobytes(),
+    ]:
         (tmp_path / "bad.bin").write_bytes(data)
         with pytest.raises(ValueError, match=r"bad.bin.*not a QNN context binary"):
             qe.load(tmp_path / "bad.bin")
-    for source, error in ((tmp_path / "absent.bin", FileNotFoundError), (tmp_path, IsADirectoryError), (adder(), TypeError)):
+    for source, error in (
+        (tmp_path / "absent.bin", FileNotFoundError),
+        (tmp_path, IsADirectoryError),
+        (adder(), TypeError),
+    ):
         with pytest.raises(error):
             qe.load(source)
 
@@ -76,8 +85,14 @@ def test_each_version_of_binary_info(version):
     structs, spec = Structs(), make_spec("x", (2, 3), "uint8", qe.Quantization([0.5, 2], [1, 0], axis=0))
     tensor = structs.new("tensor *")
     describe_tensor(tensor, spec, _abi.INPUT, 0x408, structs)
-    graphs = structs.new("graph_info[]", [{"version": version, "name": structs.string(name), "input_count": 1, "inputs": tensor} for name in "ab"])
-    info = structs.new(f"binary_info_v{version if version == 3 else 1} *", {"version": version, "backend_id": 6, "graph_count": 2, "graphs": graphs})
+    graphs = structs.new(
+        "graph_info[]",
+        [{"version": version, "name": structs.string(name), "input_count": 1, "inputs": tensor} for name in "ab"],
+    )
+    info = structs.new(
+        f"binary_info_v{version if version == 3 else 1} *",
+        {"version": version, "backend_id": 6, "graph_count": 2, "graphs": graphs},
+    )
     if version == 3:
         graphs[1].blob_nbytes, graphs[1].blob = 40, structs.new("htp_graph_blob *", (1, 4096))
     else:
@@ -146,12 +161,12 @@ def test_performance_modes(sim, spy):
 
 @pytest.fixture(scope="module")
 def spilling(tmp_path_factory):
-    builder, shape, swap = qe.GraphBuilder(), (1, 256, 256, 32), {"perm": [0, 2, 1, 3]}
+    builder, shape, swap = qe.GraphBuilder(), (1, 384, 384, 32), {"perm": [0, 2, 1, 3]}
     x = builder.op("Relu", [builder.input("x", shape, "float16")], shape)
     x = builder.op("Tanh", [builder.op("Transpose", [x], shape, params=swap)], shape)
     builder.output(builder.op("ElementWiseAdd", [builder.op("Transpose", [x], shape, params=swap), x], shape))
     path = tmp_path_factory.mktemp("models") / "spilling.bin"
-    qe.compile(builder, vtcm_mb=2).save(path)
+    qe.compile(builder).save(path)
     return path
 
 
@@ -173,7 +188,11 @@ def test_what_a_device_is_told_of_a_group(adder_file, spilling, spy):
         made.append(_abi.address(handle[0]))
         return status
 
-    spy("sim", contextCreateFromBinary=create, contextFree=lambda real, handle, _: freed.append(_abi.address(handle)) or real(handle, _))
+    spy(
+        "sim",
+        contextCreateFromBinary=create,
+        contextFree=lambda real, handle, _: freed.append(_abi.address(handle)) or real(handle, _),
+    )
     first, second, third = qe.load_group([adder_file, spilling, adder_file], "sim")
     assert told == [(2, leader, second.spill_fill_size) for leader in (0, made[0], made[0])]
     assert first._session.gate is third._session.gate
@@ -182,6 +201,15 @@ def test_what_a_device_is_told_of_a_group(adder_file, spilling, spy):
     adds(third)
     third.close()
     assert freed == [made[1], made[2], made[0]]
+
+
+def test_models_for_different_vtcm_sizes_take_turns_on_the_emulator(sim, counts):
+    contexts = [sim, qe.compile(adder(), vtcm_mb=2), qe.compile(adder(), backend="sim", vtcm_mb=8)]
+    steps = [context.graph().bind({"a": noise(64)}) for context in contexts]
+    for context, step in [*zip(contexts, steps, strict=True)] * 2:
+        assert_close(step.run()["y"], noise(64))
+        adds(contexts[0])
+        adds(context)
 
 
 def test_init_context_allocator_and_tracer(adder_file):
@@ -194,7 +222,9 @@ def test_init_context_allocator_and_tracer(adder_file):
     context = qe.load(adder_file, "sim", init=qe.InitContext(allocator=allocate, tracer=events.append))
     step = context.graph().bind()
     step.run()
-    assert [buffer.address for buffer in buffers] == [a.ctypes.data for a in (*step.inputs.values(), *step.outputs.values())]
+    assert [buffer.address for buffer in buffers] == [
+        a.ctypes.data for a in (*step.inputs.values(), *step.outputs.values())
+    ]
     adds(qe.load(adder_file))
     context.close()
     assert [event.kind for event in events] == ["load", "register", "run", "tensor", "tensor", "tensor", "deregister"]

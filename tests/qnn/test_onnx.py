@@ -42,7 +42,11 @@ def test_dynamic_shapes_names_and_external_data(tmp_path):
 
 def test_mistakes_are_named(tmp_path):
     path = dense(tmp_path / "m.onnx", noise(16, 8))
-    for shapes, message in ((None, r"dynamic shape \['batch', 16\]"), ({"x": (1,)}, "inputs are"), ({"in/x:0": (2, 17)}, "does not fit")):
+    for shapes, message in (
+        (None, r"dynamic shape \['batch', 16\]"),
+        ({"x": (1,)}, "inputs are"),
+        ({"in/x:0": (2, 17)}, "does not fit"),
+    ):
         with pytest.raises(ValueError, match=message):
             qe.compile_onnx(path, shapes=shapes)
     with pytest.raises(ValueError, match="use qe.compile_onnx"):
@@ -61,7 +65,10 @@ def test_unsupported_nodes_are_named_and_nothing_is_split(tmp_path, first):
 
 def test_a_qdq_model(tmp_path):
     def through_integers(source, target, scale):
-        return [make_node("QuantizeLinear", [source, scale, "zero"], [f"{source}_q"]), make_node("DequantizeLinear", [f"{source}_q", scale, "zero"], [target])]
+        return [
+            make_node("QuantizeLinear", [source, scale, "zero"], [f"{source}_q"]),
+            make_node("DequantizeLinear", [f"{source}_q", scale, "zero"], [target]),
+        ]
 
     nodes = [
         *through_integers("x", "a", "fine"),
@@ -69,13 +76,24 @@ def test_a_qdq_model(tmp_path):
         make_node("MatMul", ["a", "b"], ["product"]),
         *through_integers("product", "y", "coarse"),
     ]
-    weights = {"w": (noise(16, 8) * 100 + 128).astype("uint8"), "fine": np.float32(0.01), "coarse": np.float32(0.04), "zero": np.uint8(128)}
+    weights = {
+        "w": (noise(16, 8) * 100 + 128).astype("uint8"),
+        "fine": np.float32(0.01),
+        "coarse": np.float32(0.04),
+        "zero": np.uint8(128),
+    }
     path, x = save_model(tmp_path / "m.onnx", nodes, {"x": [2, 16]}, {"y": [2, 8]}, weights), noise(2, 16, seed=1)
-    assert_close(qe.compile_onnx(path).graph().run({"x": x})["y"], onnxruntime.InferenceSession(path).run(None, {"x": x})[0], 0.05)
+    assert_close(
+        qe.compile_onnx(path).graph().run({"x": x})["y"],
+        onnxruntime.InferenceSession(path).run(None, {"x": x})[0],
+        0.05,
+    )
 
 
 def test_minilm_matches_onnxruntime_with_every_tensor_registered(counts):
-    path, tokenizer = (hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json"))
+    path, tokenizer = (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json")
+    )
     text = Tokenizer.from_file(tokenizer).encode("Shared memory spares the accelerator a copy.")
     fields = {"input_ids": text.ids, "attention_mask": text.attention_mask, "token_type_ids": text.type_ids}
     inputs = {name: sm.asarray([values[:16]], "int64") for name, values in fields.items()}

@@ -29,7 +29,14 @@ def test_one_ordinary_array_among_shared_ones_is_named(sim, counts):
             line = next_line()
             graph.run({"a": shared, "b": ordinary})
     (copy,) = profile.copies
-    assert (copy.tensor, copy.nbytes, copy.count, copy.reason, copy.filename, copy.lineno) == ("b", 768, 3, "ordinary memory", __file__, line)
+    assert (copy.tensor, copy.nbytes, copy.count, copy.reason, copy.filename, copy.lineno) == (
+        "b",
+        768,
+        3,
+        "ordinary memory",
+        __file__,
+        line,
+    )
     assert (profile.copied_bytes, profile.by_address_bytes, profile.registered_bytes) == (0, counts.copied_bytes, 1536)
     assert (profile.runs, profile.registrations) == (counts.executions, counts.registrations)
     table = str(profile)
@@ -39,7 +46,11 @@ def test_one_ordinary_array_among_shared_ones_is_named(sim, counts):
 
 def test_copies_outside_runs_are_seen_and_can_be_banned():
     tensor = sm.Tensor(10, "int8")
-    copying = {"asarray": lambda: sm.asarray(bytes(10)), "pickle": lambda: pickle.dumps(tensor), "__dlpack__": lambda: np.from_dlpack(tensor, copy=True)}
+    copying = {
+        "asarray": lambda: sm.asarray(bytes(10)),
+        "pickle": lambda: pickle.dumps(tensor),
+        "__dlpack__": lambda: np.from_dlpack(tensor, copy=True),
+    }
     for name, action in copying.items():
         with sm.profile() as profile:
             action()
@@ -54,7 +65,11 @@ def test_no_copies(graph):
     with sm.no_copies(), concurrent.futures.ThreadPoolExecutor() as threads:
         graph.run({"a": shared, "b": shared})
         threads.submit(step.run).result()
-        for action in (step.run, lambda: graph.bind({"a": ordinary}), lambda: graph.run({"a": shared, "b": shared[::-1]})):
+        for action in (
+            step.run,
+            lambda: graph.bind({"a": ordinary}),
+            lambda: graph.run({"a": shared, "b": shared[::-1]}),
+        ):
             with pytest.raises(sm.CopyError, match="Fix: "):
                 action()
     step.run()
@@ -88,7 +103,9 @@ def test_memory_is_bounded_over_a_million_runs():
         for number in numbers:
             profile(sm.Event("run", number, 5, 0, "script.py", 1))
             if number % 10 == 0:
-                profile(sm.Event("tensor", number, 0, 8, "script.py", number, tensor="x", route="copied", reason="dtype"))
+                profile(
+                    sm.Event("tensor", number, 0, 8, "script.py", number, tensor="x", route="copied", reason="dtype")
+                )
 
     feed(range(900_000))
     tracemalloc.start()
@@ -97,7 +114,11 @@ def test_memory_is_bounded_over_a_million_runs():
     feed(range(950_000, 1_000_000))
     grown = tracemalloc.get_traced_memory()[0] - settled
     tracemalloc.stop()
-    assert grown < 200_000 and len(profile.copies) == _profile.MOST_LINES + 1 and len(profile._samples) <= _profile.MOST_SAMPLES
+    assert (
+        grown < 200_000
+        and len(profile.copies) == _profile.MOST_LINES + 1
+        and len(profile._samples) <= _profile.MOST_SAMPLES
+    )
     assert profile.runs == 1_000_000 and profile.copied_bytes == sum(copy.nbytes for copy in profile.copies) == 800_000
 
 
@@ -113,8 +134,12 @@ def recorded(sim):
 def test_json_keeps_the_fields_of_format_1(recorded, tmp_path):
     recorded.save(tmp_path / "p.json")
     report, sample = (json.loads(path.read_text()) for path in (tmp_path / "p.json", SAMPLES / "profile-v1.json"))
-    assert report["version"] == 1 and report.keys() >= sample.keys() and report["totals"].keys() >= sample["totals"].keys()
-    assert all(report[part][0].keys() >= sample[part][0].keys() for part in ("tensors", "memory", "regions", "qnn_events"))
+    assert (
+        report["version"] == 1 and report.keys() >= sample.keys() and report["totals"].keys() >= sample["totals"].keys()
+    )
+    assert all(
+        report[part][0].keys() >= sample[part][0].keys() for part in ("tensors", "memory", "regions", "qnn_events")
+    )
     assert report["totals"]["copied_bytes"] == 257 and HOSTILE in [row["tensor"] for row in report["tensors"]]
     assert report["totals"]["registration_seconds"] > 0 and report["totals"]["run_seconds"] > 0
     assert "\x1b" not in str(recorded)
@@ -135,8 +160,19 @@ def test_the_page_renders_in_chromium_and_names_stay_text(recorded, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser and not os.environ.get("CI"):
         pytest.skip("needs Chromium")
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--disable-sync", "--disable-quic", f"--user-data-dir={tmp_path}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
+    flags += [
+        "--disable-sync",
+        "--disable-quic",
+        f"--user-data-dir={tmp_path}",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
     page = run(browser, *flags, "--dump-dom", (tmp_path / "p.html").as_uri()).stdout
     assert "<title>Copy profile</title>" in page and "<img" not in page and "&lt;/script&gt;&lt;img" in page
     for chart, shape in (("timeline", "<rect"), ("memory", "<path"), ("regions", "<rect")):

@@ -15,12 +15,37 @@ import qnn_exec as qe
 from qnn_exec import _program_file
 
 SAMPLE = SAMPLES / "program-v1.safetensors"
-JUNK = [None, True, -1, 0, 1, 7, 2**31, 2**70, 1.5, float("nan"), "", "x", "\0", "\ud800", "object", [], [-1], [2**40] * 3, [[1]], {}, {"a": 1}]
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    7,
+    2**31,
+    2**70,
+    1.5,
+    float("nan"),
+    "",
+    "x",
+    "\0",
+    "\ud800",
+    "object",
+    [],
+    [-1],
+    [2**40] * 3,
+    [[1]],
+    {},
+    {"a": 1},
+]
 
 
 def test_programs_of_format_1_open():
     program = qe.Program(SAMPLE)
-    assert (program.graph_names, program.signature) == (["floats", "integers"], safetensors.safe_open(SAMPLE, "numpy").metadata()["signature"])
+    assert (program.graph_names, program.signature) == (
+        ["floats", "integers"],
+        safetensors.safe_open(SAMPLE, "numpy").metadata()["signature"],
+    )
     with qe.load(SAMPLE.read_bytes(), init=qe.InitContext(named_data={"offsets": [10, 20]})) as context:
         assert_close(context.graph("floats").run({"x": [[1, 2]]})["y"], [[17], [30]])
         assert context.graph("integers").run({"x": [1.0, 2.0]})["y"].tolist() == [7, 11]
@@ -35,7 +60,10 @@ def test_saving_and_merging_need_no_backend(tmp_path):
         assert "libQnn" not in open("/proc/self/maps").read()
     """
     python(code, cwd=tmp_path)
-    assert qe.Program(tmp_path / "both.qnnp").signature == qe.Program([adder("first"), projector("second", noise(8, 4))]).signature
+    assert (
+        qe.Program(tmp_path / "both.qnnp").signature
+        == qe.Program([adder("first"), projector("second", noise(8, 4))]).signature
+    )
     with qe.load(tmp_path / "both.qnnp", "sim", init=qe.InitContext(method_name="second")) as context:
         assert_close(context.graph().bind({"x": noise(1, 8)}).run()["y"], noise(1, 8) @ noise(8, 4))
     with pytest.raises(ValueError, match="two graphs are named 'first'"):
@@ -46,7 +74,10 @@ def test_the_signature_follows_the_content():
     weights = noise(8, 4)
     builder = projector("main", weights)
     weights[0, 0] += 1
-    signatures = [qe.Program(b).signature for b in (builder, projector("main", noise(8, 4)), projector("main", weights), projector("other", weights))]
+    signatures = [
+        qe.Program(b).signature
+        for b in (builder, projector("main", noise(8, 4)), projector("main", weights), projector("other", weights))
+    ]
     assert signatures[0] == signatures[1] and len(set(signatures)) == 3
 
 
@@ -57,7 +88,11 @@ def test_named_data(tmp_path):
         context = qe.compile(builder, init=qe.InitContext(named_data=named_data))
         assert_close(context.graph().run({"x": x})["y"], x @ noise(8, 4, seed=seed))
     assert qe.check(builder)[0].supported
-    for named_data, message in ((None, "needs key 'w'"), ({"w": noise(4, 8)}, r"has shape \(8, 4\)"), (__file__, "not a whole safetensors")):
+    for named_data, message in (
+        (None, "needs key 'w'"),
+        ({"w": noise(4, 8)}, r"has shape \(8, 4\)"),
+        (__file__, "not a whole safetensors"),
+    ):
         with pytest.raises(ValueError, match=message):
             qe.compile(builder, init=qe.InitContext(named_data=named_data))
     with pytest.raises(ValueError, match="without a graph"):
@@ -94,7 +129,11 @@ def places(node):
 
 
 def test_fuzzed_descriptions_are_refused_or_sound(tmp_path):
-    original, choose, refused = json.loads(safetensors.safe_open(SAMPLE, "numpy").metadata()["graphs"]), random.Random(0), 0
+    original, choose, refused = (
+        json.loads(safetensors.safe_open(SAMPLE, "numpy").metadata()["graphs"]),
+        random.Random(0),
+        0,
+    )
     for _ in range(2500):
         graphs = copy.deepcopy(original)
         holder, key = choose.choice(list(places(graphs)))
@@ -111,5 +150,9 @@ def test_fuzzed_descriptions_are_refused_or_sound(tmp_path):
             assert all(0 < value.spec.nbytes < 2**32 and value.name.isprintable() for value in graph.values)
             assert all(value._data.nbytes == value.spec.nbytes for value in graph.values if value._digest)
             assert all(index is None or 0 <= index < node.outputs[0] for node in graph.nodes for index in node.inputs)
-            assert all(isinstance(array, np.ndarray) and array.size for node in graph.nodes for array in node.parameters.values())
+            assert all(
+                isinstance(array, np.ndarray) and array.size
+                for node in graph.nodes
+                for array in node.parameters.values()
+            )
     assert 1500 < refused < 2500

@@ -79,7 +79,9 @@ def test_an_arena_of_200_is_one_fd_and_one_call(sim, counts):
 def test_described_tensors_are_registered_before_any_run(adder_file, manager, counts):
     block = sm.Buffer(2048)
     for position, shape in ((0, (64,)), (256, (64,)), (512, (8, 8))):
-        manager.add_custom_mem_tensor_info(sm.CustomMemTensorInfo(block.address, block.address + position, position, 256, shape, "float32"))
+        manager.add_custom_mem_tensor_info(
+            sm.CustomMemTensorInfo(block.address, block.address + position, position, 256, shape, "float32")
+        )
     manager.add_custom_mem_tensor_addr(block.address + 1024, block.address)
     with qe.load(adder_file, "sim") as context:
         assert counts.registrations == 2
@@ -147,7 +149,9 @@ def test_a_refused_mapping_rolls_the_bind_back(sim, counts, nth):
     sim.register(held := sm.Tensor(8192, "uint8", shareable=True))
     a, b, y = (sm.Tensor(64, "float32", shareable=True) for _ in range(3))
     sim_library().qnn_sim_refuse_mapping(nth)
-    with pytest.raises(qe.QnnError, match=r"8003 \(mapping failed\).*12288 bytes.* 3 fds.*already maps 8192 bytes.* 1 fds"):
+    with pytest.raises(
+        qe.QnnError, match=r"8003 \(mapping failed\).*12288 bytes.* 3 fds.*already maps 8192 bytes.* 1 fds"
+    ):
         sim.graph().bind({"a": a, "b": b}, {"y": y})
     assert (counts.live_handles, counts.mapped_fds, held.nbytes) == (1, 1, 8192)
     a.numpy()[:], b.numpy()[:] = 1, 2

@@ -51,7 +51,10 @@ GIVEN_AS = {
     "buffer": (lambda a: in_tensor(a).buffer, REGISTERED),
     "shared torch": (lambda a: torch.from_numpy(a), REGISTERED),
     "shared jax": (lambda a: jnp.from_dlpack(in_tensor(a)), REGISTERED),
-    "adopted fd": (lambda a: sm.Buffer.from_fd(memfd(bytes(64) + a.tobytes()), readonly=True).tensor(64, "float32", 64), REGISTERED),
+    "adopted fd": (
+        lambda a: sm.Buffer.from_fd(memfd(bytes(64) + a.tobytes()), readonly=True).tensor(64, "float32", 64),
+        REGISTERED,
+    ),
     "ordinary": (np.array, ORDINARY),
     "torch": (lambda a: torch.tensor(a, requires_grad=True), ORDINARY),
     "jax": (lambda a: jnp.array(a.tolist()), ORDINARY),
@@ -94,7 +97,13 @@ def test_a_backend_without_handles_goes_by_address(adder_file):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: sm.zeros(64, "float32"), lambda: torch.zeros(64), lambda: np.zeros(64), lambda: np.zeros(128, "float32")[::2]]
+    "make",
+    [
+        lambda: sm.zeros(64, "float32"),
+        lambda: torch.zeros(64),
+        lambda: np.zeros(64),
+        lambda: np.zeros(128, "float32")[::2],
+    ],
 )
 def test_out_is_written_in_place(graph, make):
     for seed in range(2):
@@ -199,7 +208,14 @@ def test_a_closed_context_says_so(sim, tmp_path):
     graph.run(dict(step.inputs))
     sim.close()
     sim.close()
-    uses = [step.run, graph.bind, sim.graph, lambda: graph.run(dict(step.inputs)), lambda: sim.register(step.inputs), lambda: sim.save(tmp_path / "m")]
+    uses = [
+        step.run,
+        graph.bind,
+        sim.graph,
+        lambda: graph.run(dict(step.inputs)),
+        lambda: sim.register(step.inputs),
+        lambda: sim.save(tmp_path / "m"),
+    ]
     for use in uses:
         with pytest.raises(ValueError, match="context is closed"):
             use()

@@ -19,7 +19,7 @@ def register(sim):
             descriptor.data_type, descriptor.memory_type = 0x232, asked["kind"]
             custom = structs.new("htp_memory *", (1, asked["size"], asked["fd"], asked["offset"]))
             descriptor.custom = ffi.cast("htp_memory *", buffer.fd) if asked["kind"] == 1 else custom
-        status = session.backend.api.memRegister(session.handle, descriptors, len(changes), handles)
+        status = session.backend.api.memRegister(session.handle[0], descriptors, len(changes), handles)
         made.extend(filter(None, handles))
         return status
 

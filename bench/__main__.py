@@ -1,0 +1,43 @@
+"""`python -m bench [GROUP ...]`: ours beside each peer, interleaved in one run."""
+
+import argparse
+from pathlib import Path
+
+from . import copies, harness, memory, processes, report, runs
+
+GROUPS = {
+    "allocation": memory.allocation,
+    "pages": memory.pages,
+    "dlpack": memory.dlpack,
+    "numpy": memory.numpy_allocator,
+    "scale": memory.scale,
+    "trace": memory.trace,
+    "runs": runs.runs,
+    "load": processes.load,
+    "handover": processes.handover,
+    "import": processes.importing,
+    "copies": copies.copies,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"some of {', '.join(GROUPS)} (default: all)")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"), help="folder for the table, JSON and chart")
+    parser.add_argument("--quick", action="store_true", help="few rounds: shows that it runs, not how fast")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"unknown groups {sorted(unknown)}")
+    harness.QUICK = arguments.quick
+    rows = []
+    print(report.HEADING)
+    for name in arguments.groups or GROUPS:
+        for row in GROUPS[name]():
+            print(report.line(row), flush=True)
+            rows.append(row)
+    report.save(rows, arguments.output)
+    print(f"\n{report.machine()}\nwritten to {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""The results as a Markdown table, JSON and a chart."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import statistics
+from pathlib import Path
+
+import sharedmem as sm
+from sharedmem._budget import format_size
+
+from .harness import Row
+
+HEADING = "| Work | Ours | Peer | Peer's | Ratio (quartiles) | Target |\n| --- | --- | --- | --- | --- | --- |"
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = ", ".join(
+        f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "torch", "pyarrow", "onnxruntime-qnn")
+    )
+    return (
+        f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, Linux {platform.release()}, "
+        f"provider {sm.stats().provider}, Python {platform.python_version()}, {versions}"
+    )
+
+
+def _figure(samples: list[float], unit: str) -> str:
+    median = statistics.median(samples)
+    if unit == "B":
+        return format_size(median)
+    scale, name = next((s for s in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if median >= s[0]), (1e-9, "ns"))
+    return f"{median / scale:.3g} {name}"
+
+
+def line(row: Row) -> str:
+    low, median, high = row.ratios
+    target = "" if row.target is None else f"{row.target:g}: {'met' if row.is_met else '**missed**'}"
+    cells = (
+        row.work,
+        _figure(row.ours, row.unit),
+        row.peer,
+        _figure(row.theirs, row.unit),
+        f"{median:.3g} ({low:.3g} to {high:.3g})",
+        target,
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def _chart(rows: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row.ratios[0] > 0]
+    figure = Figure(figsize=(11, 1 + 0.26 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for position, row in enumerate(rows):
+        low, median, high = row.ratios
+        colour = {True: "tab:green", False: "tab:red", None: "tab:gray"}[row.is_met]
+        axes.errorbar(median, position, xerr=[[median - low], [high - median]], fmt="o", color=colour)
+        if row.target:
+            axes.plot(row.target, position, "k|", markersize=12)
+    axes.set_yticks(range(len(rows)), [f"{row.work} / {row.peer}" for row in rows], fontsize=8)
+    axes.set(xscale="log", xlabel="ours / peer: lower is better, and | is the target", ylim=(len(rows), -1))
+    axes.axvline(1, color="lightgray", zorder=0)
+    axes.grid(axis="y", alpha=0.3)
+    figure.savefig(path)
+
+
+def save(rows: list[Row], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.md").write_text("\n".join([HEADING, *map(line, rows), "", machine(), ""]), "utf-8")
+    results = [{**dataclasses.asdict(row), "ratio_quartiles": row.ratios, "met": row.is_met} for row in rows]
+    (folder / "results.json").write_text(json.dumps({"version": 1, "machine": machine(), "results": results}))
+    _chart(rows, folder / "results.png")

@@ -1,0 +1,99 @@
+"""The cost of a run, over QNN's execute call. Everyone runs the same binary, in one process."""
+
+import ctypes
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import qnn_exec as qe
+from qnn_exec import _abi
+
+from .harness import Row, Sampler, child, interleave, timed
+
+ROUNDS = 301
+
+
+def _doubling_model(path: Path, count: int) -> None:
+    import onnx
+    from onnx import helper
+
+    inputs, outputs = (
+        [helper.make_tensor_value_info(f"{side}{i}", onnx.TensorProto.FLOAT, [64]) for i in range(count)]
+        for side in "xy"
+    )
+    nodes = [helper.make_node("Add", [x.name, x.name], [y.name]) for x, y in zip(inputs, outputs, strict=True)]
+    graph = helper.make_graph(nodes, "doubling", inputs, outputs)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
+
+
+def _c_loop(library: Path, binding: qe.Binding) -> Sampler:
+    loop, session = ctypes.CDLL(str(library)).execute_loop, binding._session
+    pointers = (
+        session.backend.api.graphExecute,
+        session.graph_handles[binding._graph.name][0],
+        binding._tensors._tensors,
+    )
+    arguments = [*(ctypes.c_void_p(_abi.address(p)) for p in pointers), len(binding.inputs), len(binding.outputs)]
+    turns = max(4, 128 // len(binding.inputs))
+
+    def sample() -> float:
+        start = time.perf_counter()
+        if loop(*arguments, turns):
+            raise RuntimeError("the C loop's run failed")
+        return (time.perf_counter() - start) / turns
+
+    return sample
+
+
+def _onnxruntime_samplers(session: Any, inputs: dict[str, np.ndarray]) -> dict[str, Sampler]:
+    bound, outputs = session.io_binding(), {output.name: np.empty(64, np.float32) for output in session.get_outputs()}
+    for name, array in inputs.items():
+        bound.bind_cpu_input(name, array)
+    for name, array in outputs.items():
+        bound.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    return {
+        "IOBinding": timed("run(bound)", run=session.run_with_iobinding, bound=bound, keep=outputs),
+        "run": timed("run(names, inputs)", run=session.run, names=list(outputs), inputs=inputs),
+    }
+
+
+def runs() -> Iterator[Row]:
+    from . import ort_peer
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, source = Path(name), Path(__file__).with_name("execute_loop.c")
+        subprocess.run(
+            ["cc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-o", folder / "loop.so", source], check=True
+        )
+        for count, graph_name in ((1, "64 elements"), (64, "64 inputs and 64 outputs")):
+            model, compiled = folder / f"{count}.onnx", folder / f"{count}_compiled.onnx"
+            _doubling_model(model, count)
+            with child(ort_peer.compile_model, model, compiled, {}) as connection:
+                connection.recv()
+            for backend in ("htp", "sim"):
+                with qe.load(compiled, backend) as context:
+                    binding = context.graph().bind()
+                    inputs = dict(binding.inputs)
+                    samplers = {
+                        "C": _c_loop(folder / "loop.so", binding),
+                        "Binding.run": timed("run()", run=binding.run),
+                        "Graph.run": timed("run(inputs)", run=context.graph().run, inputs=inputs),
+                    }
+                    comparisons = [("Binding.run", "C", "a C loop", 1.05), ("Graph.run", "C", "a C loop", 1.2)]
+                    if backend == "htp":
+                        samplers |= _onnxruntime_samplers(ort_peer.session(compiled), inputs)
+                        comparisons += [
+                            ("Binding.run", "IOBinding", "onnxruntime-qnn, IOBinding", 0.9),
+                            ("Graph.run", "run", "onnxruntime-qnn, run", 0.9),
+                            ("C", "IOBinding", "onnxruntime-qnn, IOBinding", None),
+                        ]
+                    samples = interleave(samplers, ROUNDS)
+                    del samplers
+                for ours, theirs, peer, target in comparisons:
+                    work = "the floor (a C loop)" if ours == "C" else ours
+                    yield Row(f"{work}, {graph_name}, {backend}", peer, samples[ours], samples[theirs], target)
