@@ -36,7 +36,7 @@ dist: $(VENV)/developing
 	$(PY) -m build --quiet
 
 clean:
-	rm -rf .venv build dist *.egg-info sharedmem/*.so qnn_exec/*.so
+	rm -rf .venv build dist *.egg-info sharedmem/*.so qnn_exec/*.so qnn_exec/_declarations.py
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,9 @@
 """The C parts. Everything else is in pyproject.toml."""
 
 from glob import glob
+from pathlib import Path
 
+import cffi
 import numpy
 from setuptools import Extension, setup
 
@@ -20,6 +22,12 @@ def extension(name: str, sources: list[str]) -> Extension:
         libraries=["dl", "pthread"],
     )
 
+
+# Parsing the declarations at run time would take longer than loading a model.
+declarations = cffi.FFI()
+declarations.cdef(Path("qnn_exec/_native/declarations.cdef").read_text())
+declarations.set_source("qnn_exec._declarations", None)
+declarations.emit_python_code("qnn_exec/_declarations.py")
 
 setup(
     ext_modules=[

@@ -33,12 +33,12 @@ class Row:
         return None if self.target is None else self.ratios[1] <= self.target
 
 
-def timed(statement: str, batch_seconds: float = 0.005, **names: Any) -> Sampler:
-    """Seconds for one execution, as the mean of a batch."""
+def timed(statement: str, turns: int | None = None, /, **names: Any) -> Sampler:
+    """Seconds for one execution, as the mean of a batch: by default one that takes 5 ms or more."""
     timer = timeit.Timer(statement, globals=names)
     timer.timeit(2)
-    count = 1
-    while timer.timeit(count) < batch_seconds:
+    count = turns or 1
+    while not turns and timer.timeit(count) < 0.005:
         count *= 2
     return lambda: timer.timeit(count) / count
 

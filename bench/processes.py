@@ -73,9 +73,7 @@ def handover() -> Iterator[Row]:
         "a pickled ndarray": np.ones(64 << 20, np.uint8),
     }
     with child(_read_last_byte) as connection:
-        samplers = {
-            name: timed("ask(to, payload)", 0.02, ask=ask, to=connection, payload=p) for name, p in payloads.items()
-        }
+        samplers = {name: timed("ask(to, payload)", ask=ask, to=connection, payload=p) for name, p in payloads.items()}
         samples = interleave(samplers, 21)
     for peer, target in (("a 4 KiB tensor", 2), ("a pickled ndarray", 1 / 50)):
         yield Row("hand 64 MiB to another process", peer, samples["ours"], samples[peer], target)

@@ -31,7 +31,7 @@ def _doubling_model(path: Path, count: int) -> None:
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
 
 
-def _c_loop(library: Path, binding: qe.Binding) -> Sampler:
+def _c_loop(library: Path, binding: qe.Binding, turns: int) -> Sampler:
     loop, session = ctypes.CDLL(str(library)).execute_loop, binding._session
     pointers = (
         session.backend.api.graphExecute,
@@ -39,7 +39,6 @@ def _c_loop(library: Path, binding: qe.Binding) -> Sampler:
         binding._tensors._tensors,
     )
     arguments = [*(ctypes.c_void_p(_abi.address(p)) for p in pointers), len(binding.inputs), len(binding.outputs)]
-    turns = max(4, 128 // len(binding.inputs))
 
     def sample() -> float:
         start = time.perf_counter()
@@ -50,15 +49,15 @@ def _c_loop(library: Path, binding: qe.Binding) -> Sampler:
     return sample
 
 
-def _onnxruntime_samplers(session: Any, inputs: dict[str, np.ndarray]) -> dict[str, Sampler]:
+def _onnxruntime_samplers(session: Any, inputs: dict[str, np.ndarray], turns: int) -> dict[str, Sampler]:
     bound, outputs = session.io_binding(), {output.name: np.empty(64, np.float32) for output in session.get_outputs()}
     for name, array in inputs.items():
         bound.bind_cpu_input(name, array)
     for name, array in outputs.items():
         bound.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
     return {
-        "IOBinding": timed("run(bound)", run=session.run_with_iobinding, bound=bound, keep=outputs),
-        "run": timed("run(names, inputs)", run=session.run, names=list(outputs), inputs=inputs),
+        "IOBinding": timed("run(bound)", turns, run=session.run_with_iobinding, bound=bound, keep=outputs),
+        "run": timed("run(names, inputs)", turns, run=session.run, names=list(outputs), inputs=inputs),
     }
 
 
@@ -70,7 +69,7 @@ def runs() -> Iterator[Row]:
         subprocess.run(
             ["cc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-o", folder / "loop.so", source], check=True
         )
-        for count, graph_name in ((1, "64 elements"), (64, "64 inputs and 64 outputs")):
+        for count, turns, graph_name in ((1, 64, "64 elements"), (64, 4, "64 inputs and 64 outputs")):
             model, compiled = folder / f"{count}.onnx", folder / f"{count}_compiled.onnx"
             _doubling_model(model, count)
             with child(ort_peer.compile_model, model, compiled, {}) as connection:
@@ -80,13 +79,13 @@ def runs() -> Iterator[Row]:
                     binding = context.graph().bind()
                     inputs = dict(binding.inputs)
                     samplers = {
-                        "C": _c_loop(folder / "loop.so", binding),
-                        "Binding.run": timed("run()", run=binding.run),
-                        "Graph.run": timed("run(inputs)", run=context.graph().run, inputs=inputs),
+                        "C": _c_loop(folder / "loop.so", binding, turns),
+                        "Binding.run": timed("run()", turns, run=binding.run),
+                        "Graph.run": timed("run(inputs)", turns, run=context.graph().run, inputs=inputs),
                     }
                     comparisons = [("Binding.run", "C", "a C loop", 1.05), ("Graph.run", "C", "a C loop", 1.2)]
                     if backend == "htp":
-                        samplers |= _onnxruntime_samplers(ort_peer.session(compiled), inputs)
+                        samplers |= _onnxruntime_samplers(ort_peer.session(compiled), inputs, turns)
                         comparisons += [
                             ("Binding.run", "IOBinding", "onnxruntime-qnn, IOBinding", 0.9),
                             ("Graph.run", "run", "onnxruntime-qnn, run", 0.9),

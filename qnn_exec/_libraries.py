@@ -76,6 +76,13 @@ def refuse_if_forked() -> None:
         )
 
 
+def _function(library: Any, name: str) -> Any:
+    try:
+        return getattr(library, name)
+    except ffi.error:
+        return None
+
+
 def load(path: str) -> Any:
     refuse_if_forked()
     add_skeleton_path(path)
@@ -84,18 +91,18 @@ def load(path: str) -> Any:
     except OSError as error:
         looked = "" if os.sep in path else f" Looked in {', '.join([*map(str, _folders()), 'the system paths'])}."
         raise QnnError(f"cannot load {path} ({error}).{looked} {_INSTALL}", "dlopen") from None
-    if hasattr(library, "qnn_sim_wrap"):
+    if wrap := _function(library, "qnn_sim_wrap"):
         wrapped = find(HTP)
         load(wrapped)
-        if problem := text(library.qnn_sim_wrap(os.fsencode(wrapped))):
+        if problem := text(wrap(os.fsencode(wrapped))):
             raise QnnError(f"sim cannot wrap {wrapped}: {problem}", "dlopen")
     return library
 
 
 def interface(path: str, kind: str, entry: str) -> Any:
     """The library's first function table."""
-    library = load(path)
+    providers = _function(load(path), entry)
     tables, count = ffi.new(f"{kind} ***"), ffi.new("uint32_t *")
-    if not hasattr(library, entry) or getattr(library, entry)(tables, count) or not count[0]:
+    if not providers or providers(tables, count) or not count[0]:
         raise QnnError(f"{path} is not a QNN library of the right kind: it offers no {entry}", entry)
     return tables[0][0]

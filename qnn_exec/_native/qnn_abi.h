@@ -1,4 +1,4 @@
-/* Our own declarations of the few QNN layouts that C needs. _abi.py has the rest, and the same offsets. */
+/* Our own declarations of the few QNN layouts that C needs. declarations.cdef has the rest. */
 #ifndef QNN_EXEC_ABI_H
 #define QNN_EXEC_ABI_H
 

@@ -7,6 +7,7 @@
 #include <linux/dma-heap.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
@@ -21,6 +22,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 void os_lock(void) { pthread_mutex_lock(&mutex); }
 void os_unlock(void) { pthread_mutex_unlock(&mutex); }
+void os_yield(void) { sched_yield(); }
 
 size_t os_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
@@ -47,7 +49,7 @@ int os_map_memfd(size_t size, os_mapping *out) {
     if (error) return close_and_fail(fd, error);
     if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
         return close_and_fail(fd, errno);
-    return map_fd(fd, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, out);
+    return map_fd(fd, size, PROT_READ | PROT_WRITE, MAP_SHARED, out);
 }
 
 int os_map_dma_heap(const char *heap_path, size_t size, os_mapping *out) {

@@ -31,6 +31,7 @@ int os_sync_dma_buf(int fd, bool start, bool write);
 /* The one mutex of the core. */
 void os_lock(void);
 void os_unlock(void);
+void os_yield(void);
 
 /* The watch tells a parent whether any child forked under it may still see its memory. */
 int os_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));

@@ -3,6 +3,7 @@
 #include "py.h"
 
 #include "guards.h"
+#include "small_cache.h"
 
 static PyObject *set_hooks(PyObject *module, PyObject *hooks) {
     Py_XDECREF(py_hooks);
@@ -20,6 +21,7 @@ static PyObject *set_provider(PyObject *module, PyObject *args) {
     unsigned long long alloc = 0, alloc2 = 0, release = 0, to_fd = 0;
     if (!PyArg_ParseTuple(args, "i|KKKK", &kind, &alloc, &alloc2, &release, &to_fd)) return NULL;
     provider source = {(provider_kind)kind, (void *)alloc, (void *)alloc2, (void *)release, (void *)to_fd};
+    small_cache_flush();
     return PyLong_FromLong(pool_set_provider(&source));
 }
 
@@ -56,6 +58,7 @@ static PyObject *free_address(PyObject *module, PyObject *argument) {
 }
 
 static PyObject *trim(PyObject *module, PyObject *unused) {
+    small_cache_flush();
     pool_trim();
     py_attend();
     Py_RETURN_NONE;
@@ -67,6 +70,7 @@ static PyObject *attend(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *counters(PyObject *module, PyObject *unused) {
+    small_cache_flush();
     pool_counters now = pool_read_counters();
     return Py_BuildValue("nnnnnnn", now.live_buffers, now.in_use_bytes, now.peak_bytes, now.reserved_bytes,
                          now.cached_bytes, now.regions, now.limit);
@@ -107,6 +111,7 @@ static void add_row(void *state, const region *home, const block *live) {
 
 static PyObject *walk(PyObject *module, PyObject *unused) {
     walk_rows list = {0};
+    small_cache_flush();
     pool_walk(add_row, &list);
     PyObject *packed = list.failed ? PyErr_NoMemory()
                                    : PyBytes_FromStringAndSize((char *)list.rows, (Py_ssize_t)(list.count * sizeof(walk_row)));
@@ -142,7 +147,7 @@ static int add_constants(PyObject *module) {
 
 PyMODINIT_FUNC PyInit__core(void) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL;
-    if (pool_start()) return PyErr_NoMemory();
+    if (pool_start() || small_cache_start()) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && (add_constants(module) || py_arguments_start(module) || py_lease_start(module) ||
                    py_pin_start(module) || py_buffer_start(module) || py_array_start(module) ||

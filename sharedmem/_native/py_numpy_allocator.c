@@ -1,6 +1,8 @@
 /* The pool as numpy's data allocator. numpy calls these with or without the GIL. */
 #include "py.h"
 
+#include "small_cache.h"
+
 static void *allocate_with_python(const pool_request *request) {
     if (!Py_IsInitialized()) return NULL;
     PyGILState_STATE gil = PyGILState_Ensure();
@@ -15,7 +17,8 @@ static void *allocate_with_python(const pool_request *request) {
 
 static void *allocate(size_t nbytes, bool zeroed) {
     pool_request request = {.nbytes = nbytes, .zeroed = zeroed, .holder = HELD_BY_NUMPY};
-    block *fresh;
+    block *fresh = nbytes <= SMALL_CACHE_BYTES && !py_reports_allocations ? small_cache_allocate(nbytes) : NULL;
+    if (fresh) return zeroed ? memset(fresh->address, 0, nbytes) : fresh->address;
     if (!py_reports_allocations && pool_allocate(&request, false, &fresh) == 0) return fresh->address;
     return nbytes <= PY_SSIZE_T_MAX ? allocate_with_python(&request) : NULL;
 }
@@ -28,6 +31,7 @@ static void *shared_calloc(void *unused, size_t count, size_t item_size) {
 }
 
 static void shared_free(void *unused, void *address, size_t nbytes) {
+    if (small_cache_keep(address)) return;
     (void)pool_free_address(address, HELD_BY_NUMPY);
     if (!atomic_load_explicit(&pool_wants_attention, memory_order_relaxed) || !Py_IsInitialized()) return;
     PyGILState_STATE gil = PyGILState_Ensure();

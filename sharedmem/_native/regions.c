@@ -148,7 +148,7 @@ int region_add_single(region_kind kind, size_t size, size_t alignment, region **
 int region_add_chunk(size_t needed) {
     /* The search only takes a span from a higher size class, and the base may be unaligned. */
     size_t least = round_up(needed + needed / 16 + 2 * TLSF_GRANULE, os_page_size());
-    size_t size = round_up(books.counters.in_use_bytes / 4 + 2 * least, SMALLEST_CHUNK);
+    size_t size = round_up(books.counters.in_use_bytes / 4 + least, SMALLEST_CHUNK);
     if (size > LARGEST_CHUNK) size = LARGEST_CHUNK;
 
     region *home;

@@ -8,6 +8,8 @@ def test_parent_and_child_never_hand_out_each_others_memory():
 
         kept, dropped, large = sm.zeros(1000, "uint8"), sm.zeros(1000, "uint8"), sm.zeros(5 << 20, "uint8")
         dropped_place = sm.locate(dropped)
+        with sm.numpy_allocator():
+            tiny = np.zeros(4) + 0
         parent_end, child_end = multiprocessing.Pipe()
         if os.fork() == 0:
             assert sm.stats()[1:7] == (0,) * 6
@@ -16,7 +18,7 @@ def test_parent_and_child_never_hand_out_each_others_memory():
             del kept
             fresh = [sm.zeros(1000, "uint8") for _ in range(10)]
             child_end.recv()
-            assert not dropped.any() and not large.any(), "the parent reused what the child still holds"
+            assert not (dropped.any() or large.any() or tiny.any()), "the parent reused what the child holds"
             sent = child_end.recv()
             sent.numpy()[:] = 9
             gc.collect()
@@ -24,8 +26,9 @@ def test_parent_and_child_never_hand_out_each_others_memory():
             sys.exit(0)
 
         child_end.close()
-        del dropped, large
-        others = [sm.empty(size, "uint8") for size in (1000, 1000, 5 << 20)]
+        del dropped, large, tiny
+        with sm.numpy_allocator():
+            others = [np.empty(size, "uint8") for size in (32, 32, 32, 1000, 1000, 5 << 20)]
         for other in others:
             other[:] = 255
         parent_end.send("overwritten")

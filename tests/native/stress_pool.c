@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "pool.h"
+#include "small_cache.h"
 
 #define REQUIRE(condition) \
     do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)
@@ -26,6 +26,15 @@ static void check_and_release(block *held) {
     if (pinned) pool_unpin(home);
 }
 
+static void use_a_temporary(size_t nbytes, char mark) {
+    block *small = small_cache_allocate(nbytes);
+    if (!small) return;
+    char *address = memset(small->address, mark, nbytes);
+    os_yield();
+    REQUIRE(address[nbytes - 1] == mark);
+    REQUIRE(small_cache_keep(address) || pool_free_address(address, HELD_BY_NUMPY));
+}
+
 static void *work(void *seed) {
     unsigned state = (unsigned)(uintptr_t)seed;
     for (int step = 0; step < STEPS; step++) {
@@ -46,7 +55,9 @@ static void *work(void *seed) {
         block *racing = pool_block_at(atomic_exchange(&recent_address, fresh->address));
         if (racing) pool_release(racing);
         check_and_release(atomic_exchange(&shelves[next(&state) % SHELVES], fresh));
+        use_a_temporary(1 + next(&state) % SMALL_CACHE_BYTES, (char)(uintptr_t)seed);
         if (step % 400 == 0) {
+            small_cache_flush();
             pool_set_debug(step % 800 == 0);
             pool_trim();
             REQUIRE(pool_is_valid());
@@ -62,6 +73,7 @@ int main(void) {
     for (uintptr_t i = 0; i < THREADS; i++) REQUIRE(pthread_create(&threads[i], NULL, work, (void *)(i + 1)) == 0);
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
     for (int i = 0; i < SHELVES; i++) check_and_release(shelves[i]);
+    small_cache_flush();
     pool_trim();
     pool_counters left = pool_read_counters();
     printf("%zu buffers, %zu regions, %zu bytes\n", left.live_buffers, left.regions, left.reserved_bytes);

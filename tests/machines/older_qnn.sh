@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# A short set on older QNN releases, whose layouts differ.
+set -euo pipefail
+python=$1
+tests=(tests/qnn/test_{run,registration,load}.py tests/qnn/test_compile.py::test_socs_and_options_reach_the_binary
+    tests/qnn/test_compile.py::test_shared_weights_are_stored_once
+    tests/qnn/test_compile.py::test_a_quantized_convolution_with_per_axis_weights
+    tests/qnn/test_onnx.py::test_dynamic_shapes_names_and_external_data)
+
+for version in 2.5.0 2.3.0; do
+    wheel=$PWD/build/qnn-$version
+    [ -d "$wheel" ] || "$python" -m pip install --quiet --no-deps --target "$wheel" "onnxruntime-qnn==$version"
+    [ "$version" != 2.3.0 ] || tests+=(tests/cpu)
+    echo "onnxruntime-qnn $version"
+    PYTHONPATH=$wheel "$python" -m pytest -q "${tests[@]}"
+done
