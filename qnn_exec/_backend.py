@@ -1,9 +1,11 @@
 """A backend library, started once and kept until exit."""
 
+import contextlib
 import functools
 import os
 import platform
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from . import _abi, _core, _libraries, _soc
@@ -14,6 +16,7 @@ from ._registry import accepts_registration
 # Held while backends, devices and contexts are made or freed. A context's gate is taken before it.
 lock = threading.RLock()
 _started: dict[str, "Backend"] = {}
+_is_exiting = False
 
 
 class Backend:
@@ -53,7 +56,7 @@ class Backend:
 
     def _passes_trial(self) -> bool:
         context = ffi.new("handle *")
-        with lock:
+        with starting_something():
             if self.api.contextCreate(self.handle, self.device(0), ffi.NULL, context):
                 return False
             try:
@@ -115,11 +118,26 @@ class Backend:
         self.api.logFree(self._log)
 
 
+@contextlib.contextmanager
+def starting_something() -> Iterator[None]:
+    """The lock, refused once exit has begun: a daemon thread must not be inside QNN when it is torn down."""
+    with lock:
+        if _is_exiting:
+            raise RuntimeError("QNN has been shut down, because the interpreter is exiting")
+        yield
+
+
+def begin_exit() -> None:
+    global _is_exiting
+    with lock:
+        _is_exiting = True
+
+
 def get(backend: str | os.PathLike[str]) -> Backend:
     path = _libraries.find_backend(backend)
     # Before the lock, which a forked child may have inherited held.
     _libraries.refuse_if_forked()
-    with lock:
+    with starting_something():
         if path not in _started:
             _started[path] = Backend(path)
         return _started[path]

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from . import _abi, _libraries
+from . import _abi, _backend, _libraries
 from ._abi import ffi
 from ._errors import check, complaints, forward_log
 from ._files import PathLike, replacing
@@ -25,7 +25,7 @@ class Binary:
     def __init__(self, label: str, data: bytes = b"", fd: int | None = None) -> None:
         self.label = label
         self.nbytes = len(data)
-        self.twin: Binary | None = None  # See _compile.twin_of.
+        self.twin: Binary | None = None  # See twin_of in _compiler/binaries.py.
         self._data, self._fd = data, fd
         if fd is not None:
             weakref.finalize(self, os.close, fd).atexit = False
@@ -157,7 +157,7 @@ def read_info(binary: Binary, backend_path: str) -> BinaryInfo:
     """Ask libQnnSystem, which refuses a truncated or foreign file before any backend sees it."""
     system = _system(backend_path)
     handle, info = ffi.new("handle *"), ffi.new("void **")
-    with binary.mapped() as memory:
+    with _backend.starting_something(), binary.mapped() as memory:
         check(system.systemContextCreate(handle), "systemContextCreate")
         try:
             status = system.systemContextGetBinaryInfo(handle[0], memory, len(memory), info, ffi.new("uint64_t *"))

@@ -17,7 +17,7 @@ from sharedmem._interop import view_of
 from . import _performance, _soc
 from ._backend import Backend
 from ._binary import Binary, BinaryInfo, read_info
-from ._compile import twin_of
+from ._compiler.binaries import twin_of
 from ._errors import QnnError
 from ._files import PathLike
 from ._graph import Graph, slots_of

@@ -1,20 +1,22 @@
 """The ways to a `Context`: load, compile and compile_onnx. And `check`, for when compiling would fail."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from . import _abi, _backend, _compile, _jobs, _onnx_files
+from . import _abi, _backend, _onnx_files
 from ._backend import Backend
 from ._binary import Binary, read_info
+from ._compiler import binaries, jobs
+from ._compiler.options import CompileOptions
 from ._context import Context, chosen_graphs
 from ._errors import QnnError
 from ._files import PathLike
 from ._init_context import InitContext
-from ._options import CompileOptions
 from ._program import GraphSource, Program, definitions_in
 
 Source = PathLike | bytes | bytearray | memoryview | Program
@@ -22,7 +24,8 @@ Source = PathLike | bytes | bytearray | memoryview | Program
 PROGRAM, ONNX, CONTEXT_BINARY = "program", "ONNX model", "context binary"
 
 
-class NodeSupport(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class NodeSupport:
     """The backend's verdict on one node, which is named after its first result."""
 
     graph: str
@@ -62,7 +65,7 @@ def binary_of(source: Source, backend: Backend, init: InitContext, **options: An
                 else _onnx_files.context_binary(_onnx_files.parse(file), file.label, folder)
             )
         source = Program(source)
-    return _compile.program_binary(
+    return binaries.program_binary(
         source._only(chosen_graphs(source.graph_names, init.method_name)), backend, init, **options
     )
 
@@ -99,14 +102,14 @@ def load_group(
     if isinstance(sources, str | bytes | os.PathLike):
         raise TypeError("load_group takes a list of models")
     init, library = _checked(init), _backend.get(backend)
-    binaries = [binary_of(source, library, init, soc=soc) for source in sources]
-    infos = [read_info(binary, library.path) for binary in binaries]
+    models = [binary_of(source, library, init, soc=soc) for source in sources]
+    infos = [read_info(binary, library.path) for binary in models]
     largest = max((info.spill_fill_size for info in infos), default=0)
 
     def load_all(spill_fill_size: int) -> list[Context]:
         group: list[Context] = []
         with contextlib.ExitStack() as on_failure:
-            for binary, info in zip(binaries, infos, strict=True):
+            for binary, info in zip(models, infos, strict=True):
                 leader = group[0]._session if group else None
                 group.append(on_failure.enter_context(Context(library, binary, info, init, leader, spill_fill_size)))
             on_failure.pop_all()
@@ -145,7 +148,7 @@ def compile(
     """
     program, init, library = Program(graphs), _checked(init), _backend.get(backend)
     chosen_graphs(program.graph_names, init.method_name)
-    binary = _compile.program_binary(
+    binary = binaries.program_binary(
         program,
         library,
         init,
@@ -173,7 +176,7 @@ def compile_onnx(
 ) -> Context:
     """Compile an ONNX file into one graph with onnxruntime-qnn's converter. `shapes` fixes dynamic inputs."""
     init, library = _checked(init), _backend.get(backend)
-    binary = _compile.onnx_binary(
+    binary = binaries.onnx_binary(
         path, library, init, soc, shapes, vtcm_mb=vtcm_mb, optimization=optimization, cache=cache
     )
     return _context(binary, library, init)
@@ -185,5 +188,5 @@ def check(
     """Ask the backend about each node. A graph of supported nodes can still fail to finalize."""
     definitions, library = list(definitions_in(graphs)), _backend.get(backend)
     options = CompileOptions(library.target_soc(soc))
-    rows = _jobs.run("check", library.path, options, definitions) if definitions else []
+    rows = jobs.run("check", library.path, options, definitions) if definitions else []
     return [NodeSupport(graph, name, op, not reason, reason) for graph, name, op, reason in rows]

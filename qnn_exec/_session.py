@@ -60,10 +60,14 @@ class Session:
         # A group's first context owns the spill-fill buffer, so it is freed after the last member closes.
         self._leader, self._holders, self._spill_fill_size = leader, 1, spill_fill_size
         with self.gate:
-            self._load(binary)
             if leader:
                 leader._holders += 1
             _open_sessions.add(self)
+            try:
+                self._load(binary)
+            except BaseException:
+                self._tear_down()
+                raise
 
     def check_open(self) -> None:
         """Needs no gate."""
@@ -91,7 +95,7 @@ class Session:
         for other in list(_open_sessions) if backend.is_emulated else ():
             if other.backend.is_emulated and other._vtcm_sizes != self._vtcm_sizes:
                 other._unload()
-        with _backend.lock, binary.mapped() as memory:
+        with _backend.starting_something(), binary.mapped() as memory:
             device = backend.device(info.soc if backend.is_emulated else 0)
             status = backend.api.contextCreateFromBinary(
                 backend.handle, device, self._options(structs), memory, len(memory), self.handle, ffi.NULL
@@ -142,7 +146,7 @@ class Session:
 
     def profile_handle(self) -> int:
         """QNN's own profiler, if a listener wants its events; else 0."""
-        if not any(getattr(listener, "wants_backend_events", False) for listener in (self.tracer, *_events.listeners)):
+        if not any(getattr(listener, "_wants_backend_events", False) for listener in (self.tracer, *_events.listeners)):
             return 0
         if self._profile is None:
             profile = ffi.new("handle *")
@@ -206,6 +210,7 @@ _hooks.retirement_listeners.append(_drop_retired_registrations)
 @atexit.register
 def _shut_down() -> None:
     if _core.claim_qnn():
+        _backend.begin_exit()
         for session in list(_open_sessions):
             session.close()
         _backend.stop_all()

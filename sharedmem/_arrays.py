@@ -25,7 +25,7 @@ def locate(obj: Any) -> Location | None:
     """The place of any view of shared memory, else None."""
     if type(obj) is not np.ndarray:
         try:
-            obj = view_of(obj.buffer if isinstance(obj, Arena) else obj)
+            obj = view_of(obj.buffer if isinstance(obj, Arena) else obj, only_looking=True)
         except (TypeError, ValueError, BufferError, RuntimeError):
             return None  # On another device, closed, or not exportable.
     place = None if obj is None else _core.locate(obj)

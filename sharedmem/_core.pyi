@@ -20,7 +20,7 @@ class Lease:
     fd: int
     region_address: int
     readonly: bool
-    footprint: int
+    capacity: int
     serial: int
     freed: bool
     def slice(self, offset: int, nbytes: int, /) -> Lease: ...

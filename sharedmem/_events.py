@@ -2,12 +2,12 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from . import _core
 
@@ -40,7 +40,8 @@ class CopyError(BufferError, ValueError):
     """`copy=False` or `no_copies()` cannot be kept."""
 
 
-class Event(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Event:
     """One thing that the library did.
 
     `kind` is allocate, load, compile, register, deregister, run, tensor or qnn. `name` is the graph's, or
@@ -57,7 +58,7 @@ class Event(NamedTuple):
     tensor: str = ""
     route: str = ""
     reason: str = ""
-    count: int = 1  # type: ignore[assignment]
+    count: int = 1
     backend: str = ""
 
 

@@ -52,8 +52,11 @@ def _view_of_torch(tensor: Any) -> NDArray[Any]:
     return np.asarray(tensor.detach().numpy())
 
 
-def view_of(source: Any) -> NDArray[Any] | None:
-    """A numpy view of the object's own memory, or None if it exposes none (a list, a number)."""
+def view_of(source: Any, only_looking: bool = False) -> NDArray[Any] | None:
+    """A numpy view of the object's own memory, or None if it exposes none (a list, a number).
+
+    A view for `only_looking` at its address leaves a torch tensor resizable, and so must not be kept.
+    """
     if isinstance(source, np.ndarray):
         return np.asarray(source)
     if isinstance(source, _core.TensorBase):
@@ -62,7 +65,7 @@ def view_of(source: Any) -> NDArray[Any] | None:
         return np.frombuffer(memoryview(source), np.uint8)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.Tensor):
-        return _view_of_torch(source)
+        return _view_of_dlpack(source.detach()) if only_looking else _view_of_torch(source)
     if isinstance(source, np.generic):
         return None
     if hasattr(source, "__dlpack__"):

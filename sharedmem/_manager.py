@@ -77,7 +77,7 @@ class SharedBuffer:
 
     def get_allocated_size(self, address: int) -> int:
         """The bytes set aside for the block around this address."""
-        return live_block(address).footprint
+        return live_block(address).capacity
 
     def get_unaligned_addr(self, address: int) -> int:
         """What the provider returned: `address` minus this is the offset in the fd."""

@@ -1,8 +1,8 @@
 """The pool's settings and counters."""
 
+import dataclasses
 import os
 import threading
-from typing import NamedTuple
 
 from . import _budget, _core, _debug, _providers
 
@@ -10,7 +10,8 @@ from . import _budget, _core, _debug, _providers
 _GROWTH_BETWEEN_READINGS = 16 << 20
 
 
-class Stats(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Stats:
     """The pool at one moment. Adopted, host and inherited memory is not counted."""
 
     provider: str

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from . import _core, _debug, _events
 from ._events import Event
@@ -20,7 +20,8 @@ OTHER = "(other)"
 _profiles: "weakref.WeakSet[Profile]" = weakref.WeakSet()
 
 
-class Copy(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Copy:
     """What happened to one tensor at one line: `nbytes` and `seconds` are sums over `count` times."""
 
     tensor: str
@@ -29,7 +30,7 @@ class Copy(NamedTuple):
     reason: str
     filename: str
     lineno: int
-    count: int  # type: ignore[assignment]
+    count: int
     nbytes: int
     seconds: float
 
@@ -59,7 +60,7 @@ class Profile:
     """
 
     def __init__(self, *, qnn: bool = False) -> None:
-        self.wants_backend_events = qnn
+        self._wants_backend_events = qnn
         # Reentrant, because a collection in the middle of an event can free a context, which is an event.
         self._lock = threading.RLock()
         self._start_ns = _events.now()
@@ -70,7 +71,8 @@ class Profile:
         self._timeline: collections.deque[tuple[Event, int]] = collections.deque(maxlen=MOST_EVENTS)
         self._samples: list[tuple[int, int, int]] = []  # time, bytes in use, bytes reserved
         self._sample_spacing_ns = 1
-        self._regions: list[dict[str, Any]] | None = None
+        self._regions: list[dict[str, Any]] = []
+        self._mapped_bytes = 0
         self._depth = 0
         _profiles.add(self)
 
@@ -78,7 +80,6 @@ class Profile:
         with self._lock:
             self._depth += 1
             if self._depth == 1:
-                self._regions = None
                 self._sample()
                 _events.listen(self)
         return self
@@ -88,8 +89,7 @@ class Profile:
             self._depth -= 1
             if not self._depth:
                 _events.stop_listening(self)
-                self._sample()
-                self._regions = region_map()
+                self._sample(remap_from=self._mapped_bytes)
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -108,8 +108,11 @@ class Profile:
             else:
                 self._sample()
 
-    def _sample(self) -> None:
+    def _sample(self, remap_from: int | None = None) -> None:
         now, (_, in_use, _, reserved, *_) = _events.now(), _core.counters()
+        # The map shows the pool near its fullest. Waiting for an eighth more keeps the walks few.
+        if in_use >= (self._mapped_bytes * 9 // 8 + 1 if remap_from is None else remap_from):
+            self._mapped_bytes, self._regions = in_use, _region_map()
         samples = self._samples
         # Each stretch of time keeps its highest sample, and the newest sample is always there.
         if len(samples) > 2 and samples[-1][0] - samples[-3][0] < self._sample_spacing_ns:
@@ -195,7 +198,7 @@ def profile(*, qnn: bool = False) -> Profile:
     return Profile(qnn=qnn)
 
 
-def region_map() -> list[dict[str, Any]]:
+def _region_map() -> list[dict[str, Any]]:
     regions, room = [], MOST_MAPPED_BLOCKS
     for region in _debug.regions():
         blocks = [[offset, nbytes] for offset, nbytes, _ in region.blocks[:room]]

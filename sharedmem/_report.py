@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _events
 from ._budget import format_size
-from ._profile import Profile, region_map
+from ._profile import Profile
 
 _FORMAT, _VERSION = "sharedmem-profile", 1
 _FORMATS_BY_SUFFIX = {
@@ -50,7 +50,7 @@ def summary(profile: Profile) -> dict[str, Any]:
                 "allocations": total("allocate").calls,
                 "allocated_bytes": total("allocate").nbytes,
             },
-            "tensors": [{**row._asdict(), "fix": row.fix} for row in profile.tensors],
+            "tensors": [{**vars(row), "fix": row.fix} for row in profile.tensors],
             "qnn_events": [
                 {"name": name, "runs": sums.calls, "value": sums.count, "seconds": sums.nanoseconds / 1e9}
                 for name, sums in list(profile._backend_events.items())
@@ -59,7 +59,7 @@ def summary(profile: Profile) -> dict[str, Any]:
                 {"seconds": (time - profile._start_ns) / 1e9, "in_use_bytes": in_use, "reserved_bytes": reserved}
                 for time, in_use, reserved in list(profile._samples)
             ],
-            "regions": region_map() if profile._regions is None else profile._regions,
+            "regions": profile._regions,
         }
 
 

@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from .. import _backend, _compile, _entry, _onnx_files
+from .. import _backend, _entry, _onnx_files
 from .._backend import Backend
 from .._binary import Binary, read_info
+from .._compiler import binaries
 from .._context import Context
 from .._init_context import InitContext
 from .._specs import TensorSpec
@@ -65,7 +66,7 @@ def binary_of(arguments: argparse.Namespace, **options: Any) -> Binary:
     if needs_converting(Binary.open(arguments.model)):
         if options.pop("io_handles", False):
             raise ValueError("--io-handles is for programs: the ONNX converter has no such option")
-        return _compile.onnx_binary(arguments.model, backend, init, arguments.soc, dict(arguments.shape), **options)
+        return binaries.onnx_binary(arguments.model, backend, init, arguments.soc, dict(arguments.shape), **options)
     return _entry.binary_of(arguments.model, backend, init, soc=arguments.soc, **options)
 
 

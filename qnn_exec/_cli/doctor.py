@@ -18,7 +18,8 @@ from sharedmem import _core, _providers
 from sharedmem._budget import format_size
 from sharedmem._report import columns
 
-from .. import _backend, _cache, _libraries, _soc
+from .. import _backend, _libraries, _soc
+from .._compiler import cache
 from . import common
 
 _INSTALL = "pip install onnxruntime-qnn onnx (the [qnn] extra)"
@@ -104,10 +105,10 @@ def _own_soc() -> str:
 
 
 def _cache_folder() -> str:
-    existing = next(folder for folder in (_cache.folder(), *_cache.folder().absolute().parents) if folder.exists())
+    existing = next(folder for folder in (cache.folder(), *cache.folder().absolute().parents) if folder.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise _Lack(f"cannot write to {_cache.folder()}")
-    return str(_cache.folder())
+        raise _Lack(f"cannot write to {cache.folder()}")
+    return str(cache.folder())
 
 
 def _selftest(arguments: argparse.Namespace) -> str:

@@ -66,14 +66,14 @@ GETTER(nbytes, PyLong_FromSize_t(self->nbytes))
 GETTER(fd, PyLong_FromLong(self->held->home->map.fd))
 GETTER(region_address, PyLong_FromVoidPtr(self->held->home->map.base))
 GETTER(readonly, PyBool_FromLong(self->held->home->map.readonly))
-GETTER(footprint, PyLong_FromSize_t(self->held->footprint))
+GETTER(capacity, PyLong_FromSize_t(self->held->guarded ? self->held->nbytes : self->held->footprint))
 GETTER(serial, PyLong_FromUnsignedLongLong(self->held->serial))
 GETTER(freed, PyBool_FromLong(pool_is_freed_by_address(self->held)))
 
 #define ATTRIBUTE(name) {#name, (getter)get_##name, NULL, NULL, NULL}
 static PyGetSetDef lease_attributes[] = {
     ATTRIBUTE(address),  ATTRIBUTE(nbytes),    ATTRIBUTE(fd),     ATTRIBUTE(region_address),
-    ATTRIBUTE(readonly), ATTRIBUTE(footprint), ATTRIBUTE(serial), ATTRIBUTE(freed),
+    ATTRIBUTE(readonly), ATTRIBUTE(capacity),  ATTRIBUTE(serial), ATTRIBUTE(freed),
     {0},
 };
 

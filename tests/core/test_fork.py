@@ -12,7 +12,7 @@ def test_parent_and_child_never_hand_out_each_others_memory():
             tiny = np.zeros(4) + 0
         parent_end, child_end = multiprocessing.Pipe()
         if os.fork() == 0:
-            assert sm.stats()[1:7] == (0,) * 6
+            assert sm.stats().live_buffers == sm.stats().reserved_bytes == sm.stats().regions == 0
             assert sm.locate(sm.empty(1000, "uint8")).fd != sm.locate(kept).fd
             kept[:] = 7
             del kept

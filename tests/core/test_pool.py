@@ -1,3 +1,4 @@
+import dataclasses
 import mmap
 
 import numpy as np
@@ -73,7 +74,7 @@ def test_counters_and_trim(live):
     assert sm.stats().peak_bytes >= during.in_use_bytes
     assert sm.stats().cached_bytes == 8 * MIB
     assert sm.trim() == 8 * MIB
-    assert sm.stats()._replace(peak_bytes=0, limit=0) == before._replace(peak_bytes=0, limit=0)
+    assert dataclasses.replace(sm.stats(), peak_bytes=before.peak_bytes, limit=before.limit) == before
 
 
 def test_freed_regions_go_back_past_the_cache(live):

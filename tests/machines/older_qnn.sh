@@ -9,8 +9,12 @@ tests=(tests/qnn/test_{run,registration,load}.py tests/qnn/test_compile.py::test
 
 for version in 2.5.0 2.3.0; do
     wheel=$PWD/build/qnn-$version
-    [ -d "$wheel" ] || "$python" -m pip install --quiet --no-deps --target "$wheel" "onnxruntime-qnn==$version"
-    [ "$version" != 2.3.0 ] || tests+=(tests/cpu)
+    packages=("onnxruntime-qnn==$version")
+    if [ "$version" = 2.3.0 ]; then
+        packages+=("onnxruntime==1.24.*") # Its converter is refused by today's onnxruntime.
+        tests+=(tests/cpu)
+    fi
+    [ -d "$wheel" ] || "$python" -m pip install --quiet --no-deps --target "$wheel" "${packages[@]}"
     echo "onnxruntime-qnn $version"
     PYTHONPATH=$wheel "$python" -m pytest -q "${tests[@]}"
 done

@@ -183,6 +183,9 @@ def test_the_deleter_on_a_native_thread_and_after_exit(consumer):
 
 
 def test_awkward_torch_tensors():
+    looked_at = torch.ones(2)
+    assert not sm.is_shared(looked_at) and not sm.is_shared(torch.ones(2, device="meta"))
+    assert len(looked_at.resize_(1000)) == 1000
     assert sm.asarray(torch.ones(2, requires_grad=True)).tolist() == [1, 1]
     assert sm.asarray(torch.arange(6).reshape(2, 3).T).tolist() == [[0, 3], [1, 4], [2, 5]]
     with pytest.raises(TypeError, match="move it to the CPU"):

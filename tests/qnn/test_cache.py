@@ -6,7 +6,8 @@ from support import SAMPLES, python
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec import _backend, _cache
+from qnn_exec import _backend
+from qnn_exec._compiler import cache
 
 
 @pytest.fixture(autouse=True)
@@ -60,4 +61,4 @@ def test_concurrent_processes_compile_once(entries):
 
 def test_entries_of_format_1_open(tmp_path):
     (tmp_path / "entry").write_bytes((SAMPLES / "entry-v1.qnncache").read_bytes())
-    assert b"".join(_cache.read_entry(tmp_path / "entry").chunks()) == b"stands for a context binary"
+    assert b"".join(cache.read_entry(tmp_path / "entry").chunks()) == b"stands for a context binary"

@@ -183,7 +183,9 @@ def test_a_compiler_that_crashes_is_an_error(tmp_path, monkeypatch):
 
 
 def test_progress_shows_on_a_terminal_and_is_wiped():
-    code = "import graphs, qnn_exec as qe; qe._jobs._QUIET_SECONDS = 0; qe.compile(graphs.adder(), cache=False)"
+    code = (
+        "import graphs, qnn_exec as qe; qe._compiler.jobs._QUIET_SECONDS = 0; qe.compile(graphs.adder(), cache=False)"
+    )
     screen, terminal = pty.openpty()
     subprocess.run([sys.executable, "-c", code], cwd=TESTS, stderr=terminal, check=True)
     shown = os.read(screen, 10_000).decode()

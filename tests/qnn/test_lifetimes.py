@@ -48,7 +48,14 @@ def test_exit_while_daemon_threads_run(script):
                     started.set()
             except ValueError:
                 pass
+        def reload():
+            try:
+                while True:
+                    qe.load(model).graph().bind().run()
+            except (ValueError, RuntimeError):
+                pass
         started = threading.Event()
+        threading.Thread(target=reload, daemon=True).start()
         for _ in range(3):
             threading.Thread(target=spin, args=(qe.load(model, "sim").graph().bind(),), daemon=True).start()
         started.wait()

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _abi, _soc
-from ._abi import Structs, ffi
-from ._backend import Backend
-from ._builder import Definition, Node
-from ._errors import check, code_name, complaints, forward_log
-from ._options import CompileOptions
-from ._specs import PLAIN_TYPES, TensorSpec, describe_tensor, make_spec, type_code
+from .. import _abi, _soc
+from .._abi import Structs, ffi
+from .._backend import Backend
+from .._builder import Definition, Node
+from .._errors import check, code_name, complaints, forward_log
+from .._specs import PLAIN_TYPES, TensorSpec, describe_tensor, make_spec, type_code
+from .options import CompileOptions
 
 
 class _Composer:

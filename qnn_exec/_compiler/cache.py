@@ -13,9 +13,9 @@ from typing import Any
 
 from sharedmem._budget import parse_size
 
-from ._binary import Binary
-from ._errors import logger
-from ._files import UNFINISHED_SUFFIX
+from .._binary import Binary
+from .._errors import logger
+from .._files import UNFINISHED_SUFFIX
 
 _TRAILER = struct.Struct("<32s8sI")  # SHA-256 of the binary, magic, version
 _MAGIC, _VERSION = b"QNNXCACH", 1

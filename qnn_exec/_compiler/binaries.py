@@ -9,15 +9,17 @@ from typing import Any
 
 from sharedmem import _events
 
-from . import _cache, _jobs, _libraries, _onnx_files
-from ._backend import Backend
-from ._binary import Binary, read_info
-from ._builder import Definition
-from ._errors import QnnError, logger
-from ._files import PathLike
-from ._init_context import InitContext
-from ._options import CompileOptions
-from ._program import Program, with_named_data
+from .. import _libraries, _onnx_files
+from .._backend import Backend
+from .._binary import Binary, read_info
+from .._builder import Definition
+from .._errors import QnnError, logger
+from .._files import PathLike
+from .._init_context import InitContext
+from .._program import Program, with_named_data
+from . import jobs
+from .cache import cached, look_up
+from .options import CompileOptions
 
 # A binary with shared weights only loads on a device, so a small saving is not worth it.
 _LEAST_WORTH_SHARING = 64 << 10
@@ -31,10 +33,10 @@ def _compiled(make: Callable[[], Binary], key: list[Any] | None, backend: Backen
     def compile_binary() -> Binary:
         start, binary = _events.now(), make()
         event = _events.Event("compile", start, _events.now() - start, binary.nbytes, *_events.user_line())
-        _events.emit(event._replace(backend=backend.description), init.tracer)
+        _events.emit(dataclasses.replace(event, backend=backend.description), init.tracer)
         return binary
 
-    return compile_binary() if key is None else _cache.cached(key, compile_binary)
+    return compile_binary() if key is None else cached(key, compile_binary)
 
 
 def _repeated_bytes(graphs: list[Definition]) -> int:
@@ -52,7 +54,7 @@ def twin_of(binary: Binary, backend: Backend) -> Binary:
 
     QNN's x86 builds write such binaries but cannot load them, and some crash when they try.
     """
-    if twin := binary.twin or _cache.look_up(_twin_key(binary, backend)):
+    if twin := binary.twin or look_up(_twin_key(binary, backend)):
         return twin
     raise QnnError(
         f"{binary.label} shares weights between its graphs, which QNN can only load on a device. "
@@ -78,11 +80,11 @@ def program_binary(
     graphs = with_named_data(program._dumping(dump)._graphs.values(), init.named_data)
     is_worth_sharing = _repeated_bytes(graphs) >= _LEAST_WORTH_SHARING if weight_sharing is None else weight_sharing
     options = dataclasses.replace(plain, weight_sharing=bool(is_worth_sharing and backend.is_htp))
-    make_plain = functools.partial(_jobs.run, "compile", backend.path, plain, graphs)
+    make_plain = functools.partial(jobs.run, "compile", backend.path, plain, graphs)
 
     def make() -> Any:
         try:
-            return _jobs.run("compile", backend.path, options, graphs)
+            return jobs.run("compile", backend.path, options, graphs)
         except QnnError as error:
             if weight_sharing or not options.weight_sharing:
                 raise
@@ -127,5 +129,5 @@ def onnx_binary(
     )
     # The converter drives the library itself, so it gets the one that sim wraps.
     library = _libraries.find(_libraries.HTP) if backend.name == "sim" else backend.path
-    make = functools.partial(_jobs.run, "onnx", library, options, model=str(path), shapes=fixed)
+    make = functools.partial(jobs.run, "onnx", library, options, model=str(path), shapes=fixed)
     return _compiled(make, key if cache else None, backend, init)

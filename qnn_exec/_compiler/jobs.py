@@ -17,11 +17,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import _program_file
-from ._binary import Binary
-from ._builder import Definition
-from ._errors import QnnError, logger
-from ._options import CompileOptions
+from .. import _program_file
+from .._binary import Binary
+from .._builder import Definition
+from .._errors import QnnError, logger
+from .options import CompileOptions
 
 JOB, PROGRAM, STAGE, OUTPUT, RESULT, BINARY = "job.json", "program", "stage", "output", "result.json", "model.bin"
 PASSED_ON = (ValueError, MemoryError, OSError, ImportError)
@@ -51,8 +51,8 @@ def _wait(worker: "subprocess.Popen[bytes]", stage_file: Path) -> None:
 def _run_worker(folder: Path) -> int:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SHAREDMEM_")}
     # The worker must find this very package, and the same dependencies, however they were put on the path.
-    environment["PYTHONPATH"] = os.pathsep.join([*filter(None, map(str, sys.path)), str(Path(__file__).parent.parent)])
-    command = [sys.executable, "-P", "-m", "qnn_exec._worker", str(folder)]
+    environment["PYTHONPATH"] = os.pathsep.join([*filter(None, map(str, sys.path)), str(Path(__file__).parents[2])])
+    command = [sys.executable, "-P", "-m", "qnn_exec._compiler.worker", str(folder)]
     with (
         (folder / OUTPUT).open("wb") as output,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as worker,

@@ -1,4 +1,4 @@
-"""The compiler's process: `python -m qnn_exec._worker FOLDER`. `_jobs.py` is the other side."""
+"""The compiler's process: `python -m qnn_exec._compiler.worker FOLDER`. `jobs.py` is the other side."""
 
 import json
 import logging
@@ -8,9 +8,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from . import _backend, _compose, _jobs, _program_file
-from ._errors import QnnError, logger
-from ._options import CompileOptions
+from .. import _backend, _program_file
+from .._errors import QnnError, logger
+from . import compose, jobs
+from .options import CompileOptions
 
 
 class _LogKeeper(logging.Handler):
@@ -24,18 +25,18 @@ class _LogKeeper(logging.Handler):
 
 def _work(folder: Path, job: dict[str, Any]) -> Any:
     def report(stage: str) -> None:
-        (folder / _jobs.STAGE).write_text(stage, "utf-8")
+        (folder / jobs.STAGE).write_text(stage, "utf-8")
 
     options = CompileOptions(**job["options"])
     if job["task"] == "onnx":
-        from ._onnx_convert import convert
+        from .onnx_convert import convert
 
         return convert(Path(job["model"]), job["shapes"], job["backend"], options, folder, report)
     backend = _backend.get(job["backend"])
-    graphs = _program_file.read(folder / _jobs.PROGRAM, "the program")
+    graphs = _program_file.read(folder / jobs.PROGRAM, "the program")
     if job["task"] == "check":
-        return list(_compose.verdicts(backend, graphs, options))
-    return _compose.compile_graphs(backend, graphs, options, folder / _jobs.BINARY, report)
+        return list(compose.verdicts(backend, graphs, options))
+    return compose.compile_graphs(backend, graphs, options, folder / jobs.BINARY, report)
 
 
 def _end_with_parent() -> None:
@@ -50,13 +51,13 @@ def main() -> None:
     logger.setLevel(logging.DEBUG)
     result: dict[str, Any]
     try:
-        result = {"value": _work(folder, json.loads((folder / _jobs.JOB).read_text()))}
+        result = {"value": _work(folder, json.loads((folder / jobs.JOB).read_text()))}
     except QnnError as error:
         result = {"error": "QnnError", "arguments": [str(error), error.call, error.code, error.log]}
-    except _jobs.PASSED_ON as error:
-        kind = next(kind for kind in _jobs.PASSED_ON if isinstance(error, kind))
+    except jobs.PASSED_ON as error:
+        kind = next(kind for kind in jobs.PASSED_ON if isinstance(error, kind))
         result = {"error": kind.__name__, "arguments": [str(error)]}
-    (folder / _jobs.RESULT).write_text(json.dumps({**result, "log": keeper.lines}))
+    (folder / jobs.RESULT).write_text(json.dumps({**result, "log": keeper.lines}))
     os._exit(0)  # Tearing the compiler down would only take time.
 
 

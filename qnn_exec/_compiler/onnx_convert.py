@@ -7,10 +7,11 @@ from typing import Any
 import onnxruntime
 import onnxruntime_qnn
 
-from . import _jobs, _onnx_files
-from ._binary import Binary
-from ._errors import QnnError
-from ._options import CompileOptions
+from .. import _onnx_files
+from .._binary import Binary
+from .._errors import QnnError
+from . import jobs
+from .options import CompileOptions
 
 _PROVIDER = "QNNExecutionProvider"
 _CALL = "onnxruntime-qnn"
@@ -69,4 +70,4 @@ def convert(
             "Replace them or cut them off the model, or try another soc",
             _CALL,
         )
-    _onnx_files.context_binary(converted, str(path), folder).save(folder / _jobs.BINARY)
+    _onnx_files.context_binary(converted, str(path), folder).save(folder / jobs.BINARY)
