@@ -1,6 +1,7 @@
 """`python -m bench [GROUP ...]`: ours beside each peer, interleaved in one run."""
 
 import argparse
+import compileall
 from pathlib import Path
 
 from . import copies, harness, memory, processes, report, runs
@@ -29,6 +30,9 @@ def main() -> None:
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"unknown groups {sorted(unknown)}")
     harness.QUICK = arguments.quick
+    # An installed package has its bytecode, as the peers do. A checkout may not.
+    for package in ("sharedmem", "qnn_exec"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     rows = []
     print(report.HEADING)
     for name in arguments.groups or GROUPS:

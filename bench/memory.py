@@ -95,29 +95,31 @@ def numpy_allocator() -> Iterator[Row]:
         yield pair(f"preprocess {side}x{other} under numpy_allocator", "numpy's allocator", ours, theirs, 1.1, 61)
 
 
+_AMONG_MANY = {
+    "allocate, locate and free": ("sm.locate(sm.empty(600, np.uint8))", 2),
+    "replace a random buffer": ("i = pick(count); live[i] = sm.empty(live[i].size, np.uint8)", None),
+    "the same with np.empty": ("i = pick(count); plain[i] = np.empty(plain[i].size, np.uint8)", None),
+}
+
+
 def _churn_among(connection: Any, count: int) -> None:
     """Holds `count` buffers, with holes between them, and times work among them on request."""
     choose = random.Random(0)
-    live = [sm.empty(choose.randrange(1, 1024), np.uint8) for _ in range(count * 5 // 4)]
-    choose.shuffle(live)
-    del live[count:]
-    sampler = timed("locate(empty(600, dtype))", locate=sm.locate, empty=sm.empty, dtype=np.uint8)
-    statement = "i = pick(count); live[i] = empty(live[i].size, dtype); locate(live[i])"
-    scattered = timed(
-        statement, live=live, count=count, pick=choose.randrange, locate=sm.locate, empty=sm.empty, dtype=np.uint8
-    )
+    names = {"sm": sm, "np": np, "count": count, "pick": choose.randrange}
+    for name, empty in (("live", sm.empty), ("plain", np.empty)):
+        arrays = [empty(choose.randrange(1, 1024), np.uint8) for _ in range(count * 5 // 4)]
+        names[name] = choose.sample(arrays, count)
+    del arrays
+    samplers = {work: timed(statement, **names) for work, (statement, _) in _AMONG_MANY.items()}
     while True:
-        connection.send((scattered if connection.recv() else sampler)())
+        connection.send(samplers[connection.recv()]())
 
 
 def scale() -> Iterator[Row]:
     with child(_churn_among, 1_000_000) as many, child(_churn_among, 1000) as few:
-        ask(many), ask(few)
-        for work, scattered, target in (
-            ("allocate, locate and free", False, 2),
-            ("replace a random buffer", True, None),
-        ):
-            ours, theirs = (functools.partial(ask, connection, scattered) for connection in (many, few))
+        for work, (_, target) in _AMONG_MANY.items():
+            ours, theirs = (functools.partial(ask, connection, work) for connection in (many, few))
+            ours(), theirs()  # Waits until both have filled up.
             yield pair(f"{work}, a million live", "a thousand live", ours, theirs, target)
 
 

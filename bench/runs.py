@@ -90,6 +90,7 @@ def runs() -> Iterator[Row]:
                             ("Binding.run", "IOBinding", "onnxruntime-qnn, IOBinding", 0.9),
                             ("Graph.run", "run", "onnxruntime-qnn, run", 0.9),
                             ("C", "IOBinding", "onnxruntime-qnn, IOBinding", None),
+                            ("C", "run", "onnxruntime-qnn, run", None),
                         ]
                     samples = interleave(samplers, ROUNDS)
                     del samplers

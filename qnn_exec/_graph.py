@@ -152,9 +152,9 @@ class Graph:
                 operand.refuse_copy(also_ordinary=True)
         copied = [(position, operand) for position, operand in enumerate(operands) if operand.is_copied]
         for position, operand in copied:
-            if position not in self._stand_ins:
-                self._stand_ins.setdefault(position, self._context._allocate(operand.slot.spec))
-            operand.use(self._stand_ins[position])
+            if (stand_in := self._stand_ins.get(position)) is None:
+                stand_in = self._stand_ins.setdefault(position, self._context._allocate(operand.slot.spec))
+            operand.use(stand_in)
         try:
             with session.gate:
                 session.make_ready()

@@ -25,7 +25,7 @@ def parse_size(size: int | str, what: str) -> int:
 
 def format_size(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024 or unit == "GiB":
+        if nbytes < 1023.95 or unit == "GiB":
             break
         nbytes /= 1024
     return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"

@@ -21,7 +21,7 @@ static inline void *spares_take(spares *stack, size_t size) {
 }
 
 static inline void spares_give(spares *stack, void *record) {
-    if (stack->count < SPARES_KEPT) stack->records[stack->count++] = record;
+    if (SPARES_KEPT && stack->count < SPARES_KEPT) stack->records[stack->count++] = record;
     else free(record);
 }
 

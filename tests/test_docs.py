@@ -1,0 +1,31 @@
+import inspect
+import re
+
+import pytest
+from support import PROJECT, TESTS, python
+
+import qnn_exec as qe
+import sharedmem as sm
+
+PAGES = {page: page.read_text("utf-8") for page in [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]}
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text], ids=lambda page: page.name)
+def test_the_snippets_run(page, tmp_path):
+    snippets = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    assert python("\n".join(snippets), cwd=tmp_path).stderr == ""
+
+
+def test_the_reference_names_everything_public():
+    words = set(re.findall(r"\w+", PAGES[PROJECT / "docs/api.md"]))
+    for package in (sm, qe):
+        classes = [value for name in package.__all__ if inspect.isclass(value := getattr(package, name))]
+        members = {name for kind in classes for name in vars(kind) if not name.startswith("_")}
+        assert {*package.__all__, *members} - words == set()
+
+
+def test_links_and_named_tests_exist():
+    sources = "".join(path.read_text("utf-8") for path in TESTS.rglob("test_*.py"))
+    for page, text in PAGES.items():
+        assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
+        assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in sources] == []
