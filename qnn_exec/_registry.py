@@ -91,10 +91,7 @@ class Registry:
             descriptor.custom = structs.new("htp_memory *", where)
         start = _events.now()
         if status := self._api.memRegister(self._context[0], descriptors, len(places), handles):
-            error = self._refusal(status, pins)
-            pins.clear()  # The traceback would keep them, and with them the regions.
-            del pin
-            raise error
+            raise self._refusal(status, pins)
         for handle, pin, (address, (form, _)) in zip(handles, pins, places.items(), strict=True):
             self._by_address[address] = _Registration(form, _abi.address(handle), pin)
             self.handles[form][address] = _abi.address(handle)

@@ -10,7 +10,9 @@ import sharedmem as sm
 PAGES = {page: page.read_text("utf-8") for page in [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]}
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page, text in PAGES.items() if "```python" in text], ids=lambda page: page.name
+)
 def test_the_snippets_run(page, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     assert python("\n".join(snippets), cwd=tmp_path).stderr == ""

@@ -6,7 +6,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-for source in "$(echo "$project"/dist/*.whl)[qnn]" "qnn-sharedmem[qnn] @ git+file://$project"; do
+for source in "$(echo "$project"/dist/*.whl)[qnn]" "qnn-sharedmem[qnn] @ git+file://localhost$project"; do
     echo "installing $source"
     "$python" -m venv --clear venv
     venv/bin/pip install --quiet "$source"

@@ -2,7 +2,7 @@ import pytest
 from support import python
 
 PRELUDE = """
-        import gc, itertools, logging, signal, threading, qnn_exec as qe
+        import gc, itertools, logging, signal, threading, warnings, qnn_exec as qe
         from graphs import SimCounts, assert_close
         from leaks import growth
         model = sys.argv[1]
@@ -18,6 +18,7 @@ def script(adder_file):
 def test_dropped_in_every_order_or_alive_at_exit(script, backend):
     code = """
         logging.basicConfig(level=logging.DEBUG)
+        gc.disable()  # Nothing may wait for the collector.
         def make():
             context, buffer = qe.load(model, sys.argv[2]), sm.Buffer(256, shareable=True)
             binding = context.graph().bind({"a": buffer})
@@ -70,6 +71,7 @@ def test_a_forked_child_finds_its_contexts_inert(script):
         step.inputs["a"][:] = 3
         step.run()
         counts = SimCounts()
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # Python 3.12 warns of QNN's threads.
         if os.fork() == 0:
             for use in (step.run, graph.bind, lambda: graph.run(dict(step.inputs)), lambda: qe.load(model, "sim")):
                 assert "spawn" in raises(RuntimeError, use)
