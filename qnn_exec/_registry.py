@@ -131,7 +131,7 @@ def accepts_registration(api: Any, context: Any) -> bool:
     """Register one small tensor, and release it again."""
     registry, lease = Registry(api, context, lambda *event: None), memory.allocate(4, 256, True, False)
     try:
-        registry.acquire({lease.address: (Form((1,), PLAIN_TYPES["float32"], 4), lease)})
+        registry.acquire({lease.address: (Form((4,), PLAIN_TYPES["uint8"], 4), lease)})
     except QnnError:
         return False
     registry.drop_all()

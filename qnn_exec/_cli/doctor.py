@@ -113,20 +113,21 @@ def _cache_folder() -> str:
 
 def _selftest(arguments: argparse.Namespace) -> str:
     backend, shape = common.backend_of(arguments), (_SELFTEST_WIDTH,)
-    builder = qe.GraphBuilder()
-    x = builder.input("x", shape, "float32")
-    builder.output(builder.op("ElementWiseAdd", [x, x], shape, name="y"))
+    # Quantized, because some SoCs run nothing else.
+    builder, whole_numbers = qe.GraphBuilder(), qe.Quantization(1.0)
+    x = builder.input("x", shape, "uint8", whole_numbers)
+    builder.output(builder.op("ElementWiseAdd", [x, x], shape, name="y", quantization=whole_numbers))
     random, size = np.random.default_rng(0), _SELFTEST_OFFSETS[-1] + x.spec.nbytes
     sources, results = sm.Buffer(size, shareable=True), sm.Buffer(size, shareable=True)
     with qe.compile([builder], backend=backend.path, cache=False) as context, sm.profile() as profile:
         for offset in _SELFTEST_OFFSETS:
-            x_place, y_place = (buffer.tensor(shape, "float32", offset).numpy() for buffer in (sources, results))
+            x_place, y_place = (buffer.tensor(shape, "uint8", offset).numpy() for buffer in (sources, results))
             step = context.graph().bind({"x": x_place}, {"y": y_place})
             # The second round would show a stale cache on either side.
             for _ in range(2):
-                x_place[...] = random.uniform(1, 2, shape)
+                x_place[...] = random.integers(1, 128, shape)
                 step.run()
-                if not np.allclose(y_place, 2 * x_place, rtol=0.01):
+                if not np.allclose(y_place, 2.0 * x_place, atol=1):
                     raise _Lack(f"wrong numbers at offset {offset} on {backend.name}")
     if profile.copies:
         raise _Lack(f"the numbers are right on {backend.name}, but nothing was registered: {profile.copies[0].reason}")

@@ -3,6 +3,8 @@
 
 #include <errno.h>
 
+#include "small_cache.h"
+
 PyTypeObject *Lease_Type;
 
 PyObject *py_lease_new(block *held, char *address, size_t nbytes) {
@@ -127,6 +129,7 @@ static PyObject *adopt(PyObject *module, PyObject *args) {
 static PyObject *lease_at(PyObject *module, PyObject *argument) {
     char *address;
     if (!py_address_converter(argument, &address)) return NULL;
+    small_cache_flush();
     block *found = pool_block_at(address);
     return found ? lease_of_whole(found) : Py_NewRef(Py_None);
 }

@@ -29,7 +29,9 @@ def test_the_books_by_address(manager, live):
 def test_unknown_addresses_are_errors(manager):
     freed = manager.alloc_mem(64)
     manager.free_mem(freed)
-    for unknown in (0, 1, freed, address(np.ones(3)), 2**62):
+    with sm.numpy_allocator():
+        temporary = address(np.empty(3))
+    for unknown in (0, 1, freed, temporary, address(np.ones(3)), 2**62):
         assert not manager.is_allocated(unknown)
         assert manager.get_custom_mem_base(unknown) is None
         for method in (manager.free_mem, manager.mem_to_fd, manager.get_allocated_size, manager.get_unaligned_addr):

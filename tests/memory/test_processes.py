@@ -40,7 +40,9 @@ def test_the_message_does_not_grow_with_the_tensor():
 def test_a_reader_that_exits_or_is_killed_leaves_no_trace():
     code = """
         import multiprocessing, workers
-        before = os.listdir("/dev/shm")
+        # Other programs' semaphores come and go there.
+        segments = lambda: {name for name in os.listdir("/dev/shm") if not name.startswith("sem.")}
+        before = segments()
         tensor = sm.Tensor(4, "int8", shareable=True)
         tensor.numpy()[:] = 7
         for is_killed in (False, True):
@@ -48,7 +50,7 @@ def test_a_reader_that_exits_or_is_killed_leaves_no_trace():
             reader.start()
             reader.join()
             assert reader.exitcode == (-9 if is_killed else 0) and (tensor.numpy() == 7).all()
-        assert os.listdir("/dev/shm") == before
+        assert segments() == before
     """
     assert python(code).stderr == ""
 
