@@ -30,7 +30,8 @@ class Row:
 
     @property
     def is_met(self) -> bool | None:
-        return None if self.target is None else self.ratios[1] <= self.target
+        """None without a target, and in a quick run, whose one sample decides nothing."""
+        return None if self.target is None or QUICK else self.ratios[1] <= self.target
 
 
 def timed(statement: str, turns: int | None = None, /, **names: Any) -> Sampler:

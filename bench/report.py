@@ -38,7 +38,7 @@ def _figure(samples: list[float], unit: str) -> str:
 
 def line(row: Row) -> str:
     low, median, high = row.ratios
-    target = "" if row.target is None else f"{row.target:g}: {'met' if row.is_met else '**missed**'}"
+    target = "" if row.is_met is None else f"{row.target:g}: {'met' if row.is_met else '**missed**'}"
     cells = (
         row.work,
         _figure(row.ours, row.unit),

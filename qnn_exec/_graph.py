@@ -15,6 +15,7 @@ from sharedmem._interop import view_of
 
 from . import _abi, _core
 from ._abi import Structs
+from ._anchor import Anchor
 from ._binary import GraphInfo
 from ._errors import failure
 from ._operands import Operand, Slot, check_names, check_outputs_apart, choose_routes
@@ -200,7 +201,7 @@ class Binding:
         self._graph, self._session, self._operands = graph, graph._session, operands
         self._inputs = types.MappingProxyType({o.slot.spec.name: o.given for o in operands if not o.slot.is_output})
         self._outputs = types.MappingProxyType({o.slot.spec.name: o.given for o in operands if o.slot.is_output})
-        self._registry = self._session.registry
+        self._registry, self._anchor = self._session.registry, Anchor(operands)
         try:
             with self._session.gate:
                 self._session.make_ready()
@@ -222,6 +223,8 @@ class Binding:
     def run(self) -> Mapping[str, NDArray[Any]]:
         """Run once on the bound arrays, and return `outputs`."""
         session = self._session
+        if self._anchor.movable:
+            self._anchor.check_unmoved()
         with session.gate:
             # Closing or unloading the context also changes the epoch.
             if self._epoch == self._registry.epoch and not watchers and session.tracer is None:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core
+from . import _core, _torch
 
 _DLPACK_CPU = 1
 
@@ -43,13 +43,8 @@ def _view_of_dlpack(source: Any) -> NDArray[Any]:
 
 
 def _view_of_torch(tensor: Any) -> NDArray[Any]:
-    # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
-    torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
-        raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
-    if tensor.dtype == torch.bfloat16:
-        return np.asarray(tensor.detach().view(torch.int16).numpy()).view(resolve_dtype("bfloat16"))
-    return np.asarray(tensor.detach().numpy())
+    array = _torch.view_of_tensor(tensor)
+    return array.view(resolve_dtype("bfloat16")) if tensor.dtype == sys.modules["torch"].bfloat16 else array
 
 
 def view_of(source: Any, only_looking: bool = False) -> NDArray[Any] | None:
@@ -63,8 +58,7 @@ def view_of(source: Any, only_looking: bool = False) -> NDArray[Any] | None:
         return source.numpy()
     if isinstance(source, _core.BufferBase):
         return np.frombuffer(memoryview(source), np.uint8)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(source, torch.Tensor):
+    if _torch.is_tensor(source):
         return _view_of_dlpack(source.detach()) if only_looking else _view_of_torch(source)
     if isinstance(source, np.generic):
         return None

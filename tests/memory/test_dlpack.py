@@ -190,6 +190,8 @@ def test_awkward_torch_tensors():
     assert sm.asarray(torch.arange(6).reshape(2, 3).T).tolist() == [[0, 3], [1, 4], [2, 5]]
     with pytest.raises(TypeError, match="move it to the CPU"):
         sm.asarray(torch.ones(2, device="meta"))
+    with pytest.raises(TypeError, match="to_dense"):
+        sm.asarray(torch.eye(2).to_sparse())
 
 
 def test_the_numpy_allocator_is_local_to_its_thread_and_task():

@@ -1,0 +1,44 @@
+"""A binding keeps raw addresses from run to run, so the owners of its arrays must not take the memory away."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from sharedmem import Buffer, _torch
+
+from ._operands import Operand, Slot
+
+
+def _owner_of(array: Any) -> Any:
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return array
+
+
+class Anchor:
+    def __init__(self, operands: Iterable[Operand]) -> None:
+        self._holds: list[object] = []
+        self.movable: list[tuple[Slot, Any, int]] = []
+        for operand in operands:
+            owner = _owner_of(operand.given)
+            if isinstance(owner, np.ndarray):
+                # numpy will not resize an array that has a weak reference, even with refcheck=False.
+                self._holds.append(weakref.ref(owner))
+            elif _torch.is_tensor(owner):
+                self.movable.append((operand.slot, owner, owner.data_ptr()))
+                self._holds.append(_torch.hold_memory(owner))
+            elif operand.block is None and not isinstance(owner, Buffer):
+                # np.ndarray(buffer=...) keeps no export, so an mmap could be closed under it.
+                with contextlib.suppress(TypeError):
+                    self._holds.append(memoryview(owner))
+
+    def check_unmoved(self) -> None:
+        for slot, tensor, address in self.movable:
+            if tensor.data_ptr() != address:
+                raise ValueError(
+                    f"{slot} has moved since it was bound: torch does that in share_memory_(), and when it sends a "
+                    "tensor to another process. Bind it again, or use an sm.Tensor with shareable=True"
+                )

@@ -1,0 +1,61 @@
+"""Views of torch tensors that stay valid.
+
+`share_memory_()`, which torch also calls to send a tensor to another process, moves a storage and frees its old
+memory whatever views exist. So a view holds the memory itself, and not just the tensor.
+"""
+
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core
+
+
+class _TakenOver:
+    """Owns a storage's memory, which the storage goes on using at the same address."""
+
+    def __init__(self, storage: Any) -> None:
+        address = storage.data_ptr()
+        self.__array_interface__ = {"data": (address, False), "shape": (storage.nbytes(),), "typestr": "|u1"}
+        self._memory = sys.modules["torch"].from_numpy(np.asarray(self)).untyped_storage()
+        storage._swap_data_ptr_(self._memory)
+        if self._memory.data_ptr() != address:
+            # Another thread has just moved it.
+            storage._swap_data_ptr_(self._memory)
+            del self._memory
+
+
+def is_tensor(obj: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(obj, torch.Tensor)
+
+
+def hold_memory(tensor: Any) -> object:
+    """An object that keeps the tensor's present memory alive, or None where torch offers no way."""
+    storage = tensor.untyped_storage()
+    # torch moves a storage only once, and would forget that it had if the memory changed owner.
+    if storage.is_shared() or not storage.nbytes():
+        return None
+    known = getattr(storage, "_sharedmem_owner", None)
+    owner = known() if known else _core.lease_at(storage.data_ptr())
+    if owner is None and hasattr(storage, "_swap_data_ptr_") and not tensor.is_pinned():
+        owner = _TakenOver(storage)
+        storage._sharedmem_owner = weakref.ref(owner)
+    return owner
+
+
+def view_of_tensor(tensor: Any) -> NDArray[Any]:
+    """The tensor's memory, with bfloat16 as int16."""
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"the torch tensor's layout is {tensor.layout}: convert it with .to_dense()")
+    owner, tensor = hold_memory(tensor), tensor.detach()
+    # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
+    array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    array.base._sharedmem_owner = owner
+    return np.asarray(array)
