@@ -20,7 +20,7 @@ from ._binary import Binary, BinaryInfo, read_info
 from ._compiler.binaries import twin_of
 from ._errors import QnnError
 from ._files import PathLike
-from ._graph import Graph, slots_of
+from ._graph import Graph, GraphState, slots_of
 from ._init_context import InitContext
 from ._operands import block_around
 from ._registry import Form
@@ -64,7 +64,7 @@ class Context:
         self._allocator = init.allocator or sm.Buffer
         # Graphs hold the context and not the reverse, so dropping the last of them frees it at once.
         self._graphs: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
-        self._stand_ins: dict[str, dict[int, NDArray[Any]]] = {}
+        self._states: dict[str, GraphState] = {}
         self._forms = {
             (slot.spec.shape, slot.spec.dtype): slot.form
             for name in self._names
@@ -118,9 +118,11 @@ class Context:
         (name,) = chosen_graphs(self._names, name)
         with self._session.gate:
             self._session.check_open()
+            if name not in self._states:
+                self._states[name] = GraphState(self._session, self._info.graphs[name])
             graph = self._graphs.get(name)
             if graph is None:
-                graph = self._graphs[name] = Graph(self, self._info.graphs[name])
+                graph = self._graphs[name] = Graph(self, self._states[name])
         return graph
 
     def register(self, tensors: Any) -> None:
@@ -181,8 +183,8 @@ class Context:
         """Wait for a run in progress, deregister all memory, and free the graphs."""
         self._session.close()
         self._binary = None
-        for stand_ins in self._stand_ins.values():
-            stand_ins.clear()
+        for state in self._states.values():
+            state.stand_ins.clear()
 
     def __enter__(self) -> Self:
         return self

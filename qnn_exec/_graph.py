@@ -41,27 +41,26 @@ def slots_of(info: GraphInfo) -> list[Slot]:
 class _TensorArray:
     """QNN's tensor structs for one graph, and the execute call over them."""
 
-    def __init__(self, graph: "Graph") -> None:
-        session, info, structs = graph._session, graph._info, Structs()
-        ports = (*info.inputs, *info.outputs)
+    def __init__(self, session: Session, info: GraphInfo, slots: list[Slot]) -> None:
+        ports, structs = (*info.inputs, *info.outputs), Structs()
         self._registry = session.registry
         self._tensors = structs.new("tensor[]", len(ports))
         for tensor, port in zip(self._tensors, ports, strict=True):
             describe_tensor(tensor, port.spec, port.role, port.data_type, structs)
             tensor.id, tensor.nbytes = port.id, port.spec.nbytes
         self._takes_handles = session.takes_handles
-        slots = tuple(
+        described = tuple(
             (
                 slot.spec.name,
                 slot.spec.shape,
                 slot.spec.dtype,
                 self._registry.handles[slot.form] if self._takes_handles else None,
             )
-            for slot in graph._slots
+            for slot in slots
         )
         handle = structs.keep(session.graph_handles[info.name])
         execute, cell, tensors = map(_abi.address, (session.backend.api.graphExecute, handle, self._tensors))
-        self.call = _core.Call(execute, cell, tensors, structs, len(info.inputs), slots, sm.empty, view_of)
+        self.call = _core.Call(execute, cell, tensors, structs, len(info.inputs), described, sm.empty, view_of)
 
     def point_at(self, operands: Sequence[Operand]) -> None:
         self._registry.acquire(choose_routes(operands, self._takes_handles))
@@ -73,6 +72,19 @@ class _TensorArray:
             tensor.memory = _abi.ffi.cast("void *", memory)
 
 
+class GraphState:
+    """What the runs of one graph reuse. The context keeps it, so it must not refer to the context."""
+
+    def __init__(self, session: Session, info: GraphInfo) -> None:
+        self.info, self.slots = info, slots_of(info)
+        self.input_slots = {slot.spec.name: slot for slot in self.slots if not slot.is_output}
+        self.output_slots = {slot.spec.name: slot for slot in self.slots if slot.is_output}
+        self.inputs = types.MappingProxyType({port.spec.name: port.spec for port in info.inputs})
+        self.outputs = types.MappingProxyType({port.spec.name: port.spec for port in info.outputs})
+        self.tensors = _TensorArray(session, info, self.slots)
+        self.stand_ins: dict[int, NDArray[Any]] = {}
+
+
 class Graph:
     """One graph of a context, from `Context.graph`. Runs on one context take turns, from any thread."""
 
@@ -80,19 +92,10 @@ class Graph:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     _session: Session
-    _info: GraphInfo
-    _slots: list[Slot]
 
-    def __init__(self, context: "Context", info: GraphInfo) -> None:
-        self._context, self._session, self._info = context, context._session, info
-        self._slots = slots_of(info)
-        self._input_slots = {slot.spec.name: slot for slot in self._slots if not slot.is_output}
-        self._output_slots = {slot.spec.name: slot for slot in self._slots if slot.is_output}
-        self._tensors = _TensorArray(self)
-        self._stand_ins = context._stand_ins.setdefault(info.name, {})
-        self.name = info.name
-        self.inputs = types.MappingProxyType({port.spec.name: port.spec for port in info.inputs})
-        self.outputs = types.MappingProxyType({port.spec.name: port.spec for port in info.outputs})
+    def __init__(self, context: "Context", state: GraphState) -> None:
+        self._context, self._session, self._state = context, context._session, state
+        self.name, self.inputs, self.outputs = state.info.name, state.inputs, state.outputs
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, copy: bool | None = None) -> Arrays:
         """Run once. Outputs that `out` does not give are new shared arrays, the caller's to keep.
@@ -104,7 +107,7 @@ class Graph:
         if not watchers and session.tracer is None and (copy is None or (not copy and session.takes_handles)):
             with session.gate:
                 is_ready = session.is_loaded and not session.closed
-                result = self._tensors.call.try_run(inputs, out) if is_ready else None
+                result = self._state.tensors.call.try_run(inputs, out) if is_ready else None
                 if type(result) is dict:
                     return result
                 if isinstance(result, int):
@@ -133,10 +136,10 @@ class Graph:
         all_inputs_needed: bool,
         copy_inputs: bool = False,
     ) -> list[Operand]:
-        inputs = check_names(inputs, self._input_slots, "input", all_inputs_needed)
-        outputs = check_names(outputs, self._output_slots, "output", False)
+        inputs = check_names(inputs, self._state.input_slots, "input", all_inputs_needed)
+        outputs = check_names(outputs, self._state.output_slots, "output", False)
         operands = []
-        for slot in self._slots:
+        for slot in self._state.slots:
             given = outputs if slot.is_output else inputs
             value = given[slot.spec.name] if slot.spec.name in given else allocate(slot.spec)
             operands.append(Operand(slot, value, copy_inputs and not slot.is_output))
@@ -145,7 +148,7 @@ class Graph:
         return operands
 
     def _run_carefully(self, inputs: Any, out: Any, copy: bool | None) -> Arrays:
-        session = self._session
+        session, state = self._session, self._state
         session.check_open()
         operands = self._operands(inputs, out, lambda spec: sm.empty(spec.shape, spec.dtype), True, bool(copy))
         if (copy is not None and not copy) or _events.copies_are_banned():
@@ -153,8 +156,8 @@ class Graph:
                 operand.refuse_copy(also_ordinary=True)
         copied = [(position, operand) for position, operand in enumerate(operands) if operand.is_copied]
         for position, operand in copied:
-            if (stand_in := self._stand_ins.get(position)) is None:
-                stand_in = self._stand_ins.setdefault(position, self._context._allocate(operand.slot.spec))
+            if (stand_in := state.stand_ins.get(position)) is None:
+                stand_in = state.stand_ins.setdefault(position, self._context._allocate(operand.slot.spec))
             operand.use(stand_in)
         try:
             with session.gate:
@@ -163,8 +166,8 @@ class Graph:
                     if not operand.slot.is_output:
                         operand.transfer()
                 self._context._register_described_tensors()
-                self._tensors.point_at(operands)
-                self._execute(self._tensors, operands)
+                state.tensors.point_at(operands)
+                self._execute(state.tensors, operands)
         finally:
             session.send_events()
         return {operand.slot.spec.name: operand.given for operand in operands if operand.slot.is_output}
@@ -205,7 +208,7 @@ class Binding:
         try:
             with self._session.gate:
                 self._session.make_ready()
-                self._tensors = _TensorArray(graph)
+                self._tensors = _TensorArray(self._session, graph._state.info, graph._state.slots)
                 graph._context._register_described_tensors()
                 self._fetch_handles()
         finally:

@@ -57,7 +57,7 @@ def compare(arguments: argparse.Namespace) -> int:
         registered = graph.bind()
         if arguments.inputs:
             for name, array in run.read_inputs(run.files_of(arguments.inputs, graph), graph, arguments.raw).items():
-                operand = Operand(graph._input_slots[name], array, always_copy=True)
+                operand = Operand(graph._state.input_slots[name], array, always_copy=True)
                 operand.use(registered.inputs[name])
                 operand.transfer()
         ordinary = graph.bind(
