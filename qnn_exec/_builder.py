@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 from sharedmem import _core as memory
 from sharedmem._interop import as_numpy
 
-from ._specs import PLAIN_TYPES, QUANTIZED_TYPES, Quantization, TensorSpec, is_float, make_spec, quantize_into
+from ._specs import (
+    PLAIN_TYPES,
+    QUANTIZED_TYPES,
+    Quantization,
+    TensorSpec,
+    is_float,
+    is_number,
+    make_spec,
+    quantize_into,
+)
 
 Shape = int | Sequence[int]
 DEFAULT_PACKAGE = "qti.aisw"
@@ -107,11 +116,10 @@ def with_data(value: Value, contents: NDArray[Any]) -> Value:
     if spec.quantization and is_float(contents.dtype):
         quantize_into(stored, contents, spec)
     else:
-        is_number = contents.dtype.kind in "biu" or is_float(contents.dtype)
-        if is_number:
+        if is_number(contents.dtype):
             with np.errstate(invalid="ignore"):
                 np.copyto(stored, contents, casting="unsafe")
-        if not is_number or not (is_float(spec.dtype) or np.array_equal(stored, contents)):
+        if not is_number(contents.dtype) or not (is_float(spec.dtype) or np.array_equal(stored, contents)):
             raise ValueError(f"constant {spec.name!r} is {spec.dtype}, which cannot hold its {contents.dtype} data")
     data = stored.reshape(-1).view(np.uint8)
     return dataclasses.replace(value, _data=data, _digest=hashlib.sha256(data.data).hexdigest(), _key="")

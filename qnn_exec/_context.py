@@ -23,7 +23,7 @@ from ._files import PathLike
 from ._graph import Graph, GraphState, slots_of
 from ._init_context import InitContext
 from ._operands import block_around
-from ._registry import Form
+from ._registry import Form, Places, claim_place
 from ._session import Session
 from ._specs import PLAIN_TYPES, TensorSpec
 
@@ -130,7 +130,7 @@ class Context:
 
         Takes a tensor, an array, an arena or a `CustomMemTensorInfo`, or a list or mapping of those.
         """
-        places: dict[int, tuple[Form, memory.Lease]] = {}
+        places: Places = {}
         for array in _arrays_in(tensors):
             what = f"a {array.dtype}{list(array.shape)} tensor"
             if (
@@ -148,9 +148,7 @@ class Context:
             form = self._forms.get((array.shape, array.dtype)) or Form(
                 array.shape, PLAIN_TYPES[array.dtype.name], array.nbytes
             )
-            address = memory.address_of(array)
-            if address not in places or places[address][0].nbytes < form.nbytes:
-                places[address] = (form, block)
+            claim_place(places, memory.address_of(array), form, block)
         try:
             with self._session.gate:
                 self._session.make_ready()

@@ -12,8 +12,8 @@ from sharedmem import _core as memory
 from sharedmem import _events
 from sharedmem._interop import view_of
 
-from ._registry import Form, Places
-from ._specs import TensorSpec, dequantize_into, is_float, quantize_into
+from ._registry import Form, Places, claim_place
+from ._specs import TensorSpec, dequantize_into, is_float, is_number, quantize_into
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ def _as_array(slot: Slot, value: Any) -> tuple[NDArray[Any], bool]:
         if array.nbytes != spec.nbytes:
             raise ValueError(f"{slot} takes {spec.nbytes} bytes, but the buffer has {array.nbytes}: slice it to size")
         array = array.view(spec.dtype).reshape(spec.shape)
-    if array.dtype.kind not in "biu" and not is_float(array.dtype):
+    if not is_number(array.dtype):
         raise TypeError(f"{slot} must be an array of {spec.dtype}, not a {type(value).__name__} of {array.dtype}")
     if slot.is_output and (view is None or not array.flags.writeable):
         raise ValueError(f"{slot} is read-only: pass a writable array, or leave it out to have one allocated")
@@ -175,12 +175,10 @@ def check_outputs_apart(operands: Sequence[Operand]) -> None:
 
 def choose_routes(operands: Sequence[Operand], takes_handles: bool) -> Places:
     """Mark each operand as registered or not, and return the places to register."""
-    places: dict[int, tuple[Form, memory.Lease]] = {}
+    places: Places = {}
     for operand in operands if takes_handles else ():
-        rival = places.get(operand.address)
-        # One place has one handle. The largest tensor gets it, which leaves the least to be copied.
-        if operand.block is not None and (rival is None or rival[0].nbytes < operand.slot.form.nbytes):
-            places[operand.address] = (operand.slot.form, operand.block)
+        if operand.block is not None:
+            claim_place(places, operand.address, operand.slot.form, operand.block)
     for operand in operands:
         place = places.get(operand.address)
         operand.is_registered = place is not None and place[0] == operand.slot.form

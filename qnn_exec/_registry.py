@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from sharedmem import _core as memory
@@ -31,13 +31,18 @@ class Form(NamedTuple):
 @dataclasses.dataclass(slots=True)
 class _Registration:
     form: Form
-    handle: int
     # Keeps the region mapped, so nothing else can take this address while the registration lives.
     pin: memory.Pin
 
 
 # address -> its form, and a lease on the block around it
-Places = Mapping[int, tuple[Form, memory.Lease]]
+Places = dict[int, tuple[Form, memory.Lease]]
+
+
+def claim_place(places: Places, address: int, form: Form, block: memory.Lease) -> None:
+    """One place has one handle. The largest tensor gets it, which leaves the least to be copied."""
+    if address not in places or places[address][0].nbytes < form.nbytes:
+        places[address] = (form, block)
 
 
 class Registry:
@@ -46,7 +51,7 @@ class Registry:
         self._api, self._context, self._record = api, context, record
         self._by_address: dict[int, _Registration] = {}
         self._evictable: dict[int, None] = {}  # oldest first
-        # The same handles by form and then address, which is how C looks them up.
+        # Their handles by form and then address, which is how C looks them up.
         self.handles: collections.defaultdict[Form, dict[int, int]] = collections.defaultdict(dict)
         # Goes up whenever a handle dies, which tells bindings to fetch theirs again.
         self.epoch = 0
@@ -93,7 +98,7 @@ class Registry:
         if status := self._api.memRegister(self._context[0], descriptors, len(places), handles):
             raise self._refusal(status, pins)
         for handle, pin, (address, (form, _)) in zip(handles, pins, places.items(), strict=True):
-            self._by_address[address] = _Registration(form, _abi.address(handle), pin)
+            self._by_address[address] = _Registration(form, pin)
             self.handles[form][address] = _abi.address(handle)
         self._record("register", start, sum(form.nbytes for form, _ in places.values()), len(places))
 
@@ -117,10 +122,11 @@ class Registry:
         if not dropped:
             return
         self.epoch += 1
-        for address, entry in dropped.items():
-            del self.handles[entry.form][address], self._by_address[address]
+        handles = ffi.new("handle[]", len(dropped))
+        for position, (address, entry) in enumerate(dropped.items()):
+            handles[position] = ffi.cast("handle", self.handles[entry.form].pop(address))
+            del self._by_address[address]
             self._evictable.pop(address, None)
-        handles = ffi.new("handle[]", [ffi.cast("handle", entry.handle) for entry in dropped.values()])
         start = _events.now()
         # The pins go only after this call, so a region is always deregistered before it is freed.
         warn_on_failure(self._api.memDeRegister(handles, len(dropped)), "memDeRegister")

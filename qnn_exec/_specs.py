@@ -28,6 +28,10 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
+def is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biu" or is_float(dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Quantization:
     """real = scale * (stored - zero_point). With an `axis`, both are sequences with one entry per index."""

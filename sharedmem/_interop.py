@@ -43,8 +43,16 @@ def _view_of_dlpack(source: Any) -> NDArray[Any]:
 
 
 def _view_of_torch(tensor: Any) -> NDArray[Any]:
-    array = _torch.view_of_tensor(tensor)
-    return array.view(resolve_dtype("bfloat16")) if tensor.dtype == sys.modules["torch"].bfloat16 else array
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"the torch tensor's layout is {tensor.layout}: convert it with .to_dense()")
+    owner, tensor, is_bfloat16 = _torch.hold_memory(tensor), tensor.detach(), tensor.dtype == torch.bfloat16
+    # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
+    array = (tensor.view(torch.int16) if is_bfloat16 else tensor).numpy()
+    array.base._sharedmem_owner = owner
+    return np.asarray(array.view(resolve_dtype("bfloat16")) if is_bfloat16 else array)
 
 
 def view_of(source: Any, only_looking: bool = False) -> NDArray[Any] | None:

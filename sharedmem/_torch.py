@@ -1,4 +1,4 @@
-"""Views of torch tensors that stay valid.
+"""Keeping a torch tensor's memory alive.
 
 `share_memory_()`, which torch also calls to send a tensor to another process, moves a storage and frees its old
 memory whatever views exist. So a view holds the memory itself, and not just the tensor.
@@ -9,7 +9,6 @@ import weakref
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from . import _core
 
@@ -45,17 +44,3 @@ def hold_memory(tensor: Any) -> object:
         owner = _TakenOver(storage)
         storage._sharedmem_owner = weakref.ref(owner)
     return owner
-
-
-def view_of_tensor(tensor: Any) -> NDArray[Any]:
-    """The tensor's memory, with bfloat16 as int16."""
-    torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
-        raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"the torch tensor's layout is {tensor.layout}: convert it with .to_dense()")
-    owner, tensor = hold_memory(tensor), tensor.detach()
-    # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
-    array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    array.base._sharedmem_owner = owner
-    return np.asarray(array)

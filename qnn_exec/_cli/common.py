@@ -61,9 +61,9 @@ def needs_converting(file: Binary) -> bool:
     return _entry.kind_of(file) == _entry.ONNX and not _onnx_files.is_compiled(_onnx_files.parse(file))
 
 
-def binary_of(arguments: argparse.Namespace, **options: Any) -> Binary:
+def binary_of(arguments: argparse.Namespace, converts: bool, **options: Any) -> Binary:
     backend, init = backend_of(arguments), InitContext(method_name=arguments.graph, named_data=arguments.named_data)
-    if needs_converting(Binary.open(arguments.model)):
+    if converts:
         if options.pop("io_handles", False):
             raise ValueError("--io-handles is for programs: the ONNX converter has no such option")
         return binaries.onnx_binary(arguments.model, backend, init, arguments.soc, dict(arguments.shape), **options)
@@ -71,7 +71,8 @@ def binary_of(arguments: argparse.Namespace, **options: Any) -> Binary:
 
 
 def context_of(arguments: argparse.Namespace) -> Context:
-    backend, binary = backend_of(arguments), binary_of(arguments)
+    backend = backend_of(arguments)
+    binary = binary_of(arguments, needs_converting(Binary.open(arguments.model)))
     info = read_info(binary, backend.path)
     if arguments.graph is None and len(info.graphs) > 1:
         raise ValueError(f"the model has several graphs: choose one of {list(info.graphs)} with --graph")

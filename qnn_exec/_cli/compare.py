@@ -71,10 +71,8 @@ def compare(arguments: argparse.Namespace) -> int:
         times = _interleaved(bindings, arguments.runs)
         verdict = _verdict(times, context.takes_handles)
 
-    backend, rows = (
-        common.backend_of(arguments).description,
-        [["arrays", "by address, each run", "median", "quartiles"]],
-    )
+    backend = common.backend_of(arguments).description
+    rows = [["arrays", "by address, each run", "median", "quartiles"]]
     results = {}
     for kind, samples in times.items():
         low, median, high = np.percentile(samples, [25, 50, 75]).tolist()

@@ -131,12 +131,13 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
 def compile(arguments: argparse.Namespace) -> int:
     """Compile a program or an ONNX file into a context binary."""
     file = Binary.open(arguments.model)
-    if _entry.kind_of(file) != _entry.PROGRAM and not common.needs_converting(file):
+    converts = common.needs_converting(file)
+    if not converts and _entry.kind_of(file) != _entry.PROGRAM:
         raise ValueError(f"{arguments.model} is compiled already, or is neither a program nor an ONNX model")
     if os.path.exists(arguments.output) and os.path.samefile(arguments.model, arguments.output):
         raise ValueError("the output would replace the model: choose another name")
     options = {name: getattr(arguments, name) for name in ("vtcm_mb", "optimization", "io_handles")}
-    binary = common.binary_of(arguments, cache=not arguments.no_cache, **options)
+    binary = common.binary_of(arguments, converts, cache=not arguments.no_cache, **options)
     binary.save(arguments.output)
     details = {"output": arguments.output, **_describe_binary(binary, arguments.backend)}
     common.show(arguments, details, [f"wrote {arguments.output}: {format_size(binary.nbytes)} for {details['soc']}"])
