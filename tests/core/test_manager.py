@@ -99,6 +99,11 @@ def test_every_method_from_many_threads(manager, live):
             info = sm.CustomMemTensorInfo(block, block + 8, 8, 8, (8,), "uint8")
             manager.add_custom_mem_tensor_info(info)
             assert manager.get_custom_mem_base(block + 8) == block and info in manager.custom_mem_tensor_infos()
+            manager.add_custom_mem_tensor_addr(block + 16, block)
+            assert manager.get_custom_mem_base(block + 16) == block
+            assert manager.is_allocated(block) and manager.get_allocated_size(block) >= size
+            place = (manager.mem_to_fd(block), block - manager.get_unaligned_addr(block))
+            assert place == sm.locate(sm.Buffer.from_address(block))[:2]
             manager.free_mem(block)
 
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
