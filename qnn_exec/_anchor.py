@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sharedmem import Buffer, _torch
+from sharedmem import Buffer, runtime
 
 from ._operands import Operand, Slot
 
@@ -27,9 +27,9 @@ class Anchor:
             if isinstance(owner, np.ndarray):
                 # numpy will not resize an array that has a weak reference, even with refcheck=False.
                 self._holds.append(weakref.ref(owner))
-            elif _torch.is_tensor(owner):
+            elif runtime.is_torch_tensor(owner):
                 self.movable.append((operand.slot, owner, owner.data_ptr()))
-                self._holds.append(_torch.hold_memory(owner))
+                self._holds.append(runtime.hold_torch_memory(owner))
             elif operand.block is None and not isinstance(owner, Buffer):
                 # np.ndarray(buffer=...) keeps no export, so an mmap could be closed under it.
                 with contextlib.suppress(TypeError):

@@ -8,8 +8,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedmem import _core as memory
-from sharedmem._interop import as_numpy
+from sharedmem import runtime
+from sharedmem.runtime import as_numpy
 
 from ._specs import (
     PLAIN_TYPES,
@@ -89,7 +89,7 @@ def _checked_name(name: Any, what: str) -> str:
 def _checked_spec(name: str, shape: Any, dtype: Any, quantization: Any) -> TensorSpec:
     if shape is None or dtype is None:
         raise TypeError(f"tensor {name!r} needs a shape and a dtype")
-    shape, dtype, nbytes = memory.layout(shape, dtype)
+    shape, dtype, nbytes = runtime.layout(shape, dtype)
     if dtype.name not in PLAIN_TYPES or not dtype.isnative:
         raise TypeError(f"tensor {name!r} has dtype {dtype}, and QNN has only {', '.join(PLAIN_TYPES)}")
     if not 0 < nbytes < 2**32 or len(shape) > _HIGHEST_RANK:

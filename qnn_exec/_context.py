@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import sharedmem as sm
-from sharedmem import _core as memory
-from sharedmem import _events
-from sharedmem._interop import view_of
+from sharedmem import runtime
+from sharedmem.runtime import events, view_of
 
 from . import _performance, _soc
 from ._backend import Backend
@@ -49,7 +48,7 @@ class Context:
         leader: Session | None = None,
         spill_fill_size: int = 0,
     ) -> None:
-        start = _events.now()
+        start = events.now()
         if info.backend_id != backend.api.backend_id:
             raise ValueError(
                 f"{binary.label} was compiled for another backend (QNN id {info.backend_id}) than {backend.name} "
@@ -141,14 +140,14 @@ class Context:
             ):
                 raise ValueError(f"QNN cannot hold {what}")
             if not array.flags.c_contiguous:
-                raise _events.copy_error(what, array.nbytes, _events.LAYOUT)
+                raise events.copy_error(what, array.nbytes, events.LAYOUT)
             if (block := block_around(array, what)) is None:
-                raise _events.copy_error(what, array.nbytes, _events.ORDINARY)
+                raise events.copy_error(what, array.nbytes, events.ORDINARY)
             # A quantized tensor has a QNN type of its own, which only the graph knows.
             form = self._forms.get((array.shape, array.dtype)) or Form(
                 array.shape, PLAIN_TYPES[array.dtype.name], array.nbytes
             )
-            claim_place(places, memory.address_of(array), form, block)
+            claim_place(places, runtime.address_of(array), form, block)
         try:
             with self._session.gate:
                 self._session.make_ready()
@@ -219,7 +218,7 @@ class Context:
         self._descriptions_seen = added
         places = {}
         for info, ahead in manager._live_infos().items():
-            form, block = self._forms.get((info.shape, info.dtype)), memory.lease_at(info.tensor_addr)
+            form, block = self._forms.get((info.shape, info.dtype)), runtime.lease_at(info.tensor_addr)
             if ahead and form and block and info.tensor_addr not in registry:
                 places[info.tensor_addr] = (form, block)
         registry.acquire(places, ahead=True)

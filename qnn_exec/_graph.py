@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from numpy.typing import NDArray
 
 import sharedmem as sm
-from sharedmem import _events
-from sharedmem._events import Event, watchers
-from sharedmem._interop import view_of
+from sharedmem import Event
+from sharedmem.runtime import events, view_of
 
 from . import _abi, _core
 from ._abi import Structs
@@ -104,7 +103,7 @@ class Graph:
         dtype; `copy=True` copies every input.
         """
         session = self._session
-        if not watchers and session.tracer is None and (copy is None or (not copy and session.takes_handles)):
+        if not events.watchers and session.tracer is None and (copy is None or (not copy and session.takes_handles)):
             with session.gate:
                 is_ready = session.is_loaded and not session.closed
                 result = self._state.tensors.call.try_run(inputs, out) if is_ready else None
@@ -118,14 +117,14 @@ class Graph:
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, copy: bool | None = None
     ) -> Coroutine[Any, Any, Arrays]:
         """`run` on another thread, to be awaited. Leave its arrays alone until it has finished."""
-        return _in_thread(functools.partial(self.run, inputs, out, copy), _events.user_line())
+        return _in_thread(functools.partial(self.run, inputs, out, copy), events.user_line())
 
     def bind(self, inputs: Mapping[str, Any] | None = None, outputs: Mapping[str, Any] | None = None) -> "Binding":
         """Fix the arrays of every later run, and register them now. What is not given is allocated, zeroed."""
         self._session.check_open()
         operands = self._operands(inputs, outputs, self._context._allocate, all_inputs_needed=False)
         for operand in operands:
-            operand.refuse_copy(also_ordinary=_events.copies_are_banned())
+            operand.refuse_copy(also_ordinary=events.copies_are_banned())
         return Binding(self, operands)
 
     def _operands(
@@ -151,7 +150,7 @@ class Graph:
         session, state = self._session, self._state
         session.check_open()
         operands = self._operands(inputs, out, lambda spec: sm.empty(spec.shape, spec.dtype), True, bool(copy))
-        if (copy is not None and not copy) or _events.copies_are_banned():
+        if (copy is not None and not copy) or events.copies_are_banned():
             for operand in operands:
                 operand.refuse_copy(also_ordinary=True)
         copied = [(position, operand) for position, operand in enumerate(operands) if operand.is_copied]
@@ -175,7 +174,7 @@ class Graph:
     def _execute(self, tensors: _TensorArray, operands: Sequence[Operand]) -> None:
         session = self._session
         profile = session.profile_handle()
-        start = _events.now()
+        start = events.now()
         if status := tensors.call.execute(profile):
             raise failure(status, "graphExecute")
         session.record("run", start, 0, 1, self.name)
@@ -184,7 +183,7 @@ class Graph:
                 operand.transfer()
         if not session.is_heard:
             return
-        line, end = _events.user_line(), _events.now()
+        line, end = events.user_line(), events.now()
         for o in operands:
             when = (end if o.slot.is_output else start) - o.copy_ns
             spec = o.slot.spec
@@ -230,7 +229,7 @@ class Binding:
             self._anchor.check_unmoved()
         with session.gate:
             # Closing or unloading the context also changes the epoch.
-            if self._epoch == self._registry.epoch and not watchers and session.tracer is None:
+            if self._epoch == self._registry.epoch and not events.watchers and session.tracer is None:
                 if status := self._execute():
                     raise failure(status, "graphExecute")
                 return self._outputs
@@ -238,14 +237,14 @@ class Binding:
 
     def run_async(self) -> Coroutine[Any, Any, Mapping[str, NDArray[Any]]]:
         """`run` on another thread, to be awaited. Meanwhile another binding's inputs can be filled."""
-        return _in_thread(self.run, _events.user_line())
+        return _in_thread(self.run, events.user_line())
 
     def _fetch_handles(self) -> None:
         self._tensors.point_at(self._operands)
         self._epoch = self._registry.epoch
 
     def _run_carefully(self) -> Mapping[str, NDArray[Any]]:
-        if _events.copies_are_banned():
+        if events.copies_are_banned():
             for operand in self._operands:
                 operand.refuse_copy(also_ordinary=True)
         try:
@@ -263,7 +262,7 @@ async def _in_thread(work: Callable[[], Result], line: tuple[str, int]) -> Resul
     import asyncio
 
     variables = contextvars.copy_context()
-    variables.run(_events.handed_over_from.set, line)
+    variables.run(events.handed_over_from.set, line)
     running = asyncio.get_running_loop().run_in_executor(None, variables.run, work)
     try:
         return await asyncio.shield(running)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sharedmem import _core as memory
+from sharedmem import runtime
 
 from ._binary import Binary
 
@@ -79,7 +79,7 @@ def fixed_shapes(model: Any, shapes: Mapping[str, Any]) -> dict[str, list[int]]:
     if unknown := [name for name in shapes if name not in inputs]:
         raise ValueError(f"shapes names {unknown}, but the model's inputs are {list(inputs)}")
 
-    fixed = {name: list(memory.layout(shape, "uint8")[0]) for name, shape in shapes.items()}
+    fixed = {name: list(runtime.layout(shape, "uint8")[0]) for name, shape in shapes.items()}
     symbols: dict[int | str, int] = {}
     for name, shape in fixed.items():
         wanted = declared_shape(inputs[name]) if inputs[name].HasField("shape") else shape

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedmem import _core as memory
-from sharedmem import _events
-from sharedmem._interop import view_of
+import sharedmem as sm
+from sharedmem import runtime
+from sharedmem.runtime import events, view_of
 
 from ._registry import Form, Places, claim_place
 from ._specs import TensorSpec, dequantize_into, is_float, is_number, quantize_into
@@ -26,13 +26,13 @@ class Slot:
         return f"{'output' if self.is_output else 'input'} {self.spec.name!r}"
 
 
-def block_around(array: NDArray[Any], what: object) -> memory.Lease | None:
+def block_around(array: NDArray[Any], what: object) -> runtime.Lease | None:
     """The live block that a contiguous array lies in, or None if it is ordinary memory."""
-    address = memory.address_of(array)
-    block = memory.lease_at(address)
+    address = runtime.address_of(array)
+    block = runtime.lease_at(address)
     if block is not None and address + array.nbytes <= block.address + block.nbytes:
         return block
-    if block is None and memory.locate(array) is None:
+    if block is None and sm.locate(array) is None:
         return None
     raise ValueError(f"{what} lies in shared memory that is freed, or runs past the end of its buffer")
 
@@ -45,10 +45,10 @@ class Operand:
         self.given, is_view = _as_array(slot, value)
         self.reason = _reason_to_copy(slot, self.given, is_view)
         if always_copy and not self.reason:
-            self.reason = _events.REQUESTED
+            self.reason = events.REQUESTED
         self.is_registered = False
         self.copy_ns = 0
-        self.block: memory.Lease | None = None
+        self.block: runtime.Lease | None = None
         self.array: NDArray[Any] | None = None
         self.address = 0
         if not self.reason:
@@ -56,7 +56,7 @@ class Operand:
 
     def use(self, array: NDArray[Any]) -> None:
         """Set the array that the backend will see: the given one, or its stand-in."""
-        self.array, self.address, self.block = array, memory.address_of(array), block_around(array, self.slot)
+        self.array, self.address, self.block = array, runtime.address_of(array), block_around(array, self.slot)
 
     @property
     def is_copied(self) -> bool:
@@ -64,31 +64,31 @@ class Operand:
 
     @property
     def route(self) -> str:
-        return _events.COPIED if self.is_copied else _events.REGISTERED if self.is_registered else _events.BY_ADDRESS
+        return events.COPIED if self.is_copied else events.REGISTERED if self.is_registered else events.BY_ADDRESS
 
     def refuse_copy(self, also_ordinary: bool) -> None:
         spec = self.slot.spec
         if self.is_copied:
             what = (
                 f"{self.slot}, given as {self.given.dtype} for {spec.dtype}"
-                if self.reason == _events.DTYPE
+                if self.reason == events.DTYPE
                 else self.slot
             )
-            raise _events.copy_error(str(what), spec.nbytes, self.reason)
+            raise events.copy_error(str(what), spec.nbytes, self.reason)
         if also_ordinary and self.block is None:
-            raise _events.copy_error(str(self.slot), spec.nbytes, _events.ORDINARY)
+            raise events.copy_error(str(self.slot), spec.nbytes, events.ORDINARY)
 
     def transfer(self) -> None:
         """Copy an input into its stand-in, or an output out of it."""
         assert self.array is not None
-        start = _events.now()
+        start = events.now()
         target, source = (self.given, self.array) if self.slot.is_output else (self.array, self.given)
-        if self.reason == _events.QUANTIZATION:
+        if self.reason == events.QUANTIZATION:
             (dequantize_into if self.slot.is_output else quantize_into)(target, source, self.slot.spec)
         else:
             _check_range(self.slot, source, target.dtype)
             np.copyto(target, source, casting="unsafe")
-        self.copy_ns = _events.now() - start
+        self.copy_ns = events.now() - start
 
 
 def _as_array(slot: Slot, value: Any) -> tuple[NDArray[Any], bool]:
@@ -99,7 +99,7 @@ def _as_array(slot: Slot, value: Any) -> tuple[NDArray[Any], bool]:
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{slot} cannot be used as an array: {error}") from error
-    if isinstance(value, memory.BufferBase):
+    if isinstance(value, sm.Buffer):
         if array.nbytes != spec.nbytes:
             raise ValueError(f"{slot} takes {spec.nbytes} bytes, but the buffer has {array.nbytes}: slice it to size")
         array = array.view(spec.dtype).reshape(spec.shape)
@@ -123,14 +123,14 @@ def _reason_to_copy(slot: Slot, array: NDArray[Any], is_view: bool) -> str:
     spec = slot.spec
     if array.dtype == spec.dtype:
         if not is_view:
-            return _events.ORDINARY
-        return "" if array.flags.c_contiguous and array.flags.aligned else _events.LAYOUT
+            return events.ORDINARY
+        return "" if array.flags.c_contiguous and array.flags.aligned else events.LAYOUT
     if spec.quantization and is_float(array.dtype):
-        return _events.QUANTIZATION
+        return events.QUANTIZATION
     source, target = (spec.dtype, array.dtype) if slot.is_output else (array.dtype, spec.dtype)
     if is_float(source) and not is_float(target):
         raise TypeError(f"{slot}: converting {source} to {target} would lose data. Round and cast it yourself")
-    return _events.DTYPE
+    return events.DTYPE
 
 
 def _check_range(slot: Slot, source: NDArray[Any], target: np.dtype[Any]) -> None:
@@ -185,7 +185,7 @@ def choose_routes(operands: Sequence[Operand], takes_handles: bool) -> Places:
         if operand.is_registered or operand.is_copied:
             continue
         if operand.block is None:
-            operand.reason = _events.ORDINARY
+            operand.reason = events.ORDINARY
         else:
-            operand.reason = _events.SAME_PLACE if takes_handles else _events.NO_HANDLES
+            operand.reason = events.SAME_PLACE if takes_handles else events.NO_HANDLES
     return places

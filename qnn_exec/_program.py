@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from sharedmem._interop import as_numpy, resolve_dtype
+from sharedmem.runtime import as_numpy, resolve_dtype
 
 from . import _program_file
 from ._builder import Definition, GraphBuilder, Value, with_data

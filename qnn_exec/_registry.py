@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from sharedmem import _core as memory
-from sharedmem import _events
-from sharedmem._budget import format_size
+from sharedmem import Buffer, runtime
+from sharedmem.runtime import events, format_size
 
 from . import _abi
 from ._abi import Structs, ffi
@@ -32,14 +31,14 @@ class Form(NamedTuple):
 class _Registration:
     form: Form
     # Keeps the region mapped, so nothing else can take this address while the registration lives.
-    pin: memory.Pin
+    pin: runtime.Pin
 
 
 # address -> its form, and a lease on the block around it
-Places = dict[int, tuple[Form, memory.Lease]]
+Places = dict[int, tuple[Form, runtime.Lease]]
 
 
-def claim_place(places: Places, address: int, form: Form, block: memory.Lease) -> None:
+def claim_place(places: Places, address: int, form: Form, block: runtime.Lease) -> None:
     """One place has one handle. The largest tensor gets it, which leaves the least to be copied."""
     if address not in places or places[address][0].nbytes < form.nbytes:
         places[address] = (form, block)
@@ -86,7 +85,7 @@ class Registry:
     def _register(self, places: Places) -> None:
         structs = Structs()
         descriptors, handles = ffi.new("memory_descriptor[]", len(places)), ffi.new("handle[]", len(places))
-        pins = [memory.Pin(lease) for _, lease in places.values()]
+        pins = [runtime.Pin(lease) for _, lease in places.values()]
         for descriptor, pin, (address, (form, lease)) in zip(descriptors, pins, places.items(), strict=True):
             shape = form.shape or (1,)
             descriptor.rank, descriptor.dimensions = len(shape), structs.new("uint32_t[]", shape)
@@ -94,7 +93,7 @@ class Registry:
             # The size is the whole region's, and must be the same in every registration of the fd.
             where = (_abi.HTP_SHARED_BUFFER, pin.nbytes, pin.fd, address - lease.region_address)
             descriptor.custom = structs.new("htp_memory *", where)
-        start = _events.now()
+        start = events.now()
         if status := self._api.memRegister(self._context[0], descriptors, len(places), handles):
             raise self._refusal(status, pins)
         for handle, pin, (address, (form, _)) in zip(handles, pins, places.items(), strict=True):
@@ -102,8 +101,8 @@ class Registry:
             self.handles[form][address] = _abi.address(handle)
         self._record("register", start, sum(form.nbytes for form, _ in places.values()), len(places))
 
-    def _refusal(self, status: int, wanted: list[memory.Pin]) -> QnnError:
-        def amount(pins: Iterable[memory.Pin]) -> str:
+    def _refusal(self, status: int, wanted: list[runtime.Pin]) -> QnnError:
+        def amount(pins: Iterable[runtime.Pin]) -> str:
             sizes = {pin.fd: pin.nbytes for pin in pins}
             return f"{sum(sizes.values())} bytes ({format_size(sum(sizes.values()))}) in {len(sizes)} fds"
 
@@ -127,7 +126,7 @@ class Registry:
             handles[position] = ffi.cast("handle", self.handles[entry.form].pop(address))
             del self._by_address[address]
             self._evictable.pop(address, None)
-        start = _events.now()
+        start = events.now()
         # The pins go only after this call, so a region is always deregistered before it is freed.
         warn_on_failure(self._api.memDeRegister(handles, len(dropped)), "memDeRegister")
         self._record("deregister", start, sum(entry.form.nbytes for entry in dropped.values()), len(dropped))
@@ -135,7 +134,7 @@ class Registry:
 
 def accepts_registration(api: Any, context: Any) -> bool:
     """Register one small tensor, and release it again."""
-    registry, lease = Registry(api, context, lambda *event: None), memory.allocate(4, 256, True, False)
+    registry, lease = Registry(api, context, lambda *event: None), Buffer(4, shareable=True)._lease
     try:
         registry.acquire({lease.address: (Form((4,), PLAIN_TYPES["uint8"], 4), lease)})
     except QnnError:

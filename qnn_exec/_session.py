@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from sharedmem import _events, _hooks
-from sharedmem._events import Event
+from sharedmem import Event, runtime
+from sharedmem.runtime import events
 
 from . import _abi, _backend, _core
 from ._abi import Structs, ffi
@@ -39,7 +39,7 @@ class Session:
         binary: Binary,
         info: BinaryInfo,
         graph_names: list[str],
-        tracer: _events.Listener | None,
+        tracer: events.Listener | None,
         leader: "Session | None",
         spill_fill_size: int,
     ) -> None:
@@ -123,11 +123,11 @@ class Session:
 
     @property
     def is_heard(self) -> bool:
-        return bool(self.tracer is not None or _events.listeners)
+        return bool(self.tracer is not None or events.listeners)
 
     def record(self, kind: str, start_ns: int, nbytes: int, count: int, name: str = "") -> None:
         if self.is_heard:
-            duration, line = _events.now() - start_ns, _events.user_line()
+            duration, line = events.now() - start_ns, events.user_line()
             self.queue(
                 Event(kind, start_ns, duration, nbytes, *line, name, count=count, backend=self.backend.description)
             )
@@ -142,11 +142,11 @@ class Session:
                 event = self._unsent.popleft()
             except IndexError:
                 return  # Another thread took the last one.
-            _events.emit(event, self.tracer)
+            events.emit(event, self.tracer)
 
     def profile_handle(self) -> int:
         """QNN's own profiler, if a listener wants its events; else 0."""
-        if not any(getattr(listener, "_wants_backend_events", False) for listener in (self.tracer, *_events.listeners)):
+        if not any(getattr(listener, "_wants_backend_events", False) for listener in (self.tracer, *events.listeners)):
             return 0
         if self._profile is None:
             profile = ffi.new("handle *")
@@ -204,7 +204,7 @@ def _drop_retired_registrations() -> None:
                 session.send_events()
 
 
-_hooks.retirement_listeners.append(_drop_retired_registrations)
+runtime.retirement_listeners.append(_drop_retired_registrations)
 
 
 @atexit.register

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import sharedmem as sm
-from sharedmem import _events
-from sharedmem._interop import as_numpy, resolve_dtype, view_of
+from sharedmem.runtime import as_numpy, events, resolve_dtype, view_of
 
 from . import _abi
 from ._abi import Structs
@@ -75,7 +74,7 @@ class TensorSpec:
         source, target = self._operands(values, out, self.dtype)
         if target.dtype != self.dtype:
             raise TypeError(f"out must be {self.dtype} for {self.name!r}, not {target.dtype}")
-        with _events.copying(self.name, target.nbytes, _events.QUANTIZATION):
+        with events.copying(self.name, target.nbytes, events.QUANTIZATION):
             quantize_into(target, source, self)
         return target
 
@@ -84,7 +83,7 @@ class TensorSpec:
         source, target = self._operands(values, out, np.dtype(np.float32))
         if source.dtype.kind not in "iu" or not is_float(target.dtype):
             raise TypeError(f"dequantize turns integers into floats, not {source.dtype} into {target.dtype}")
-        with _events.copying(self.name, target.nbytes, _events.QUANTIZATION):
+        with events.copying(self.name, target.nbytes, events.QUANTIZATION):
             dequantize_into(target, source, self)
         return target
 

@@ -1,18 +1,19 @@
 """Arrays in memory that a Qualcomm NPU reads and writes in place."""
 
-from . import _core, _hooks
-from ._arena import Arena
-from ._arrays import Location, asarray, empty_like, is_shared, locate, numpy_allocator
-from ._buffer import Buffer, Tensor
+from . import _core
 from ._core import empty, zeros
-from ._debug import debug_report
-from ._events import CopyError, Event, no_copies
-from ._manager import CustomMemTensorInfo, SharedBuffer
-from ._pool import Stats, configure, stats, trim
-from ._profile import Copy, Profile, profile
-from ._sockets import recv, send
+from ._ipc.sockets import recv, send
+from ._memory import hooks
+from ._memory.arena import Arena
+from ._memory.arrays import Location, asarray, empty_like, is_shared, locate, numpy_allocator
+from ._memory.buffer import Buffer, Tensor
+from ._memory.manager import CustomMemTensorInfo, SharedBuffer
+from ._memory.settings import Stats, configure, stats, trim
+from ._profiling.debug_mode import debug_report
+from ._profiling.events import CopyError, Event, no_copies
+from ._profiling.recorder import Copy, Profile, profile
 
-_core.set_hooks(_hooks)
+_core.set_hooks(hooks)
 
 __all__ = [
     "Arena",

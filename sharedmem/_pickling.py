@@ -8,11 +8,12 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any
 
-from . import _core, _events
+from . import _core
+from ._profiling import events
 
 if TYPE_CHECKING:
-    from ._arena import Arena, Placement
-    from ._buffer import Buffer, Tensor
+    from ._memory.arena import Arena, Placement
+    from ._memory.buffer import Buffer, Tensor
 
 VERSION = 1
 
@@ -34,15 +35,15 @@ def _check(version: int) -> None:
 
 
 def reduce_by_copy(buffer: "Buffer") -> tuple[Any, ...]:
-    with _events.copying("pickle", buffer.nbytes, _events.PICKLED):
+    with events.copying("pickle", buffer.nbytes, events.PICKLED):
         return unpickle_buffer, (VERSION, bytes(buffer), buffer.fd is None, buffer.shareable)
 
 
 def unpickle_buffer(version: int, data: bytes, host: bool, shareable: bool) -> "Buffer":
-    from ._buffer import Buffer
+    from ._memory.buffer import Buffer
 
     _check(version)
-    with _events.copying("unpickle", len(data), _events.PICKLED):
+    with events.copying("unpickle", len(data), events.PICKLED):
         buffer = Buffer.host(len(data)) if host else Buffer(len(data), shareable=shareable)
         memoryview(buffer)[:] = data
     return buffer
@@ -54,7 +55,7 @@ def unpickle_tensor(version: int, buffer: "Buffer", shape: tuple[int, ...], dtyp
 
 
 def unpickle_arena(version: int, buffer: "Buffer", placements: "dict[str, Placement]") -> "Arena":
-    from ._arena import Arena
+    from ._memory.arena import Arena
 
     _check(version)
     return Arena._over(buffer, placements)
@@ -73,7 +74,7 @@ def _reduce_region(region: SharedRegion) -> tuple[Any, ...]:
 
 
 def _receive_region(ticket: Any, readonly: bool) -> "Buffer":
-    from ._buffer import Buffer
+    from ._memory.buffer import Buffer
 
     try:
         fd = ticket.detach()
@@ -97,7 +98,7 @@ def _teach_multiprocessing() -> None:
     # Done at the first shareable buffer, to keep multiprocessing out of `import sharedmem`.
     from multiprocessing.reduction import ForkingPickler
 
-    from ._buffer import Buffer
+    from ._memory.buffer import Buffer
 
     ForkingPickler.register(Buffer, _reduce_for_a_process)
     ForkingPickler.register(SharedRegion, _reduce_region)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sharedmem._report import printable
+from sharedmem.runtime import printable
 
 from . import compare, demo, doctor, models, profile, run
 

@@ -7,8 +7,7 @@ import time
 import numpy as np
 
 import sharedmem as sm
-from sharedmem._budget import format_size
-from sharedmem._report import columns, format_seconds
+from sharedmem.runtime import columns, format_seconds, format_size
 
 from .. import _performance
 from .._graph import Binding

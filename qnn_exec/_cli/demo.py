@@ -6,7 +6,7 @@ import numpy as np
 
 import qnn_exec as qe
 import sharedmem as sm
-from sharedmem._report import columns
+from sharedmem.runtime import columns
 
 from . import common
 

@@ -14,9 +14,8 @@ import numpy as np
 
 import qnn_exec as qe
 import sharedmem as sm
-from sharedmem import _core, _providers
-from sharedmem._budget import format_size
-from sharedmem._report import columns
+from sharedmem import runtime
+from sharedmem.runtime import columns, format_size
 
 from .. import _backend, _libraries, _soc
 from .._compiler import cache
@@ -61,8 +60,8 @@ def _examine(check: str, probe: Callable[[], str], advice: str, required: bool =
 
 def _provider(name: str) -> str:
     try:
-        _providers.install(name)
-    except _providers.Unavailable as reason:
+        runtime.probe_provider(name)
+    except runtime.ProviderUnavailable as reason:
         raise _Lack(reason) from None
     return "allocates"
 
@@ -93,7 +92,7 @@ def _system_library(backend: str) -> str:
 def _registration(name: str) -> str:
     if not _backend.get(name).takes_handles:
         raise _Lack(f"{name} takes no memory handles here")
-    if not _core.Pin(sm.Buffer(1)._lease).is_dma_buf and not _backend.get(name).is_emulated:
+    if not runtime.Pin(sm.Buffer(1)._lease).is_dma_buf and not _backend.get(name).is_emulated:
         raise _Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only dma-bufs")
     return f"{name} takes memory handles"
 
@@ -141,10 +140,10 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     yield Finding("python", True, f"{platform.python_version()} on {platform.system()} {platform.machine()}", "", False)
     for package in ("qnn-sharedmem", "numpy", "onnxruntime-qnn", "onnx"):
         yield _examine(package, functools.partial(importlib.metadata.version, package), _INSTALL)
-    for provider in _providers.NAMES:
+    for provider in runtime.PROVIDERS:
         yield _examine(f"provider {provider}", functools.partial(_provider, provider), _PROVIDER_ADVICE[provider])
     yield _examine("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
-    yield _examine("dma-buf heap", lambda: _device_node(_core.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
+    yield _examine("dma-buf heap", lambda: _device_node(runtime.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
     advice = "on a board, start the cDSP and join the group that owns the node; a host has none"
     yield _examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
     yield _examine(f"backend {name}", lambda: _backend_library(name), f"{_INSTALL}, or set QNN_SDK_ROOT", required=True)

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sharedmem._budget import format_size
-from sharedmem._report import columns, printable
+from sharedmem.runtime import columns, format_size, printable
 
 from .. import _entry, _libraries, _onnx_files, _soc
 from .._binary import Binary, read_info

@@ -8,7 +8,7 @@ import sys
 import traceback
 
 import sharedmem as sm
-from sharedmem._report import format_of
+from sharedmem.runtime import report_format_of
 
 from . import common
 
@@ -54,7 +54,7 @@ def _run_script(script: str, arguments: list[str]) -> int:
 def profile(arguments: argparse.Namespace) -> int:
     """Run an unchanged script, and report the copies that it causes."""
     # Resolved and checked first: the script may change folder, and may take long.
-    outputs = {os.path.abspath(path): format_of(path) for path in arguments.output}
+    outputs = {os.path.abspath(path): report_format_of(path) for path in arguments.output}
     for needed in (arguments.script, *map(os.path.dirname, outputs)):
         os.stat(needed)
     pid = os.getpid()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import sharedmem as sm
-from sharedmem._report import columns
+from sharedmem.runtime import columns
 
 from .._graph import Graph
 from . import common, input_files, input_list

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sharedmem import _events
+from sharedmem.runtime import events
 
 from .. import _libraries, _onnx_files
 from .._backend import Backend
@@ -31,9 +31,9 @@ def _key(backend: Backend, *parts: Any) -> list[Any]:
 
 def _compiled(make: Callable[[], Binary], key: list[Any] | None, backend: Backend, init: InitContext) -> Binary:
     def compile_binary() -> Binary:
-        start, binary = _events.now(), make()
-        event = _events.Event("compile", start, _events.now() - start, binary.nbytes, *_events.user_line())
-        _events.emit(dataclasses.replace(event, backend=backend.description), init.tracer)
+        start, binary = events.now(), make()
+        event = events.Event("compile", start, events.now() - start, binary.nbytes, *events.user_line())
+        events.emit(dataclasses.replace(event, backend=backend.description), init.tracer)
         return binary
 
     return compile_binary() if key is None else cached(key, compile_binary)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sharedmem._budget import parse_size
+from sharedmem.runtime import parse_size
 
 from .._binary import Binary
 from .._errors import logger

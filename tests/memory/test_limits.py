@@ -3,7 +3,7 @@ import pytest
 from support import MIB, python
 
 import sharedmem as sm
-from sharedmem import _budget
+from sharedmem._memory import budget
 
 
 def test_past_the_limit_the_pool_trims_retries_and_gives_figures():
@@ -48,7 +48,7 @@ def test_the_default_limit_follows_free_memory(monkeypatch, live):
 
 @pytest.mark.parametrize(
     ("membership", "mount", "files", "unlimited"),
-    [("0::/a/b", "", _budget._CGROUP_V2, "max"), ("4:memory:/a/b\n3:cpu:/", "memory", _budget._CGROUP_V1, str(2**63))],
+    [("0::/a/b", "", budget._CGROUP_V2, "max"), ("4:memory:/a/b\n3:cpu:/", "memory", budget._CGROUP_V1, str(2**63))],
 )
 def test_the_tightest_cgroup_counts(tmp_path, membership, mount, files, unlimited):
     (tmp_path / "proc/self").mkdir(parents=True)
@@ -58,7 +58,7 @@ def test_the_tightest_cgroup_counts(tmp_path, membership, mount, files, unlimite
         folder.mkdir(parents=True)
         for name, text in ((files[0], limit), (files[1], "700"), ("memory.stat", f"anon 5\n{files[2]} 100")):
             (folder / name).write_text(text + "\n")
-    assert min(_budget.cgroup_headrooms(tmp_path)) == 400
+    assert min(budget.cgroup_headrooms(tmp_path)) == 400
 
 
 def test_memory_that_cannot_be_backed_fails_at_allocation():

@@ -13,7 +13,7 @@ from graphs import noise
 from support import SAMPLES, run
 
 import sharedmem as sm
-from sharedmem import _profile
+from sharedmem._profiling import recorder
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">\x1b[2J"
 
@@ -116,8 +116,8 @@ def test_memory_is_bounded_over_a_million_runs():
     tracemalloc.stop()
     assert (
         grown < 200_000
-        and len(profile.copies) == _profile.MOST_LINES + 1
-        and len(profile._samples) <= _profile.MOST_SAMPLES
+        and len(profile.copies) == recorder.MOST_LINES + 1
+        and len(profile._samples) <= recorder.MOST_SAMPLES
     )
     assert profile.runs == 1_000_000 and profile.copied_bytes == sum(copy.nbytes for copy in profile.copies) == 800_000
 

@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import _core, _events
-from ._budget import format_size
+from .. import _core
+from .._text import format_size
+from . import events
 
 _UNKNOWN_SITE = ("<allocated with debug mode off>", 0)
 _site_numbers = {_UNKNOWN_SITE: 0}
@@ -39,7 +40,7 @@ def enable(enabled: bool) -> None:
     global _enabled
     _enabled = enabled
     _core.set_debug(enabled)
-    _events.want_allocation_sites(enabled)
+    events.want_allocation_sites(enabled)
 
 
 def number_of(site: tuple[str, int]) -> int:

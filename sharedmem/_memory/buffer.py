@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core, _pickling
+from .. import _core, _pickling
 
 if TYPE_CHECKING:
     import torch

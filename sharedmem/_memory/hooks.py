@@ -5,23 +5,25 @@ import os
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import _core, _debug, _events, _pool
-from ._budget import format_size
-from ._buffer import Tensor
-from ._interop import resolve_dtype as resolve_dtype
+from .. import _core
+from .._interop.views import resolve_dtype as resolve_dtype
+from .._profiling import debug_mode, events
+from .._text import format_size
+from . import settings
+from .buffer import Tensor
 
 # Holders of pins add a function here, which must drop the pins of retired regions without blocking.
 retirement_listeners: list[Callable[[], None]] = []
 
 
 def before_growth(nbytes: int, earlier_error: int) -> None:
-    _pool.prepare_growth(nbytes, after_failure=bool(earlier_error))
+    settings.prepare_growth(nbytes, after_failure=bool(earlier_error))
     if earlier_error:
         _core.trim()
 
 
 def refuse(nbytes: int, error: int) -> NoReturn:
-    now = _pool.snapshot()
+    now = settings.snapshot()
     if error == _core.POOL_OVER_BUDGET:
         cause = (
             f"that is over the limit of {now.limit} bytes ({format_size(now.limit)}). "
@@ -44,19 +46,19 @@ def refuse(nbytes: int, error: int) -> NoReturn:
 
 
 def allocated(nbytes: int) -> int:
-    site = _events.user_line()
-    _events.emit(_events.Event("allocate", _events.now(), 0, nbytes, *site))
-    return _debug.number_of(site)
+    site = events.user_line()
+    events.emit(events.Event("allocate", events.now(), 0, nbytes, *site))
+    return debug_mode.number_of(site)
 
 
 def attend() -> None:
     for listener in retirement_listeners:
         listener()
-    _debug.report_damage()
+    debug_mode.report_damage()
 
 
 def copy_tensor(tensor: Tensor) -> Tensor:
-    with _events.copying("__dlpack__", tensor.nbytes, _events.REQUESTED):
+    with events.copying("__dlpack__", tensor.nbytes, events.REQUESTED):
         duplicate = Tensor(tensor.shape, tensor.dtype)
         duplicate.numpy()[...] = tensor.numpy()
     return duplicate

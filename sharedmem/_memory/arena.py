@@ -4,9 +4,9 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from . import _core, _pickling
-from ._buffer import Buffer, Shape, Tensor
-from ._manager import CustomMemTensorInfo, SharedBuffer
+from .. import _core, _pickling
+from .buffer import Buffer, Shape, Tensor
+from .manager import CustomMemTensorInfo, SharedBuffer
 
 Placement = tuple[tuple[int, ...], Any, int]  # shape, dtype, offset
 

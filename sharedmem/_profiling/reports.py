@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import _events
-from ._budget import format_size
-from ._profile import Profile
+from .._text import columns, format_seconds, format_size
+from . import events
+from .recorder import Profile
 
 _FORMAT, _VERSION = "sharedmem-profile", 1
 _FORMATS_BY_SUFFIX = {
@@ -40,7 +40,7 @@ def summary(profile: Profile) -> dict[str, Any]:
                 "copied_bytes": profile.copied_bytes,
                 "by_address_bytes": profile.by_address_bytes,
                 "registered_bytes": profile.registered_bytes,
-                "copy_seconds": total(_events.COPIED).nanoseconds / 1e9,
+                "copy_seconds": total(events.COPIED).nanoseconds / 1e9,
                 "runs": profile.runs,
                 "run_seconds": total("run").nanoseconds / 1e9,
                 "registrations": profile.registrations,
@@ -61,23 +61,6 @@ def summary(profile: Profile) -> dict[str, Any]:
             ],
             "regions": profile._regions,
         }
-
-
-def printable(text: str) -> str:
-    """Names come from model files, and must not drive a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
-
-
-def columns(rows: list[list[str]]) -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
 def _place(filename: str, lineno: int) -> str:
@@ -102,12 +85,12 @@ def table(report: dict[str, Any], top: int) -> str:
             ["allocations", str(totals["allocations"]), format_size(totals["allocated_bytes"])],
         ]
     )
-    copies = [row for row in report["tensors"] if row["route"] != _events.REGISTERED]
+    copies = [row for row in report["tensors"] if row["route"] != events.REGISTERED]
     cells = [
         [
             format_size(row["nbytes"]),
             str(row["count"]),
-            format_seconds(row["seconds"]) if row["route"] == _events.COPIED else "-",
+            format_seconds(row["seconds"]) if row["route"] == events.COPIED else "-",
             *(row[field] for field in ("tensor", "route", "reason")),
             _place(row["filename"], row["lineno"]),
         ]
@@ -128,13 +111,13 @@ def table(report: dict[str, Any], top: int) -> str:
 
 
 def _trace_events(profile: Profile) -> list[dict[str, Any]]:
-    pid, events = os.getpid(), []
+    pid, slices = os.getpid(), []
     # QNN gives durations without start times, so each of its events gets a track of its own.
     tracks: dict[str, int] = {}
     for event, thread in profile._timeline.copy():
         details = {"bytes": event.nbytes, "line": _place(event.filename, event.lineno)}
         details |= {field: getattr(event, field) for field in ("route", "reason", "count") if getattr(event, field)}
-        events.append(
+        slices.append(
             {
                 "name": event.tensor or f"{event.kind} {event.name}".strip(),
                 "cat": event.route or event.kind,
@@ -149,7 +132,7 @@ def _trace_events(profile: Profile) -> list[dict[str, Any]]:
         {"name": "thread_name", "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}
         for name, tid in tracks.items()
     ]
-    return names + events
+    return names + slices
 
 
 def render(profile: Profile, format: str) -> str:
@@ -168,5 +151,5 @@ def render(profile: Profile, format: str) -> str:
     if format == "html":
         # With no "<" in it, no name can end the script element. The page only ever sets text.
         data = json.dumps({**report, "timeline": _trace_events(profile)}).replace("<", "\\u003c")
-        return Path(__file__).with_name("_report.html").read_text("utf-8").replace("PROFILE_DATA", data, 1)
+        return Path(__file__).with_name("report.html").read_text("utf-8").replace("PROFILE_DATA", data, 1)
     raise ValueError(f"unknown report format {format!r}: choose table, json, trace or html")

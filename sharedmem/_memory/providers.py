@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Sequence
 
-from . import _core
+from .. import _core
 
 NAMES = ("rpcmem", "dma_heap", "memfd")
 

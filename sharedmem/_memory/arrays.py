@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core, _events, _pool
-from ._arena import Arena
-from ._interop import as_numpy, resolve_dtype, view_of
+from .. import _core
+from .._interop.views import as_numpy, resolve_dtype, view_of
+from .._profiling import events
+from . import settings
+from .arena import Arena
 
 
 class Location(NamedTuple):
@@ -51,20 +53,20 @@ def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[An
     wanted = None if dtype is None else resolve_dtype(dtype)
     source = view_of(obj)
     if source is None:
-        source, reason = np.asarray(obj, wanted), _events.ORDINARY
+        source, reason = np.asarray(obj, wanted), events.ORDINARY
     elif wanted is not None and wanted != source.dtype:
-        reason = _events.DTYPE
+        reason = events.DTYPE
     elif _core.locate(source) is None:
-        reason = _events.ORDINARY
+        reason = events.ORDINARY
     elif copy:
-        reason = _events.REQUESTED
+        reason = events.REQUESTED
     else:
         return source
 
     shape, wanted, nbytes = _core.layout(source.shape, source.dtype if wanted is None else wanted)
     if copy is not None and not copy:
-        raise _events.copy_error("the argument of asarray", nbytes, reason)
-    with _events.copying("asarray", nbytes, reason):
+        raise events.copy_error("the argument of asarray", nbytes, reason)
+    with events.copying("asarray", nbytes, reason):
         result = _core.empty(shape, wanted)
         np.copyto(result, source, casting="unsafe")
     return result
@@ -73,7 +75,7 @@ def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[An
 @contextlib.contextmanager
 def numpy_allocator() -> Iterator[None]:
     """In this thread or task, numpy makes its arrays in shared memory. They stay valid afterwards."""
-    _pool.start()
+    settings.start()
     previous = _core.set_numpy_handler(_core.numpy_handler)
     try:
         yield

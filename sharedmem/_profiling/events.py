@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from . import _core
+from .. import _core
 
 REGISTERED, BY_ADDRESS, COPIED = "registered", "by address", "copied"
 
@@ -76,7 +76,7 @@ handed_over_from: contextvars.ContextVar[tuple[str, int] | None] = contextvars.C
 )
 
 _lock = threading.RLock()
-_ROOT = os.path.dirname(os.path.dirname(__file__))
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _NOT_THE_USERS = (
     *(os.path.join(_ROOT, package, "") for package in ("sharedmem", "qnn_exec")),
     os.path.join(os.path.dirname(sys.modules["numpy"].__file__ or ""), ""),

@@ -1,34 +1,11 @@
 """How much memory the pool may take."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
-
-from . import _core
-
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B)?|B)?\s*", re.IGNORECASE)
 
 # The files that hold a cgroup's limit and usage, and the entry of memory.stat that it can reclaim.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-
-
-def parse_size(size: int | str, what: str) -> int:
-    """Bytes from a number or a text such as '512M' or '1.5 GiB'. Units are powers of 1024."""
-    if isinstance(size, str):
-        match = _SIZE.fullmatch(size)
-        if not match:
-            raise ValueError(f"{what} must be a size such as 536870912, '512M' or '2GiB', not {size!r}")
-        size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
-    return _core.checked_size(size, what)
-
-
-def format_size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1023.95 or unit == "GiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
 
 
 def _headroom_of(group: Path, limit_file: str, usage_file: str, reclaimable: str) -> Iterator[int]:

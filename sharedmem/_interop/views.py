@@ -6,7 +6,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core, _torch
+from .. import _core
+from . import torch_memory
 
 _DLPACK_CPU = 1
 
@@ -48,7 +49,7 @@ def _view_of_torch(tensor: Any) -> NDArray[Any]:
         raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
     if tensor.layout != torch.strided:
         raise TypeError(f"the torch tensor's layout is {tensor.layout}: convert it with .to_dense()")
-    owner, tensor, is_bfloat16 = _torch.hold_memory(tensor), tensor.detach(), tensor.dtype == torch.bfloat16
+    owner, tensor, is_bfloat16 = torch_memory.hold_memory(tensor), tensor.detach(), tensor.dtype == torch.bfloat16
     # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
     array = (tensor.view(torch.int16) if is_bfloat16 else tensor).numpy()
     array.base._sharedmem_owner = owner
@@ -66,7 +67,7 @@ def view_of(source: Any, only_looking: bool = False) -> NDArray[Any] | None:
         return source.numpy()
     if isinstance(source, _core.BufferBase):
         return np.frombuffer(memoryview(source), np.uint8)
-    if _torch.is_tensor(source):
+    if torch_memory.is_tensor(source):
         return _view_of_dlpack(source.detach()) if only_looking else _view_of_torch(source)
     if isinstance(source, np.generic):
         return None

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._arena import Arena
-from ._buffer import Buffer, Tensor
+from .._memory.arena import Arena
+from .._memory.buffer import Buffer, Tensor
 
 if TYPE_CHECKING:
     import socket

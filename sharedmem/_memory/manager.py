@@ -5,8 +5,8 @@ import os
 import threading
 from typing import Any, ClassVar
 
-from . import _core
-from ._buffer import live_block
+from .. import _core
+from .buffer import live_block
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,10 @@ import dataclasses
 import os
 import threading
 
-from . import _budget, _core, _debug, _providers
+from .. import _core
+from .._profiling import debug_mode
+from .._text import parse_size
+from . import budget, providers
 
 # Reading the free memory costs about as much as mapping a small chunk, so small growth shares one reading.
 _GROWTH_BETWEEN_READINGS = 16 << 20
@@ -53,11 +56,11 @@ def configure(*, provider: str | None = None, limit: int | str | None = None, de
                 limit = os.environ.get("SHAREDMEM_LIMIT", "").strip() or "auto"
             if debug is None:
                 debug = os.environ.get("SHAREDMEM_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
-        fixed = None if limit is None or limit == "auto" else _budget.parse_size(limit, "the limit (SHAREDMEM_LIMIT)")
+        fixed = None if limit is None or limit == "auto" else parse_size(limit, "the limit (SHAREDMEM_LIMIT)")
         if provider is not None and (provider != _settings.provider or not provider):
-            _settings.provider = _providers.install_first(_providers.NAMES if provider == "auto" else [provider])
+            _settings.provider = providers.install_first(providers.NAMES if provider == "auto" else [provider])
         if debug is not None:
-            _debug.enable(bool(debug))
+            debug_mode.enable(bool(debug))
         if fixed is not None:
             _core.set_limit(fixed)
         if limit is not None:
@@ -82,7 +85,7 @@ def _follow_free_memory() -> None:
         return
     _settings.reserved_at_reading = snapshot().reserved_bytes
     try:
-        _core.set_limit(_budget.default_limit(_settings.reserved_at_reading))
+        _core.set_limit(budget.default_limit(_settings.reserved_at_reading))
     except OSError:
         # Out of fds, most likely. The last reading stands, and the allocation reports the cause.
         if not snapshot().limit:

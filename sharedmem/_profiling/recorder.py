@@ -1,4 +1,4 @@
-"""Recording events in bounded memory. `_report.py` presents them."""
+"""Recording events in bounded memory. `reports.py` presents them."""
 
 import collections
 import dataclasses
@@ -7,8 +7,9 @@ import threading
 import weakref
 from typing import Any, Self
 
-from . import _core, _debug, _events
-from ._events import Event
+from .. import _core
+from . import debug_mode, events
+from .events import Event
 
 # Totals stay exact past these bounds; only detail is lost.
 MOST_LINES = 10_000
@@ -36,7 +37,7 @@ class Copy:
 
     @property
     def fix(self) -> str:
-        return _events.FIXES.get(self.reason, "")
+        return events.FIXES.get(self.reason, "")
 
 
 @dataclasses.dataclass(slots=True)
@@ -63,7 +64,7 @@ class Profile:
         self._wants_backend_events = qnn
         # Reentrant, because a collection in the middle of an event can free a context, which is an event.
         self._lock = threading.RLock()
-        self._start_ns = _events.now()
+        self._start_ns = events.now()
         self._totals: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)  # by kind, or by route
         self._lines: dict[tuple[str, str, str, str, str, int], Sum] = {}
         self._backend_events: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)
@@ -81,14 +82,14 @@ class Profile:
             self._depth += 1
             if self._depth == 1:
                 self._sample()
-                _events.listen(self)
+                events.listen(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._depth -= 1
             if not self._depth:
-                _events.stop_listening(self)
+                events.stop_listening(self)
                 self._sample(remap_from=self._mapped_bytes)
 
     def __call__(self, event: Event) -> None:
@@ -109,7 +110,7 @@ class Profile:
                 self._sample()
 
     def _sample(self, remap_from: int | None = None) -> None:
-        now, (_, in_use, _, reserved, *_) = _events.now(), _core.counters()
+        now, (_, in_use, _, reserved, *_) = events.now(), _core.counters()
         # The map shows the pool near its fullest. Waiting for an eighth more keeps the walks few.
         if in_use >= (self._mapped_bytes * 9 // 8 + 1 if remap_from is None else remap_from):
             self._mapped_bytes, self._regions = in_use, _region_map()
@@ -129,17 +130,17 @@ class Profile:
     @property
     def copied_bytes(self) -> int:
         """Bytes that this library copied or converted. Measured."""
-        return self._total(_events.COPIED).nbytes
+        return self._total(events.COPIED).nbytes
 
     @property
     def by_address_bytes(self) -> int:
         """Bytes handed to the backend by address, which a device would copy."""
-        return self._total(_events.BY_ADDRESS).nbytes
+        return self._total(events.BY_ADDRESS).nbytes
 
     @property
     def registered_bytes(self) -> int:
         """Bytes that the backend read or wrote in place."""
-        return self._total(_events.REGISTERED).nbytes
+        return self._total(events.REGISTERED).nbytes
 
     @property
     def runs(self) -> int:
@@ -162,7 +163,7 @@ class Profile:
     @property
     def copies(self) -> list[Copy]:
         """Those of `tensors` that were copied or went by address."""
-        return [row for row in self.tensors if row.route != _events.REGISTERED]
+        return [row for row in self.tensors if row.route != events.REGISTERED]
 
     @property
     def events(self) -> list[Event]:
@@ -171,21 +172,21 @@ class Profile:
 
     def table(self, top: int = 10) -> str:
         """For a terminal: the totals, then the `top` worst lines."""
-        from . import _report
+        from . import reports
 
-        return _report.table(_report.summary(self), top)
+        return reports.table(reports.summary(self), top)
 
     def to_json(self) -> str:
         """The totals, tensors, memory samples and region map."""
-        from . import _report
+        from . import reports
 
-        return _report.render(self, "json")
+        return reports.render(self, "json")
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Write a "table", "json", "trace" or "html" report. By default .txt, .json, .trace.json or .html decides."""
-        from . import _report
+        from . import reports
 
-        text = _report.render(self, format or _report.format_of(path))
+        text = reports.render(self, format or reports.format_of(path))
         with open(path, "w", encoding="utf-8") as file:
             file.write(text)
 
@@ -200,7 +201,7 @@ def profile(*, qnn: bool = False) -> Profile:
 
 def _region_map() -> list[dict[str, Any]]:
     regions, room = [], MOST_MAPPED_BLOCKS
-    for region in _debug.regions():
+    for region in debug_mode.regions():
         blocks = [[offset, nbytes] for offset, nbytes, _ in region.blocks[:room]]
         room -= len(blocks)
         in_use = sum(nbytes for _, nbytes, _ in region.blocks)

@@ -1,0 +1,1 @@
+"""Passing memory to other processes."""

@@ -1,0 +1,1 @@
+"""Shared memory as users hold it, and the pool's settings."""

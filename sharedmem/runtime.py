@@ -1,0 +1,38 @@
+"""What a runtime, such as `qnn_exec`, needs of `sharedmem`. Applications need none of it."""
+
+from ._core import PROVIDER_HEAP_PATH, Lease, Pin, address_of, layout, lease_at
+from ._interop.torch_memory import hold_memory as hold_torch_memory
+from ._interop.torch_memory import is_tensor as is_torch_tensor
+from ._interop.views import as_numpy, resolve_dtype, view_of
+from ._memory.hooks import retirement_listeners
+from ._memory.providers import NAMES as PROVIDERS
+from ._memory.providers import Unavailable as ProviderUnavailable
+from ._memory.providers import install as probe_provider
+from ._profiling import events
+from ._profiling.reports import format_of as report_format_of
+from ._text import columns, format_seconds, format_size, parse_size, printable
+
+__all__ = [
+    "PROVIDERS",
+    "PROVIDER_HEAP_PATH",
+    "Lease",
+    "Pin",
+    "ProviderUnavailable",
+    "address_of",
+    "as_numpy",
+    "columns",
+    "events",
+    "format_seconds",
+    "format_size",
+    "hold_torch_memory",
+    "is_torch_tensor",
+    "layout",
+    "lease_at",
+    "parse_size",
+    "printable",
+    "probe_provider",
+    "report_format_of",
+    "resolve_dtype",
+    "retirement_listeners",
+    "view_of",
+]
