@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 PY := $(VENV)/bin/python
-NATIVE := setup.py $(wildcard sharedmem/_native/* qnn_exec/_native/*)
+NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 
 .PHONY: demo test test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
 

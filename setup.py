@@ -11,11 +11,15 @@ FLAGS = ["-std=c11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow
 SIM_SOURCE = "qnn_exec/_native/sim.c"
 
 
+def native_files(package: str, suffix: str) -> list[str]:
+    return glob(f"{package}/_native/**/*.{suffix}", recursive=True)
+
+
 def extension(name: str, sources: list[str]) -> Extension:
     return Extension(
         name,
         sorted(sources),
-        depends=sorted(glob(f"{name.partition('.')[0]}/_native/*.h")),
+        depends=sorted(native_files(name.partition(".")[0], "h")),
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
         extra_compile_args=[*FLAGS, "-isystem", numpy.get_include()],
@@ -31,8 +35,8 @@ declarations.emit_python_code("qnn_exec/_declarations.py")
 
 setup(
     ext_modules=[
-        extension("sharedmem._core", glob("sharedmem/_native/*.c")),
-        extension("qnn_exec._core", [source for source in glob("qnn_exec/_native/*.c") if source != SIM_SOURCE]),
+        extension("sharedmem._core", native_files("sharedmem", "c")),
+        extension("qnn_exec._core", [source for source in native_files("qnn_exec", "c") if source != SIM_SOURCE]),
         # A QNN backend library, not a module: this is the plainest way to have it built and shipped.
         extension("qnn_exec._sim", [SIM_SOURCE]),
     ],

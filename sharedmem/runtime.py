@@ -1,10 +1,12 @@
 """What a runtime, such as `qnn_exec`, needs of `sharedmem`. Applications need none of it."""
 
-from ._core import PROVIDER_HEAP_PATH, Lease, Pin, address_of, layout, lease_at
+from ._core import PROVIDER_HEAP_PATH, Lease, Pin, address_of, layout, lease_at, retired_regions
 from ._interop.torch_memory import hold_memory as hold_torch_memory
 from ._interop.torch_memory import is_tensor as is_torch_tensor
 from ._interop.views import as_numpy, resolve_dtype, view_of
 from ._memory.hooks import retirement_listeners
+from ._memory.manager import described_tensors
+from ._memory.pins import block_around, is_dma_buf, lease_of, on_retirement
 from ._memory.providers import NAMES as PROVIDERS
 from ._memory.providers import Unavailable as ProviderUnavailable
 from ._memory.providers import install as probe_provider
@@ -20,19 +22,25 @@ __all__ = [
     "ProviderUnavailable",
     "address_of",
     "as_numpy",
+    "block_around",
     "columns",
+    "described_tensors",
     "events",
     "format_seconds",
     "format_size",
     "hold_torch_memory",
+    "is_dma_buf",
     "is_torch_tensor",
     "layout",
     "lease_at",
+    "lease_of",
+    "on_retirement",
     "parse_size",
     "printable",
     "probe_provider",
     "report_format_of",
     "resolve_dtype",
+    "retired_regions",
     "retirement_listeners",
     "view_of",
 ]

@@ -43,12 +43,34 @@ def _view_of_dlpack(source: Any) -> NDArray[Any]:
     return array.view(resolve_dtype("bfloat16")) if relabelled.was_bfloat16 else array
 
 
-def _view_of_torch(tensor: Any) -> NDArray[Any]:
-    torch = sys.modules["torch"]
+def _check_torch(tensor: Any) -> None:
     if tensor.device.type != "cpu":
         raise TypeError(f"the torch tensor is on {tensor.device}: move it to the CPU with .cpu()")
-    if tensor.layout != torch.strided:
+    if tensor.is_nested:
+        raise TypeError("the torch tensor is nested: pad it with .to_padded_tensor()")
+    if tensor.layout != sys.modules["torch"].strided:
         raise TypeError(f"the torch tensor's layout is {tensor.layout}: convert it with .to_dense()")
+    if tensor.is_quantized:
+        raise TypeError("the torch tensor is quantized: pass its .dequantize() or its .int_repr()")
+    if tensor.is_conj() or tensor.is_neg():
+        raise TypeError("the torch tensor's memory holds other signs than it shows: call .resolve_conj().resolve_neg()")
+    if not tensor.numel():
+        return
+    try:
+        storage = tensor.untyped_storage()
+        present = storage.nbytes() if storage.data_ptr() else 0
+    except RuntimeError:
+        raise TypeError(f"the {type(tensor).__name__} has no memory of its own: pass a plain torch tensor") from None
+    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if needed > present:
+        raise ValueError(
+            f"the torch tensor needs {needed} bytes, but its storage has {present}: it was resized or freed"
+        )
+
+
+def _view_of_torch(tensor: Any) -> NDArray[Any]:
+    torch = sys.modules["torch"]
     owner, tensor, is_bfloat16 = torch_memory.hold_memory(tensor), tensor.detach(), tensor.dtype == torch.bfloat16
     # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
     array = (tensor.view(torch.int16) if is_bfloat16 else tensor).numpy()
@@ -56,19 +78,21 @@ def _view_of_torch(tensor: Any) -> NDArray[Any]:
     return np.asarray(array.view(resolve_dtype("bfloat16")) if is_bfloat16 else array)
 
 
-def view_of(source: Any, only_looking: bool = False) -> NDArray[Any] | None:
-    """A numpy view of the object's own memory, or None if it exposes none (a list, a number).
-
-    A view for `only_looking` at its address leaves a torch tensor resizable, and so must not be kept.
-    """
+def view_of(source: Any) -> NDArray[Any] | None:
+    """A numpy view that keeps the object's own memory in place, or None if it exposes none (a list, a number)."""
+    if type(source) is np.ndarray:
+        return source
     if isinstance(source, np.ndarray):
+        if (masked := sys.modules.get("numpy.ma")) and isinstance(source, masked.MaskedArray):
+            raise TypeError("a masked array's mask would be ignored: pass its .filled(value), or its .data")
         return np.asarray(source)
     if isinstance(source, _core.TensorBase):
         return source.numpy()
     if isinstance(source, _core.BufferBase):
         return np.frombuffer(memoryview(source), np.uint8)
     if torch_memory.is_tensor(source):
-        return _view_of_dlpack(source.detach()) if only_looking else _view_of_torch(source)
+        _check_torch(source)
+        return _view_of_torch(source)
     if isinstance(source, np.generic):
         return None
     if hasattr(source, "__dlpack__"):
@@ -79,6 +103,15 @@ def view_of(source: Any, only_looking: bool = False) -> NDArray[Any] | None:
         return None
 
 
+def peek(source: Any) -> NDArray[Any] | None:
+    """Like `view_of`, but it leaves a torch tensor resizable, and so must not be kept."""
+    if not torch_memory.is_tensor(source):
+        return view_of(source)
+    _check_torch(source)
+    return _view_of_dlpack(source.detach())
+
+
 def as_numpy(source: Any) -> NDArray[Any]:
-    view = view_of(source)
+    """The object's values, to be read now. The object is left untouched, so the array must not be kept."""
+    view = peek(source)
     return np.asarray(source) if view is None else view

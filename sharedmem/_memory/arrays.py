@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._interop.views import as_numpy, resolve_dtype, view_of
+from .._interop.views import as_numpy, peek, resolve_dtype, view_of
 from .._profiling import events
 from . import settings
 from .arena import Arena
@@ -27,7 +27,7 @@ def locate(obj: Any) -> Location | None:
     """The place of any view of shared memory, else None."""
     if type(obj) is not np.ndarray:
         try:
-            obj = view_of(obj.buffer if isinstance(obj, Arena) else obj, only_looking=True)
+            obj = peek(obj.buffer if isinstance(obj, Arena) else obj)
         except (TypeError, ValueError, BufferError, RuntimeError):
             return None  # On another device, closed, or not exportable.
     place = None if obj is None else _core.locate(obj)
@@ -51,7 +51,7 @@ def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[An
     `copy=True` always copies; `copy=False` raises `CopyError` instead of copying.
     """
     wanted = None if dtype is None else resolve_dtype(dtype)
-    source = view_of(obj)
+    source = peek(obj)
     if source is None:
         source, reason = np.asarray(obj, wanted), events.ORDINARY
     elif wanted is not None and wanted != source.dtype:
@@ -61,7 +61,7 @@ def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[An
     elif copy:
         reason = events.REQUESTED
     else:
-        return source
+        return source if (held := view_of(obj)) is None else held
 
     shape, wanted, nbytes = _core.layout(source.shape, source.dtype if wanted is None else wanted)
     if copy is not None and not copy:

@@ -9,7 +9,7 @@ from .. import _core
 from .._interop.views import resolve_dtype as resolve_dtype
 from .._profiling import debug_mode, events
 from .._text import format_size
-from . import settings
+from . import pins, settings
 from .buffer import Tensor
 
 # Holders of pins add a function here, which must drop the pins of retired regions without blocking.
@@ -19,7 +19,7 @@ retirement_listeners: list[Callable[[], None]] = []
 def before_growth(nbytes: int, earlier_error: int) -> None:
     settings.prepare_growth(nbytes, after_failure=bool(earlier_error))
     if earlier_error:
-        _core.trim()
+        settings.trim()
 
 
 def refuse(nbytes: int, error: int) -> NoReturn:
@@ -54,6 +54,7 @@ def allocated(nbytes: int) -> int:
 def attend() -> None:
     for listener in retirement_listeners:
         listener()
+    pins.release_retired(wait=False)
     debug_mode.report_damage()
 
 

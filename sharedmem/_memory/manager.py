@@ -1,6 +1,7 @@
 """The pool and its books by address, for callers who hold raw pointers."""
 
 import dataclasses
+import itertools
 import os
 import threading
 from typing import Any, ClassVar
@@ -35,9 +36,10 @@ class CustomMemTensorInfo:
 @dataclasses.dataclass
 class _BlockNotes:
     address: int
+    serial: int
     bases: dict[int, int] = dataclasses.field(default_factory=dict)
-    # True for those that contexts register without being asked.
-    infos: dict[CustomMemTensorInfo, bool] = dataclasses.field(default_factory=dict)
+    # Each with its number in `_described`, or 0 for an arena's.
+    infos: dict[CustomMemTensorInfo, int] = dataclasses.field(default_factory=dict)
 
 
 class SharedBuffer:
@@ -48,6 +50,8 @@ class SharedBuffer:
     # By block serial, which a later block at the same address does not share.
     _notes: dict[int, _BlockNotes]
     _prune_at: int
+    # What runtimes register without being asked, numbered in order of arrival, each with its block's serial.
+    _described: dict[int, tuple[CustomMemTensorInfo, int]]
     _infos_added: int
 
     def __new__(cls) -> "SharedBuffer":
@@ -100,8 +104,8 @@ class SharedBuffer:
         if not isinstance(info, CustomMemTensorInfo):
             raise TypeError(f"expected a CustomMemTensorInfo, not a {type(info).__name__}")
         with self._lock:
-            self._add(info, ahead=True)
             self._infos_added += 1
+            self._add(info, self._infos_added)
 
     def custom_mem_tensor_infos(self) -> frozenset[CustomMemTensorInfo]:
         """Every described tensor whose block is live, the tensors of arenas included."""
@@ -110,17 +114,20 @@ class SharedBuffer:
     def _live_infos(self) -> dict[CustomMemTensorInfo, bool]:
         with self._lock:
             self._prune()
-            return {info: ahead for notes in self._notes.values() for info, ahead in notes.infos.items()}
+            return {info: bool(ahead) for notes in self._notes.values() for info, ahead in notes.infos.items()}
 
     def _add_arena(self, infos: list[CustomMemTensorInfo]) -> None:
         with self._lock:
             for info in infos:
-                self._add(info, ahead=False)
+                self._add(info, 0)
 
-    def _add(self, info: CustomMemTensorInfo, ahead: bool) -> None:
+    def _add(self, info: CustomMemTensorInfo, number: int) -> None:
         notes = self._notes_for(info.custom_mem, info.tensor_addr, info.tensor_bytes)
         notes.bases[info.tensor_addr] = info.custom_mem
-        notes.infos[info] = ahead
+        self._described.pop(notes.infos.get(info, 0), None)
+        notes.infos[info] = number
+        if number:
+            self._described[number] = (info, notes.serial)
 
     def _notes_for(self, custom_mem: int, tensor_address: int, nbytes: int) -> _BlockNotes:
         block = live_block(custom_mem)
@@ -131,20 +138,39 @@ class SharedBuffer:
             )
         if len(self._notes) >= self._prune_at:
             self._prune()
-        return self._notes.setdefault(block.serial, _BlockNotes(block.address))
+        return self._notes.setdefault(block.serial, _BlockNotes(block.address, block.serial))
 
     def _prune(self) -> None:
         # Blocks die where Python cannot run, so their notes are dropped here, in amortized constant time.
         for serial, notes in list(self._notes.items()):
-            block = _core.lease_at(notes.address)
-            if block is None or block.serial != serial or block.freed:
+            if not _is_live(notes.address, serial):
+                for number in notes.infos.values():
+                    self._described.pop(number, None)
                 self._notes.pop(serial, None)
         self._prune_at = 2 * len(self._notes) + 16
+
+
+def _is_live(address: int, serial: int) -> bool:
+    block = _core.lease_at(address)
+    return block is not None and block.serial == serial and not block.freed
+
+
+def described_tensors(cursor: int) -> tuple[int, list[CustomMemTensorInfo]]:
+    """A new cursor, and the live infos that `add_custom_mem_tensor_info` was given since this one (0 at first)."""
+    manager = SharedBuffer._instance
+    if cursor == manager._infos_added:
+        return cursor, []
+    with manager._lock:
+        latest = manager._infos_added
+        numbers = list(itertools.takewhile(cursor.__lt__, reversed(manager._described)))
+        entries = [entry for number in reversed(numbers) if (entry := manager._described.get(number))]
+    return latest, [info for info, serial in entries if _is_live(info.custom_mem, serial)]
 
 
 def _create_manager() -> None:
     manager = SharedBuffer._instance = object.__new__(SharedBuffer)
     manager._lock, manager._notes, manager._prune_at, manager._infos_added = threading.RLock(), {}, 0, 0
+    manager._described = {}
     os.register_at_fork(after_in_child=lambda: setattr(manager, "_lock", threading.RLock()))
 
 

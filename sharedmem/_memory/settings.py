@@ -7,7 +7,7 @@ import threading
 from .. import _core
 from .._profiling import debug_mode
 from .._text import parse_size
-from . import budget, providers
+from . import budget, pins, providers
 
 # Reading the free memory costs about as much as mapping a small chunk, so small growth shares one reading.
 _GROWTH_BETWEEN_READINGS = 16 << 20
@@ -112,4 +112,5 @@ def trim() -> int:
     """Give every empty region back to the system. Returns the bytes released."""
     before = snapshot().reserved_bytes
     _core.trim()
+    pins.release_retired(wait=True)
     return max(0, before - snapshot().reserved_bytes)

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from .. import _core
 
@@ -34,6 +34,11 @@ FIXES = {
 }
 
 now = time.perf_counter_ns
+
+
+def add_reasons(fixes: Mapping[str, str]) -> None:
+    """Teach errors and reports a runtime's own reasons for a copy, each with its fix."""
+    FIXES.update(fixes)
 
 
 class CopyError(BufferError, ValueError):
@@ -130,6 +135,26 @@ def emit(event: Event, tracer: Listener | None = None) -> None:
         listener(event)
     if tracer is not None and tracer not in current:
         tracer(event)
+
+
+def emit_run(
+    start_ns: int,
+    duration_ns: int,
+    graph: str,
+    backend: str,
+    tensors: tuple[tuple[str, int, str, str], ...],
+    tracer: Listener | None,
+) -> None:
+    """Report one run and its tensors, each as (name, bytes, route, reason)."""
+    line = user_line()
+    emit(Event("run", start_ns, duration_ns, 0, *line, graph, backend=backend), tracer)
+    for name, nbytes, route, reason in tensors:
+        emit(Event("tensor", start_ns, 0, nbytes, *line, graph, name, route, reason), tracer)
+
+
+def wants_backend_events(tracer: Listener | None) -> bool:
+    """Whether this tracer or an open profile asked for the backend's own events."""
+    return any(getattr(listener, "_wants_backend_events", False) for listener in (tracer, *listeners))
 
 
 @contextlib.contextmanager

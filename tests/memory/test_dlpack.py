@@ -46,7 +46,7 @@ pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_
 def consumer(tmp_path_factory):
     """Building it is also the check of our layouts against the official header."""
     header = next(Path(tvm_ffi.__file__).parent.rglob("dlpack/dlpack.h"))
-    folders = [f"-I{header.parent.parent}", f"-I{PROJECT / 'sharedmem/_native'}"]
+    folders = [f"-I{header.parent.parent}", f"-I{PROJECT / 'sharedmem/_native/python'}"]
     return compile_c(
         tmp_path_factory.mktemp("c") / "consumer.so", "-shared", "-fPIC", *folders, TESTS / "native/dlpack_consumer.c"
     )

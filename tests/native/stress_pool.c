@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "small_cache.h"
+#include "pool/small_cache.h"
 
 #define REQUIRE(condition) \
     do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)

@@ -275,6 +275,15 @@ void pool_unpin(region *home) {
 
 /* ---- Questions ---- */
 
+size_t pool_retired_regions(char **bases, size_t capacity) {
+    size_t count = 0;
+    os_lock();
+    for (region *home = books.retired; home; home = home->older_idle, count++)
+        if (count < capacity) bases[count] = home->map.base;
+    os_unlock();
+    return count;
+}
+
 block *pool_block_at(const void *address) {
     os_lock();
     block *found = index_block_of(address);

@@ -15,7 +15,7 @@
 
 #include <stdatomic.h>
 
-#include "provider.h"
+#include "../providers/provider.h"
 #include "tlsf.h"
 
 #define POOL_MAX_ALIGNMENT ((size_t)1 << 30)
@@ -33,7 +33,7 @@ typedef struct region {
     span *spans;           /* a chunk's lowest span */
     span *held_back;       /* freed here, but a forked child may still use them */
     struct block **starts; /* the block at each granule of a chunk; other regions have one entry */
-    struct region *newer_idle, *older_idle;
+    struct region *newer_idle, *older_idle; /* among the idle regions, or the retired ones */
 } region;
 
 /* Who has a block's first reference. alloc_mem's callers and numpy keep only its address. */
@@ -89,6 +89,8 @@ bool pool_locate(const void *address, size_t nbytes, os_mapping *out);
 
 void pool_pin(region *home);
 void pool_unpin(region *home);
+/* Writes up to `capacity` base addresses, and returns how many retired regions there are. */
+size_t pool_retired_regions(char **bases, size_t capacity);
 
 /* Set when a pinned region retires or a guard is found damaged; cleared by whoever attends to it. */
 extern atomic_bool pool_wants_attention;

@@ -1,7 +1,7 @@
 /* The pool as numpy's data allocator. numpy calls these with or without the GIL. */
 #include "py.h"
 
-#include "small_cache.h"
+#include "../pool/small_cache.h"
 
 static void *allocate_with_python(const pool_request *request) {
     if (!Py_IsInitialized()) return NULL;

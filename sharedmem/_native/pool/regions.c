@@ -28,6 +28,10 @@ void region_leave_idle(region *home) {
 }
 
 void region_destroy(region *home) {
+    if (home->retired) {
+        *(home->newer_idle ? &home->newer_idle->older_idle : &books.retired) = home->older_idle;
+        if (home->older_idle) home->older_idle->newer_idle = home->newer_idle;
+    }
     if (region_is_ours(home)) {
         books.counters.reserved_bytes -= home->map.size;
         books.counters.regions--;
@@ -53,6 +57,10 @@ static void retire(region *home) {
         return;
     }
     home->retired = true;
+    home->newer_idle = NULL;
+    home->older_idle = books.retired;
+    if (books.retired) books.retired->newer_idle = home;
+    books.retired = home;
     pool_wants_attention = true;
 }
 

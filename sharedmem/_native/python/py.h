@@ -1,4 +1,4 @@
-/* What the Python-facing files (py_*.c) share. Unless it says otherwise, a function needs the GIL. */
+/* What the Python-facing files share. Unless it says otherwise, a function needs the GIL. */
 #ifndef SHAREDMEM_PY_H
 #define SHAREDMEM_PY_H
 
@@ -14,11 +14,11 @@
 #include <numpy/arrayobject.h>
 #include <string.h>
 
-#include "pool.h"
+#include "../pool/pool.h"
 
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* py_allocate.c: the pool, with the hooks that the Python side installs around it. */
+/* allocate.c: the pool, with the hooks that the Python side installs around it. */
 extern PyObject *py_hooks;
 extern bool py_reports_allocations;
 block *py_allocate(const pool_request *request);
@@ -28,7 +28,7 @@ static inline void py_release(block *held) {
     if (atomic_load_explicit(&pool_wants_attention, memory_order_relaxed)) py_attend();
 }
 
-/* py_arguments.c */
+/* arguments.c */
 typedef struct {
     PyArray_Descr *dtype; /* an owned reference */
     int rank;
@@ -45,7 +45,7 @@ bool py_parse_layout(PyObject *shape, PyObject *dtype, py_layout *out);
 int py_address_converter(PyObject *value, void *out);
 int py_arguments_start(PyObject *module);
 
-/* py_lease.c: one reference to a block, over some of its bytes. It cannot be closed, which makes it
+/* lease.c: one reference to a block, over some of its bytes. It cannot be closed, which makes it
    a safe base for every view. */
 typedef struct {
     PyObject_HEAD
@@ -59,11 +59,11 @@ extern PyTypeObject *Lease_Type;
 PyObject *py_lease_new(block *held, char *address, size_t nbytes);
 int py_lease_start(PyObject *module);
 
-/* py_array.c */
+/* array.c */
 PyObject *py_array_over(Lease *lease, PyArray_Descr *dtype, int rank, const npy_intp *shape);
 int py_array_start(PyObject *module);
 
-/* py_tensor.c */
+/* tensor.c */
 typedef struct {
     PyObject_HEAD
     Lease *lease;
@@ -75,7 +75,7 @@ typedef struct {
 
 int py_tensor_start(PyObject *module);
 
-/* py_dlpack.c */
+/* dlpack.c */
 int py_dlpack_code(PyArray_Descr *dtype);
 PyObject *py_dlpack_export(Tensor *tensor, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 PyObject *py_dlpack_device(PyObject *tensor, PyObject *unused);

@@ -1,9 +1,9 @@
-/* sharedmem._core: the pool's settings and books. The other py_*.c files add their own parts. */
+/* sharedmem._core: the pool's settings and books. The other files here add their own parts. */
 #define SHAREDMEM_IMPORTS_NUMPY
 #include "py.h"
 
-#include "guards.h"
-#include "small_cache.h"
+#include "../pool/guards.h"
+#include "../pool/small_cache.h"
 
 static PyObject *set_hooks(PyObject *module, PyObject *hooks) {
     Py_XDECREF(py_hooks);

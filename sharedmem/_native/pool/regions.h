@@ -9,6 +9,7 @@ typedef struct {
     provider source;
     tlsf heap;
     pool_counters counters;
+    region *retired;
     unsigned generation; /* one more in a forked child than in its parent */
 } pool_books;
 

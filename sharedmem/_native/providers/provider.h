@@ -2,7 +2,7 @@
 #ifndef SHAREDMEM_PROVIDER_H
 #define SHAREDMEM_PROVIDER_H
 
-#include "os.h"
+#include "../os/os.h"
 
 typedef enum { PROVIDER_NONE, PROVIDER_RPCMEM, PROVIDER_DMA_HEAP, PROVIDER_MEMFD } provider_kind;
 

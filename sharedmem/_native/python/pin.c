@@ -8,7 +8,8 @@ typedef struct {
 
 static PyObject *pin_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Lease *lease;
-    if (!PyArg_ParseTuple(args, "O!", Lease_Type, &lease)) return NULL;
+    PyObject *shape, *dtype;
+    if (!PyArg_ParseTuple(args, "O!|OO", Lease_Type, &lease, &shape, &dtype)) return NULL;
     Pin *self = (Pin *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->home = lease->held->home;
@@ -23,12 +24,14 @@ static void pin_dealloc(Pin *self) {
 
 static PyObject *get_retired(Pin *self, void *unused) { return PyBool_FromLong(self->home->retired); }
 static PyObject *get_nbytes(Pin *self, void *unused) { return PyLong_FromSize_t(self->home->map.size); }
+static PyObject *get_region_address(Pin *self, void *unused) { return PyLong_FromVoidPtr(self->home->map.base); }
 static PyObject *get_fd(Pin *self, void *unused) { return PyLong_FromLong(self->home->map.fd); }
 static PyObject *get_is_dma_buf(Pin *self, void *unused) { return PyBool_FromLong(self->home->map.is_dma_buf); }
 
 static PyGetSetDef pin_attributes[] = {
     {"retired", (getter)get_retired, NULL, NULL, NULL},
     {"nbytes", (getter)get_nbytes, NULL, NULL, NULL},
+    {"region_address", (getter)get_region_address, NULL, NULL, NULL},
     {"fd", (getter)get_fd, NULL, NULL, NULL},
     {"is_dma_buf", (getter)get_is_dma_buf, NULL, NULL, NULL},
     {0},
@@ -43,4 +46,25 @@ static PyType_Slot pin_slots[] = {
 
 static PyType_Spec pin_spec = {"sharedmem._core.Pin", sizeof(Pin), 0, Py_TPFLAGS_IMMUTABLETYPE, pin_slots};
 
-int py_pin_start(PyObject *module) { return py_add_type(module, &pin_spec) ? 0 : -1; }
+static PyObject *retired_regions(PyObject *module, PyObject *unused) {
+    char **bases = NULL;
+    size_t count, capacity = 0;
+    while ((count = pool_retired_regions(bases, capacity)) > capacity) {
+        PyMem_Free(bases);
+        capacity = count;
+        if (!(bases = PyMem_Malloc(capacity * sizeof *bases))) return PyErr_NoMemory();
+    }
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *base = PyLong_FromVoidPtr(bases[i]);
+        if (!base || PyList_SetItem(list, (Py_ssize_t)i, base) < 0) Py_CLEAR(list);
+    }
+    PyMem_Free(bases);
+    return list;
+}
+
+static PyMethodDef functions[] = {{"retired_regions", retired_regions, METH_NOARGS, NULL}, {0}};
+
+int py_pin_start(PyObject *module) {
+    return py_add_type(module, &pin_spec) ? PyModule_AddFunctions(module, functions) : -1;
+}

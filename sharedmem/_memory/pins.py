@@ -1,0 +1,49 @@
+"""What a runtime needs in order to register memory: the block behind an array, and word of retired regions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .. import _core
+from .._interop.views import peek
+
+_listeners: list[Callable[[bool], object]] = []
+
+
+def on_retirement(listener: Callable[[bool], object]) -> None:
+    """Have `listener(wait)` called when it should drop its pins of `retired_regions()`.
+
+    With `wait=False` it runs inside a deallocator and must not block. With `wait=True` memory is needed now,
+    and this library holds no lock.
+    """
+    _listeners.append(listener)
+
+
+def release_retired(wait: bool) -> None:
+    for listener in _listeners if _core.retired_regions() else ():
+        listener(wait)
+
+
+def block_around(array: NDArray[Any], what: object) -> _core.Lease | None:
+    """The live block that a contiguous array lies in, or None if it is ordinary memory."""
+    address = _core.address_of(array)
+    block = _core.lease_at(address)
+    if block is not None and address + array.nbytes <= block.address + block.nbytes:
+        return block
+    if block is None and _core.locate(array) is None:
+        return None
+    raise ValueError(f"{what} lies in shared memory that is freed, or runs past the end of its buffer")
+
+
+def lease_of(array: NDArray[Any], what: object) -> _core.Lease | None:
+    """Like `block_around`, but over exactly the array's bytes."""
+    block = block_around(array, what)
+    return None if block is None else block.slice(_core.address_of(array) - block.address, array.nbytes)
+
+
+def is_dma_buf(obj: object) -> bool:
+    """Whether an array or buffer lies in a dma-buf, the only kind of memory that a device maps."""
+    view = peek(obj)
+    block = None if view is None else _core.lease_at(_core.address_of(view))
+    return block is not None and block.is_dma_buf
