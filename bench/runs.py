@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import qnn_exec as qe
-from qnn_exec import _abi
+from qnn_exec._qnn import abi
 
 from .harness import Row, Sampler, child, interleave, timed
 
@@ -32,13 +32,14 @@ def _doubling_model(path: Path, count: int) -> None:
 
 
 def _c_loop(library: Path, binding: qe.Binding, turns: int) -> Sampler:
-    loop, session = ctypes.CDLL(str(library)).execute_loop, binding._session
+    loop, (runner,) = ctypes.CDLL(str(library)).execute_loop, binding._parts[0].on_npu
+    context = runner.binary.context
     pointers = (
-        session.backend.api.graphExecute,
-        session.graph_handles[binding._graph.name][0],
-        binding._tensors._tensors,
+        context.backend.api.graphExecute,
+        context.graph_handle(next(iter(context.info.graphs)))[0],
+        runner.structs,
     )
-    arguments = [*(ctypes.c_void_p(_abi.address(p)) for p in pointers), len(binding.inputs), len(binding.outputs)]
+    arguments = [*(ctypes.c_void_p(abi.address(p)) for p in pointers), len(binding.inputs), len(binding.outputs)]
 
     def sample() -> float:
         start = time.perf_counter()

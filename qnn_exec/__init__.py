@@ -1,13 +1,20 @@
 """Compile, load and run QNN graphs on `sharedmem` buffers."""
 
-from ._builder import GraphBuilder, Value
-from ._context import Context
+import sys as _sys
+
+from . import _old_pickles
 from ._entry import NodeSupport, check, compile, compile_onnx, load, load_group
-from ._errors import QnnError
-from ._graph import Binding, Graph
-from ._init_context import InitContext
-from ._program import Program
-from ._specs import Quantization, TensorSpec
+from ._model.builder import GraphBuilder, Value
+from ._model.init_context import InitContext
+from ._model.program import Program
+from ._model.quantization import Quantization
+from ._model.specs import TensorSpec
+from ._qnn.errors import QnnError
+from ._run.binding import Binding
+from ._run.context import Context
+from ._run.graph import Graph
+
+_old_pickles.install(_sys.modules[__name__])
 
 __all__ = [
     "Binding",

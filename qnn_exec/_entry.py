@@ -5,23 +5,26 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-from . import _abi, _backend, _onnx_files
-from ._backend import Backend
-from ._binary import Binary, read_info
-from ._compiler import binaries, jobs
+from ._compiler import jobs
 from ._compiler.options import CompileOptions
-from ._context import Context, chosen_graphs
-from ._errors import QnnError
-from ._files import PathLike
-from ._init_context import InitContext
-from ._program import GraphSource, Program, definitions_in
+from ._compiler.programs import program_binary
+from ._formats import onnx, table
+from ._formats.format import Request
+from ._formats.program import open_program
+from ._model.init_context import InitContext
+from ._model.plan import Model, chosen_graphs
+from ._model.program import GraphSource, Program, definitions_in
+from ._qnn import abi, backends
+from ._qnn.context import Group
+from ._qnn.errors import QnnError
+from ._qnn.system import read_info
+from ._run.context import Context
+from ._storage.atomic import PathLike
+from ._storage.blob import Blob
 
 Source = PathLike | bytes | bytearray | memoryview | Program
-
-PROGRAM, ONNX, CONTEXT_BINARY = "program", "ONNX model", "context binary"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,37 +44,12 @@ def _checked(init: InitContext | None) -> InitContext:
     return init or InitContext()
 
 
-def kind_of(file: Binary) -> str:
-    head = file.read(0, 10)
-    if head[8:] == b'{"':  # safetensors: a length, then JSON
-        return PROGRAM
-    # An ONNX file opens with protobuf's tag for its version.
-    return ONNX if head[:1] == b"\x08" or file.label.lower().endswith(".onnx") else CONTEXT_BINARY
-
-
-def binary_of(source: Source, backend: Backend, init: InitContext, **options: Any) -> Binary:
-    if not isinstance(source, Program):
-        if isinstance(source, str | os.PathLike):
-            file, folder = Binary.open(source), Path(source).parent
-        elif isinstance(source, bytes | bytearray | memoryview):
-            file, folder = Binary("the given data", bytes(source)), None
-        else:
-            raise TypeError(f"load takes a path, bytes or a Program, not a {type(source).__name__}: see qe.compile")
-        kind = kind_of(file)
-        if kind != PROGRAM:
-            return (
-                file
-                if kind == CONTEXT_BINARY
-                else _onnx_files.context_binary(_onnx_files.parse(file), file.label, folder)
-            )
-        source = Program(source)
-    return binaries.program_binary(
-        source._only(chosen_graphs(source.graph_names, init.method_name)), backend, init, **options
-    )
-
-
-def _context(binary: Binary, backend: Backend, init: InitContext) -> Context:
-    return Context(backend, binary, read_info(binary, backend.path), init)
+def _open(source: Source, request: Request) -> Model:
+    if isinstance(source, Program):
+        return open_program(source, request)
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise TypeError(f"load takes a path, bytes or a Program, not a {type(source).__name__}: see qe.compile")
+    return table.open_model(Blob.of(source), request)
 
 
 def load(
@@ -87,8 +65,8 @@ def load(
     A program is verified and compiled for `soc`, through the cache. `backend` is "htp", "sim", "cpu", "gpu"
     or a library's path.
     """
-    init, library = _checked(init), _backend.get(backend)
-    return _context(binary_of(source, library, init, soc=soc, cache=cache), library, init)
+    request = Request(backend, _checked(init), soc, options={"cache": cache})
+    return Context(request.backend, _open(source, request), request.init)
 
 
 def load_group(
@@ -101,24 +79,22 @@ def load_group(
     """Load several models over one spill-fill buffer, of the largest size among them. They run one at a time."""
     if isinstance(sources, str | bytes | os.PathLike):
         raise TypeError("load_group takes a list of models")
-    init, library = _checked(init), _backend.get(backend)
-    models = [binary_of(source, library, init, soc=soc) for source in sources]
-    infos = [read_info(binary, library.path) for binary in models]
-    largest = max((info.spill_fill_size for info in infos), default=0)
+    request = Request(backend, _checked(init), soc)
+    library, models = request.backend, [_open(source, request) for source in sources]
+    sizes = [read_info(binary, library.path).spill_fill_size for model in models for binary in model.binaries]
+    largest = max(sizes, default=0)
 
     def load_all(spill_fill_size: int) -> list[Context]:
-        group: list[Context] = []
+        group = Group(library.new_gate(), spill_fill_size)
         with contextlib.ExitStack() as on_failure:
-            for binary, info in zip(models, infos, strict=True):
-                leader = group[0]._session if group else None
-                group.append(on_failure.enter_context(Context(library, binary, info, init, leader, spill_fill_size)))
+            contexts = [on_failure.enter_context(Context(library, model, request.init, group)) for model in models]
             on_failure.pop_all()
-        return group
+        return contexts
 
     try:
         return load_all(largest)
     except QnnError as error:
-        if not largest or error.code not in (_abi.NOT_SUPPORTED, _abi.BAD_CONTEXT_OPTION):
+        if not largest or error.code not in (abi.NOT_SUPPORTED, abi.BAD_CONTEXT_OPTION):
             raise
     message = f"{library.name} refused to share a spill-fill buffer, as it does on a host: each model has its own"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -146,9 +122,9 @@ def compile(
     weight_sharing: store equal weights once; by default on when graphs have 64 KiB or more in common.
     dump: names of intermediate tensors to return as further outputs, or True for all.
     """
-    program, init, library = Program(graphs), _checked(init), _backend.get(backend)
+    program, init, library = Program(graphs), _checked(init), backends.get(backend)
     chosen_graphs(program.graph_names, init.method_name)
-    binary = binaries.program_binary(
+    binary = program_binary(
         program,
         library,
         init,
@@ -160,7 +136,7 @@ def compile(
         dump=dump,
         cache=cache,
     )
-    return _context(binary, library, init)
+    return Context(library, Model((binary,), is_compiled_here=True), init)
 
 
 def compile_onnx(
@@ -175,18 +151,19 @@ def compile_onnx(
     cache: bool = True,
 ) -> Context:
     """Compile an ONNX file into one graph with onnxruntime-qnn's converter. `shapes` fixes dynamic inputs."""
-    init, library = _checked(init), _backend.get(backend)
-    binary = binaries.onnx_binary(
-        path, library, init, soc, shapes, vtcm_mb=vtcm_mb, optimization=optimization, cache=cache
-    )
-    return _context(binary, library, init)
+    options = {"vtcm_mb": vtcm_mb, "optimization": optimization, "cache": cache}
+    request = Request(backend, _checked(init), soc, shapes or {}, options)
+    library, model = request.backend, onnx.FORMAT.open(Blob.open(path), request)
+    if not model.is_compiled_here:
+        raise ValueError(f"{path} is compiled already: use qe.load")
+    return Context(library, model, request.init)
 
 
 def check(
     graphs: GraphSource | Iterable[GraphSource], soc: str | int | None = None, backend: PathLike = "htp"
 ) -> list[NodeSupport]:
     """Ask the backend about each node. A graph of supported nodes can still fail to finalize."""
-    definitions, library = list(definitions_in(graphs)), _backend.get(backend)
+    definitions, library = list(definitions_in(graphs)), backends.get(backend)
     options = CompileOptions(library.target_soc(soc))
     rows = jobs.run("check", library.path, options, definitions) if definitions else []
     return [NodeSupport(graph, name, op, not reason, reason) for graph, name, op, reason in rows]

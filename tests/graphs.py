@@ -6,7 +6,7 @@ import numpy as np
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec import _abi, _libraries
+from qnn_exec._qnn import abi, libraries
 
 
 def adder(name="main", shape=(64,), dtype="float32"):
@@ -50,7 +50,21 @@ def assert_close(actual, expected, tolerance=1e-2):
 
 @functools.cache
 def sim_library():
-    return _libraries.load(_libraries.find_backend("sim"))
+    return libraries.load(libraries.find_backend("sim"))
+
+
+_callbacks = []  # For good: a context may be collected long after its test.
+
+
+def wrapped_api(api, **wrappers):
+    """A copy of a backend's table of functions, in which each wrapper is called with the real function first."""
+    copy = abi.ffi.new("backend_interface *", api[0])
+    for name, wrapper in wrappers.items():
+        real = getattr(api, name)
+        _callbacks.append(abi.ffi.callback(abi.ffi.typeof(real), functools.partial(wrapper, real), error=1100))
+        setattr(copy, name, _callbacks[-1])
+    _callbacks.append(copy)
+    return copy
 
 
 class SimCounts:
@@ -60,7 +74,7 @@ class SimCounts:
         self._before = self._read()
 
     def _read(self):
-        counters = _abi.ffi.new("sim_counters *")
+        counters = abi.ffi.new("sim_counters *")
         sim_library().qnn_sim_read_counters(counters)
         return counters
 

@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from .. import _backend, _entry, _onnx_files
-from .._backend import Backend
-from .._binary import Binary, read_info
-from .._compiler import binaries
-from .._context import Context
-from .._init_context import InitContext
-from .._specs import TensorSpec
+from .._formats import table
+from .._formats.format import Request
+from .._model.init_context import InitContext
+from .._model.plan import Model
+from .._model.specs import TensorSpec
+from .._qnn import backends
+from .._qnn.backend import Backend
+from .._run.context import Context
+from .._storage.blob import Blob
 
 
 def positive(text: str) -> int:
@@ -52,31 +54,22 @@ def add_model_arguments(parser: argparse.ArgumentParser, backend: str | None = "
 
 def backend_of(arguments: argparse.Namespace) -> Backend:
     if arguments.backend:
-        return _backend.get(arguments.backend)
-    htp = _backend.get("htp")
-    return htp if htp.takes_handles else _backend.get("sim")
+        return backends.get(arguments.backend)
+    htp = backends.get("htp")
+    return htp if htp.takes_handles else backends.get("sim")
 
 
-def needs_converting(file: Binary) -> bool:
-    return _entry.kind_of(file) == _entry.ONNX and not _onnx_files.is_compiled(_onnx_files.parse(file))
-
-
-def binary_of(arguments: argparse.Namespace, converts: bool, **options: Any) -> Binary:
-    backend, init = backend_of(arguments), InitContext(method_name=arguments.graph, named_data=arguments.named_data)
-    if converts:
-        if options.pop("io_handles", False):
-            raise ValueError("--io-handles is for programs: the ONNX converter has no such option")
-        return binaries.onnx_binary(arguments.model, backend, init, arguments.soc, dict(arguments.shape), **options)
-    return _entry.binary_of(arguments.model, backend, init, soc=arguments.soc, **options)
+def model_of(arguments: argparse.Namespace, **options: Any) -> Model:
+    init = InitContext(method_name=arguments.graph, named_data=arguments.named_data)
+    request = Request(backend_of(arguments).path, init, arguments.soc, dict(arguments.shape), options)
+    return table.open_model(Blob.open(arguments.model), request)
 
 
 def context_of(arguments: argparse.Namespace) -> Context:
-    backend = backend_of(arguments)
-    binary = binary_of(arguments, needs_converting(Binary.open(arguments.model)))
-    info = read_info(binary, backend.path)
-    if arguments.graph is None and len(info.graphs) > 1:
-        raise ValueError(f"the model has several graphs: choose one of {list(info.graphs)} with --graph")
-    return Context(backend, binary, info, InitContext(method_name=arguments.graph))
+    context = Context(backend_of(arguments), model_of(arguments), InitContext(method_name=arguments.graph))
+    if len(context.graph_names) > 1:
+        raise ValueError(f"the model has several graphs: choose one of {context.graph_names} with --graph")
+    return context
 
 
 def layout_of(spec: TensorSpec) -> str:

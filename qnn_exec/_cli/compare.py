@@ -9,9 +9,10 @@ import numpy as np
 import sharedmem as sm
 from sharedmem.runtime import columns, format_seconds, format_size
 
-from .. import _performance
-from .._graph import Binding
-from .._operands import Operand
+from .._qnn import power
+from .._run.arguments import Argument
+from .._run.binding import Binding
+from .._run.copying import transfer
 from . import common, run
 
 
@@ -19,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser, backend=None)
     run.add_input_arguments(parser)
     parser.add_argument("--runs", type=common.positive, default=30, help="timed runs of each kind (default: 30)")
-    parser.add_argument(
-        "--performance", choices=_performance.MODES, default="burst", help="fixes the clocks (default: burst)"
-    )
+    parser.add_argument("--performance", choices=power.MODES, default="burst", help="fixes the clocks (default: burst)")
 
 
 def _interleaved(bindings: dict[str, Binding], rounds: int) -> dict[str, list[float]]:
@@ -51,14 +50,12 @@ def compare(arguments: argparse.Namespace) -> int:
     """Time ordinary arrays against registered ones, interleaved. Inputs are zeros unless given."""
     with common.context_of(arguments) as context:
         graph = context.graph()
-        if context._session.backend.is_htp:
+        if common.backend_of(arguments).is_htp:
             context.set_performance(arguments.performance)
         registered = graph.bind()
         if arguments.inputs:
             for name, array in run.read_inputs(run.files_of(arguments.inputs, graph), graph, arguments.raw).items():
-                operand = Operand(graph._state.input_slots[name], array, always_copy=True)
-                operand.use(registered.inputs[name])
-                operand.transfer()
+                transfer(Argument(graph.inputs[name], False, array), registered.inputs[name])
         ordinary = graph.bind(
             *({name: a.copy() for name, a in side.items()} for side in (registered.inputs, registered.outputs))
         )

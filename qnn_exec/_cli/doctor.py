@@ -17,8 +17,8 @@ import sharedmem as sm
 from sharedmem import runtime
 from sharedmem.runtime import columns, format_size
 
-from .. import _backend, _libraries, _soc
-from .._compiler import cache
+from .._qnn import backends, libraries, socs
+from .._storage import cache
 from . import common
 
 _INSTALL = "pip install onnxruntime-qnn onnx (the [qnn] extra)"
@@ -79,27 +79,27 @@ def _device_node(pattern: str, access: int) -> str:
 
 
 def _backend_library(name: str) -> str:
-    backend = _backend.get(name)
+    backend = backends.get(name)
     return f"QNN {backend.version} at {backend.path}"
 
 
 def _system_library(backend: str) -> str:
-    path = _libraries.find(_libraries.SYSTEM, beside=_libraries.find_backend(backend))
-    _libraries.load(path)
+    path = libraries.find(libraries.SYSTEM, beside=libraries.find_backend(backend))
+    libraries.load(path)
     return path
 
 
 def _registration(name: str) -> str:
-    if not _backend.get(name).takes_handles:
+    if not backends.get(name).takes_handles:
         raise _Lack(f"{name} takes no memory handles here")
-    if not runtime.Pin(sm.Buffer(1)._lease).is_dma_buf and not _backend.get(name).is_emulated:
+    if not runtime.is_dma_buf(sm.Buffer(1)) and not backends.get(name).is_emulated:
         raise _Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only dma-bufs")
     return f"{name} takes memory handles"
 
 
 def _own_soc() -> str:
-    if soc := _backend.get("htp").own_soc():
-        return f"{_soc.name_of(soc)} (number {soc})"
+    if soc := backends.get("htp").own_soc():
+        return f"{socs.name_of(soc)} (number {soc})"
     raise _Lack("no Snapdragon NPU found")
 
 
@@ -150,7 +150,7 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     yield _examine("libQnnSystem", lambda: _system_library(name), "put it beside the backend", required=True)
     advice = "on a host, use the sim backend to follow a device's path; on a board, get rpcmem or dma_heap working"
     yield _examine("registration", lambda: _registration(name), advice)
-    yield _examine("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {_soc.HOST_DEFAULT}")
+    yield _examine("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {socs.HOST_DEFAULT}")
     yield _examine("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")
     if arguments.selftest:
         advice = "see to the lacks above; `qnn-exec -v doctor --selftest` shows QNN's log"

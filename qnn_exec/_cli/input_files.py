@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import sharedmem as sm
 
-from .._specs import TensorSpec
+from .._model.specs import TensorSpec
 from .common import layout_of
 
 

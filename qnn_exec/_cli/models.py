@@ -1,76 +1,18 @@
 """`qnn-exec inspect` and `qnn-exec compile`."""
 
 import argparse
-import dataclasses
 import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from sharedmem.runtime import columns, format_size, printable
 
-from .. import _entry, _libraries, _onnx_files, _soc
-from .._binary import Binary, read_info
-from .._program import Program
-from .._specs import TensorSpec
+from .._formats import saving, table
+from .._formats.descriptions import describe_infos
+from .._formats.format import Request
+from .._qnn.system import read_info
+from .._storage.blob import Blob
 from . import common
-
-
-def _tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
-    return [{**dataclasses.asdict(spec), "dtype": spec.dtype.name} for spec in specs]
-
-
-def _describe_binary(binary: Binary, backend: str) -> dict[str, Any]:
-    info = read_info(binary, _libraries.find_backend(backend))
-    return {
-        "bytes": binary.nbytes,
-        "signature": binary.signature,
-        "qnn": info.build_id,
-        "soc": _soc.name_of(info.soc) if info.soc else None,
-        "spill_fill_bytes": info.spill_fill_size,
-        "shares_weights": info.shares_weights,
-        "graphs": [
-            {
-                "name": graph.name,
-                "vtcm_mb": graph.vtcm_mb,
-                "optimization": graph.optimization,
-                "inputs": _tensors(port.spec for port in graph.inputs),
-                "outputs": _tensors(port.spec for port in graph.outputs),
-            }
-            for graph in info.graphs.values()
-        ],
-    }
-
-
-def _describe_program(program: Program) -> dict[str, Any]:
-    graphs = program._graphs.values()
-    return {
-        "signature": program.signature,
-        "named_data": sorted({value._key for graph in graphs for value in graph.values if value._key}),
-        "graphs": [
-            {
-                "name": graph.name,
-                "nodes": len(graph.nodes),
-                "inputs": _tensors(value.spec for value in graph.values if value._is_input),
-                "outputs": _tensors(graph.values[index].spec for index in graph.outputs),
-            }
-            for graph in graphs
-        ],
-    }
-
-
-def _describe_onnx(graph: Any) -> dict[str, Any]:
-    import onnx
-
-    def tensor(value: Any) -> dict[str, Any]:
-        declared = value.type.tensor_type
-        dtype = str(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)) if declared.elem_type else "?"
-        return {"name": value.name, "shape": _onnx_files.declared_shape(declared), "dtype": dtype}
-
-    inputs, outputs = map(tensor, _onnx_files.inputs_of(graph)), map(tensor, graph.output)
-    return {
-        "graphs": [{"name": graph.name, "nodes": len(graph.node), "inputs": list(inputs), "outputs": list(outputs)}]
-    }
 
 
 def _quantization(given: dict[str, Any] | None) -> str:
@@ -102,18 +44,7 @@ def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
 
 def inspect(arguments: argparse.Namespace) -> int:
     """List a model's graphs, inputs and outputs, without compiling or running it."""
-    file = Binary.open(arguments.model)
-    kind = _entry.kind_of(file)
-    if kind == _entry.PROGRAM:
-        details = _describe_program(Program(arguments.model))
-    elif kind == _entry.CONTEXT_BINARY:
-        details = _describe_binary(file, arguments.backend)
-    elif _onnx_files.is_compiled(model := _onnx_files.parse(file)):
-        binary = _onnx_files.context_binary(model, file.label, Path(arguments.model).parent)
-        kind, details = "EPContext ONNX model", _describe_binary(binary, arguments.backend)
-    else:
-        details = _describe_onnx(model.graph)
-    details = {"kind": kind, **details}
+    details = table.describe(Blob.open(arguments.model), Request(arguments.backend))
     common.show(arguments, details, _lines(details))
     return 0
 
@@ -129,15 +60,14 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
 
 def compile(arguments: argparse.Namespace) -> int:
     """Compile a program or an ONNX file into a context binary."""
-    file = Binary.open(arguments.model)
-    converts = common.needs_converting(file)
-    if not converts and _entry.kind_of(file) != _entry.PROGRAM:
-        raise ValueError(f"{arguments.model} is compiled already, or is neither a program nor an ONNX model")
     if os.path.exists(arguments.output) and os.path.samefile(arguments.model, arguments.output):
         raise ValueError("the output would replace the model: choose another name")
     options = {name: getattr(arguments, name) for name in ("vtcm_mb", "optimization", "io_handles")}
-    binary = common.binary_of(arguments, converts, cache=not arguments.no_cache, **options)
-    binary.save(arguments.output)
-    details = {"output": arguments.output, **_describe_binary(binary, arguments.backend)}
-    common.show(arguments, details, [f"wrote {arguments.output}: {format_size(binary.nbytes)} for {details['soc']}"])
+    model = common.model_of(arguments, cache=not arguments.no_cache, **options)
+    if not model.is_compiled_here:
+        raise ValueError(f"{arguments.model} is compiled already, or is neither a program nor an ONNX model")
+    infos = [read_info(binary, common.backend_of(arguments).path) for binary in model.binaries]
+    saving.save(model, model.plans(infos), infos, arguments.output)
+    details = {"output": arguments.output, **describe_infos(model, infos)}
+    common.show(arguments, details, [f"wrote {arguments.output}: {format_size(details['bytes'])} for {details['soc']}"])
     return 0

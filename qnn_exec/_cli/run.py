@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import sharedmem as sm
 from sharedmem.runtime import columns
 
-from .._graph import Graph
+from .._run.graph import Graph
 from . import common, input_files, input_list
 
 

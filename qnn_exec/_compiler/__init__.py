@@ -1,1 +1,1 @@
-"""From graphs or ONNX to a context binary: `binaries` asks `cache`, then starts `worker` through `jobs`."""
+"""From graphs or ONNX to a context binary: through the cache, and then `jobs` starts `worker`."""

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _abi, _soc
-from .._abi import Structs, ffi
-from .._backend import Backend
-from .._builder import Definition, Node
-from .._errors import check, code_name, complaints, forward_log
-from .._specs import PLAIN_TYPES, TensorSpec, describe_tensor, make_spec, type_code
+from .._model.builder import Definition, Node
+from .._model.specs import PLAIN_TYPES, TensorSpec, make_spec
+from .._qnn import abi, socs
+from .._qnn.abi import Structs, ffi
+from .._qnn.backend import Backend
+from .._qnn.errors import check, code_name, complaints, forward_log
+from .._qnn.tensors import describe_tensor, type_code
 from .options import CompileOptions
 
 
@@ -22,18 +23,18 @@ class _Composer:
     def __init__(self, backend: Backend, graph: Definition, io_handles: bool = False, handle: Any = None) -> None:
         self._api, self._graph, self._handle = backend.api, graph, handle
         self._structs = Structs()
-        self._tensors = []
+        self._tensors, outputs = [], set(graph.outputs)
         for value in graph.values:
-            role = _abi.INPUT if value._is_input else _abi.INTERMEDIATE if value._is_computed else _abi.STATIC
-            role = _abi.OUTPUT if value._index in graph.outputs else role
+            role = abi.INPUT if value._is_input else abi.INTERMEDIATE if value._is_computed else abi.STATIC
+            role = abi.OUTPUT if value._index in outputs else role
             # Only `check` meets a named constant without its data.
             data = np.zeros(value.spec.nbytes, np.uint8) if value._key else value._data
-            self._tensors.append(self._tensor(value.spec, role, data, io_handles and role in (_abi.INPUT, _abi.OUTPUT)))
+            self._tensors.append(self._tensor(value.spec, role, data, io_handles and role in (abi.INPUT, abi.OUTPUT)))
 
     def _tensor(self, spec: TensorSpec, role: int, data: NDArray[Any] | None = None, is_handle: bool = False) -> Any:
         tensor = self._structs.new("tensor *")
-        describe_tensor(tensor, spec, role, _abi.UNDEFINED if role == _abi.ABSENT else type_code(spec), self._structs)
-        tensor.memory_type = _abi.HANDLE_MEMORY if is_handle else _abi.RAW_MEMORY
+        describe_tensor(tensor, spec, role, abi.UNDEFINED if role == abi.ABSENT else type_code(spec), self._structs)
+        tensor.memory_type = abi.HANDLE_MEMORY if is_handle else abi.RAW_MEMORY
         if data is not None:
             tensor.memory = self._structs.keep(ffi.from_buffer(data.reshape(-1).view(np.uint8)))
             tensor.nbytes = spec.nbytes
@@ -52,12 +53,12 @@ class _Composer:
             parameter.name, parameter.is_tensor = structs.string(key), array.ndim > 0
             if array.ndim:
                 spec = make_spec(f"{name}::{key}", array.shape, array.dtype, None)
-                parameter.tensor = self._tensor(spec, _abi.STATIC, array)
+                parameter.tensor = self._tensor(spec, abi.STATIC, array)
             else:
                 parameter.scalar.data_type = PLAIN_TYPES[array.dtype.name]
                 ffi.memmove(parameter.scalar.value, array.tobytes(), array.nbytes)
         inputs = [
-            self._tensor(make_spec(f"{name}::{i}", (), "uint8", None), _abi.ABSENT)
+            self._tensor(make_spec(f"{name}::{i}", (), "uint8", None), abi.ABSENT)
             if index is None
             else self._tensors[index]
             for i, index in enumerate(node.inputs)
@@ -72,10 +73,10 @@ class _Composer:
 
 def _create_context(backend: Backend, soc: int, weight_sharing: bool) -> Any:
     structs, context = Structs(), ffi.new("handle *")
-    sharing = structs.custom_option("htp_context_option", {"option": _abi.HTP_WEIGHT_SHARING_OPTION, "enabled": 1})
+    sharing = structs.custom_option("htp_context_option", {"option": abi.HTP_WEIGHT_SHARING_OPTION, "enabled": 1})
     options = structs.option_list([sharing] if weight_sharing and backend.is_htp else [])
     status = backend.api.contextCreate(backend.handle, backend.device(soc), options, context)
-    check(status, "contextCreate", f"The SoC is {_soc.name_of(soc)}, and weight_sharing is {weight_sharing}")
+    check(status, "contextCreate", f"The SoC is {socs.name_of(soc)}, and weight_sharing is {weight_sharing}")
     return context[0]
 
 
@@ -83,13 +84,13 @@ def _create_graph(backend: Backend, context: Any, name: str, options: CompileOpt
     structs, graph = Structs(), ffi.new("handle *")
     choices: list[dict[str, Any]] = []
     if backend.is_htp and options.vtcm_mb is not None:
-        choices.append({"option": _abi.HTP_VTCM_OPTION, "number": options.vtcm_mb})
+        choices.append({"option": abi.HTP_VTCM_OPTION, "number": options.vtcm_mb})
     if backend.is_htp and options.optimization is not None:
         choices.append(
-            {"option": _abi.HTP_OPTIMIZATION_OPTION, "optimization": (_abi.HTP_FINALIZE_LEVEL, options.optimization)}
+            {"option": abi.HTP_OPTIMIZATION_OPTION, "optimization": (abi.HTP_FINALIZE_LEVEL, options.optimization)}
         )
     listed = structs.option_list([structs.custom_option("htp_graph_option", choice) for choice in choices])
-    advice = f"Check that SoC {_soc.name_of(options.soc)} has an HTP, and room for vtcm_mb={options.vtcm_mb}"
+    advice = f"Check that SoC {socs.name_of(options.soc)} has an HTP, and room for vtcm_mb={options.vtcm_mb}"
     check(backend.api.graphCreate(context, name.encode(), listed, graph), "graphCreate", advice)
     return graph[0]
 
@@ -124,15 +125,15 @@ def compile_graphs(
             check(api.backendValidateOpConfig(backend.handle, config), "backendValidateOpConfig", advice)
             check(api.graphAddNode(handle, config), "graphAddNode", advice)
         status = api.graphFinalize(handle, ffi.NULL, ffi.NULL)
-        advice = f"The graph is {graph.name!r}, for SoC {_soc.name_of(options.soc)}"
-        if status & 0xFFFF == _abi.OUT_OF_MEMORY:
+        advice = f"The graph is {graph.name!r}, for SoC {socs.name_of(options.soc)}"
+        if status & 0xFFFF == abi.OUT_OF_MEMORY:
             advice += (
                 ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
                 "its VTCM. Float models need a newer soc, such as SM8650; or raise vtcm_mb, or quantize"
             )
         # QNN only logs this, and writes a binary that the device would refuse.
         if not status and any("too big for hardware" in line for line in complaints(forward_log())):
-            raise ValueError(f"SoC {_soc.name_of(options.soc)} has less VTCM than vtcm_mb={options.vtcm_mb}")
+            raise ValueError(f"SoC {socs.name_of(options.soc)} has less VTCM than vtcm_mb={options.vtcm_mb}")
         check(status, "graphFinalize", advice)
 
     report("writing the binary")

@@ -11,19 +11,21 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import _program_file
-from .._binary import Binary
-from .._builder import Definition
-from .._errors import QnnError, logger
+from .._log import logger
+from .._model import program_file
+from .._model.builder import Definition
+from .._qnn.errors import QnnError
+from .._storage.blob import Blob
+from . import scratch
 from .options import CompileOptions
 
 JOB, PROGRAM, STAGE, OUTPUT, RESULT, BINARY = "job.json", "program", "stage", "output", "result.json", "model.bin"
+INPUTS = "inputs"
 PASSED_ON = (ValueError, MemoryError, OSError, ImportError)
 
 _QUIET_SECONDS = 1.0
@@ -64,15 +66,38 @@ def _run_worker(folder: Path) -> int:
     return worker.returncode
 
 
-def run(task: str, backend: str, options: CompileOptions, graphs: Sequence[Definition] = (), **details: Any) -> Any:
-    """The task's result: a `Binary` if it made one."""
-    with tempfile.TemporaryDirectory(prefix="qnn-exec-") as name:
-        folder = Path(name)
+def _copy_in(files: Mapping[str, Blob], folder: Path) -> None:
+    """The worker gets copies, so that it compiles the very bytes that the cache's key covers."""
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("wb") as copy:
+            copy.writelines(file.chunks())
+        if Blob.open(folder / name).signature != file.signature:
+            raise OSError(f"{file.label} was written to while it was being compiled: compile it again")
+
+
+def make(*arguments: Any, **details: Any) -> Blob:
+    """`run`, for a task that writes a binary."""
+    binary: Blob = run(*arguments, **details)
+    return binary
+
+
+def run(
+    task: str,
+    backend: str,
+    options: CompileOptions,
+    graphs: Sequence[Definition] = (),
+    files: Mapping[str, Blob] | None = None,
+    **details: Any,
+) -> Any:
+    """The task's result: a `Blob` if it wrote a binary. The worker finds `files` under INPUTS."""
+    with scratch.folder() as folder:
         job = {"task": task, "backend": backend, "options": dataclasses.asdict(options), **details}
         (folder / JOB).write_text(json.dumps(job))
         (folder / STAGE).write_text("starting")
         if graphs:
-            _program_file.write(graphs, folder / PROGRAM)
+            program_file.write(graphs, folder / PROGRAM)
+        _copy_in(files or {}, folder / INPUTS)
         status = _run_worker(folder)
 
         printed = [line for line in (folder / OUTPUT).read_text("utf-8", "replace").splitlines() if line.strip()]
@@ -89,6 +114,4 @@ def run(task: str, backend: str, options: CompileOptions, graphs: Sequence[Defin
             logger.log(level, "%s", line)
         if "error" in result:
             raise {kind.__name__: kind for kind in (QnnError, *PASSED_ON)}[result["error"]](*result["arguments"])
-        if task == "check":
-            return result["value"]
-        return Binary("the compiled model", fd=os.open(folder / BINARY, os.O_RDONLY))
+        return Blob.open(folder / BINARY, "the compiled model") if (folder / BINARY).exists() else result["value"]

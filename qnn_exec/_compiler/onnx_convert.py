@@ -7,9 +7,9 @@ from typing import Any
 import onnxruntime
 import onnxruntime_qnn
 
-from .. import _onnx_files
-from .._binary import Binary
-from .._errors import QnnError
+from .._model import onnx_files
+from .._qnn.errors import QnnError
+from .._storage.blob import Blob
 from . import jobs
 from .options import CompileOptions
 
@@ -49,25 +49,26 @@ def _session_options(backend: str, options: CompileOptions, data_folder: Path, o
 
 def convert(
     path: Path,
+    label: str,
     shapes: dict[str, list[int]],
     backend: str,
     options: CompileOptions,
     folder: Path,
     report: Callable[[str], None],
 ) -> None:
-    report(f"converting {path.name}")
-    source, output = _onnx_files.parse(Binary.open(path)), folder / "converted.onnx"
+    report(f"converting {Path(label).name}")
+    source, output = onnx_files.parse(Blob.open(path)), folder / "converted.onnx"
     try:
         session = _session_options(backend, options, path.parent, output)
         onnxruntime.InferenceSession(_with_shapes(source, shapes), session, enable_fallback=False)
     except Exception as error:  # onnxruntime's exceptions have no base of their own.
-        raise QnnError(f"onnxruntime-qnn cannot convert {path}: {error}", _CALL) from None
+        raise QnnError(f"onnxruntime-qnn cannot convert {label}: {error}", _CALL) from None
 
-    converted = _onnx_files.parse(Binary.open(output)) if output.exists() else source
-    if refused := [node for node in converted.graph.node if node.op_type != _onnx_files.EP_CONTEXT]:
+    converted = onnx_files.parse(Blob.open(output)) if output.exists() else source
+    if refused := [node for node in converted.graph.node if node.op_type != onnx_files.EP_CONTEXT]:
         raise QnnError(
-            f"QNN does not support {len(refused)} nodes of {path}: {_onnx_files.name_nodes(refused)}. "
+            f"QNN does not support {len(refused)} nodes of {label}: {onnx_files.name_nodes(refused)}. "
             "Replace them or cut them off the model, or try another soc",
             _CALL,
         )
-    _onnx_files.context_binary(converted, str(path), folder).save(folder / jobs.BINARY)
+    onnx_files.context_binary(converted, label, folder).save(folder / jobs.BINARY)

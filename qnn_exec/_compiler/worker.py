@@ -3,13 +3,17 @@
 import json
 import logging
 import os
+import shutil
 import sys
 import threading
 from pathlib import Path
 from typing import Any
 
-from .. import _backend, _program_file
-from .._errors import QnnError, logger
+from .._log import logger
+from .._model import program_file
+from .._qnn import backends
+from .._qnn.errors import QnnError
+from .._storage.blob import Blob
 from . import compose, jobs
 from .options import CompileOptions
 
@@ -31,22 +35,25 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
     if job["task"] == "onnx":
         from .onnx_convert import convert
 
-        return convert(Path(job["model"]), job["shapes"], job["backend"], options, folder, report)
-    backend = _backend.get(job["backend"])
-    graphs = _program_file.read(folder / jobs.PROGRAM, "the program")
+        return convert(
+            folder / jobs.INPUTS / job["model"], job["label"], job["shapes"], job["backend"], options, folder, report
+        )
+    backend = backends.get(job["backend"])
+    graphs = program_file.read(Blob.open(folder / jobs.PROGRAM, "the program"))
     if job["task"] == "check":
         return list(compose.verdicts(backend, graphs, options))
     return compose.compile_graphs(backend, graphs, options, folder / jobs.BINARY, report)
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(folder: Path) -> None:
     os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 def main() -> None:
     folder, keeper = Path(sys.argv[1]), _LogKeeper()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
     logger.addHandler(keeper)
     logger.setLevel(logging.DEBUG)
     result: dict[str, Any]

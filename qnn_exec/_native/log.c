@@ -1,13 +1,11 @@
 /* QNN's log. Its callback may come on any thread, and at exit, so it only queues the line. */
 #include "py.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 
-enum { QUEUE_LENGTH = 256, LINE_BYTES = 512, INFO_LEVEL = 3 };
+enum { QUEUE_LENGTH = 256, LINE_BYTES = 512, WARNING_LEVEL = 2, INFO_LEVEL = 3 };
 
 typedef struct {
     int level;
@@ -18,18 +16,14 @@ typedef struct {
 static log_line queue[QUEUE_LENGTH];
 static size_t oldest;
 static atomic_size_t waiting;
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static PyObject *forwarder;
 
-static void lock(void) { pthread_mutex_lock(&mutex); }
-static void unlock(void) { pthread_mutex_unlock(&mutex); }
-
 static void enqueue(const log_line *line) {
-    lock();
+    os_lock_log();
     queue[(oldest + waiting) % QUEUE_LENGTH] = *line;
     if (waiting < QUEUE_LENGTH) waiting++;
     else oldest = (oldest + 1) % QUEUE_LENGTH;
-    unlock();
+    os_unlock_log();
 }
 
 static void log_callback(const char *format, int level, uint64_t time, va_list arguments) {
@@ -38,21 +32,28 @@ static void log_callback(const char *format, int level, uint64_t time, va_list a
     enqueue(&line);
 }
 
+void log_failure(const char *call, qnn_status status) {
+    if (!status) return;
+    log_line line = {.level = WARNING_LEVEL};
+    snprintf(line.text, sizeof line.text, "%s failed with %u", call, (unsigned)(status & 0xFFFF));
+    enqueue(&line);
+}
+
 static PyObject *take_log_line(PyObject *module, PyObject *unused) {
     log_line line;
-    lock();
+    os_lock_log();
     bool any = waiting > 0;
     if (any) {
         line = queue[oldest];
         oldest = (oldest + 1) % QUEUE_LENGTH;
         waiting--;
     }
-    unlock();
+    os_unlock_log();
     return any ? Py_BuildValue("iy", line.level, line.text) : Py_NewRef(Py_None);
 }
 
 void log_forward(void) {
-    if (waiting && forwarder && Py_IsInitialized()) call_unraisable(forwarder);
+    if (waiting && forwarder && Py_IsInitialized()) call_to_the_end(forwarder);
 }
 
 static PyObject *set_log_forwarder(PyObject *module, PyObject *function) {
@@ -61,28 +62,18 @@ static PyObject *set_log_forwarder(PyObject *module, PyObject *function) {
     Py_RETURN_NONE;
 }
 
-static ssize_t write_to_log(void *unused, const char *data, size_t size) {
+static void log_printed(const char *text, size_t size) {
     log_line line = {.level = INFO_LEVEL};
-    memcpy(line.text, data, size < LINE_BYTES ? size : LINE_BYTES - 1);
+    memcpy(line.text, text, size < LINE_BYTES ? size : LINE_BYTES - 1);
     enqueue(&line);
-    return (ssize_t)size;
 }
 
-/* QNN prints while it is being loaded. Swapping C's streams, and not the fds, leaves Python's output
-   alone. The stand-in is never closed, since another thread may have picked it up. */
+/* QNN prints while it is being loaded. */
 static PyObject *load_quietly(PyObject *module, PyObject *path) {
-    static FILE *stand_in;
-    const char *file = PyBytes_AsString(path);
+    const char *file = PyBytes_AsString(path), *error = "";
     if (!file) return NULL;
-    if (!stand_in && !(stand_in = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write_to_log})))
-        return PyErr_NoMemory();
-    FILE *real_output = stdout, *real_errors = stderr;
-    stdout = stderr = stand_in;
-    void *library = dlopen(file, RTLD_NOW | RTLD_NODELETE);
-    stdout = real_output;
-    stderr = real_errors;
-    fflush(stand_in);
-    return library ? PyLong_FromVoidPtr(library) : PyErr_Format(PyExc_OSError, "%s", dlerror());
+    void *library = os_load_quietly(file, log_printed, &error);
+    return library ? PyLong_FromVoidPtr(library) : PyErr_Format(PyExc_OSError, "%s", error);
 }
 
 static PyMethodDef functions[] = {
@@ -93,10 +84,8 @@ static PyMethodDef functions[] = {
 };
 
 int log_start(PyObject *module) {
-    if (pthread_atfork(lock, unlock, unlock)) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    return PyModule_AddIntConstant(module, "LOG_CALLBACK", (long)log_callback) ||
-           PyModule_AddFunctions(module, functions);
+    PyObject *callback = PyLong_FromVoidPtr((void *)log_callback);
+    int failed = PyModule_AddObjectRef(module, "LOG_CALLBACK", callback) || PyModule_AddFunctions(module, functions);
+    Py_XDECREF(callback);
+    return failed;
 }

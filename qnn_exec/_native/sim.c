@@ -14,11 +14,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-/* Positions in QNN's function table. */
-enum {
-    HAS_CAPABILITY = 0, CONTEXT_FREE = 14, GRAPH_CREATE = 15, GRAPH_RETRIEVE = 20, GRAPH_EXECUTE = 21,
-    GRAPH_EXECUTE_ASYNC = 22, MEM_REGISTER = 35, MEM_DEREGISTER = 36, SLOTS_FORWARDED = 44, SLOTS = 256
-};
+enum { SLOTS_FORWARDED = 44, BUCKETS = 65521 };
 enum {
     OUT_OF_MEMORY = 1002, BAD_TENSOR = 6004, BAD_ARGUMENT = 8000, BAD_HANDLE = 8001, ALREADY_REGISTERED = 8002,
     MAPPING_FAILED = 8003, BAD_SHAPE = 8004, BAD_MEMORY_TYPE = 8005
@@ -27,32 +23,6 @@ enum { CAN_TAKE_HANDLES = 502, ION = 1, CUSTOM = 2, HTP_SHARED_BUFFER = 1 };
 
 /* About what one DSP session can map. */
 #define ADDRESS_SPACE ((uint64_t)3500 << 20)
-
-typedef struct {
-    uint32_t backend_id;
-    const char *name;
-    uint32_t versions[6];
-    void *functions[SLOTS];
-} interface;
-
-typedef struct {
-    uint32_t type;
-    uint64_t region_nbytes;
-    int32_t fd;
-    uint64_t offset;
-} htp_memory;
-
-typedef struct {
-    uint32_t rank;
-    uint32_t *dimensions;
-    const char *shape_config;
-    uint32_t data_type, memory_type;
-    union {
-        int32_t ion_fd;
-        const htp_memory *custom;
-    };
-    void *padding;
-} descriptor;
 
 typedef struct mapping {
     struct mapping *next;
@@ -69,6 +39,7 @@ typedef struct {
     uint64_t offset, nbytes;
     uint32_t data_type;
     uint32_t reuses; /* part of the handle, so that a stale one never matches */
+    uint32_t next;   /* in its bucket, or among the free: a position plus one, or 0 */
 } registration;
 
 typedef struct graph_record {
@@ -78,17 +49,18 @@ typedef struct graph_record {
 
 typedef struct {
     uint64_t copied_bytes, register_calls, registrations, deregistrations, live_handles, mapped_fds, executions,
-        handles_left_at_context_free;
+        handles_left_at_context_free, live_contexts;
 } sim_counters;
 
-static const interface *real;
-static interface ours;
+static const qnn_interface *real;
+static qnn_interface ours;
 
 /* The mutex guards everything below, and is never held during a call into libQnnHtp. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static mapping *mappings;
 static registration *registrations;
 static size_t registration_capacity;
+static uint32_t buckets[BUCKETS], first_free;
 static graph_record *graphs;
 static sim_counters counters;
 static uint64_t mapped_bytes, mappings_until_refusal;
@@ -153,31 +125,47 @@ static registration *registration_of(const void *handle) {
     return entry->context && entry->reuses == (uintptr_t)handle >> 32 ? entry : NULL;
 }
 
-static void forget(registration *entry) {
-    leave_mapping(entry->memory);
+static uint32_t number_of(const registration *entry) { return (uint32_t)(entry - registrations + 1); }
+
+static uint32_t *bucket_of(const registration *entry) {
+    return &buckets[((uintptr_t)entry->memory + entry->offset) % BUCKETS];
+}
+
+static void make_free(registration *entry) {
     entry->context = NULL;
+    entry->next = first_free;
+    first_free = number_of(entry);
+}
+
+static void forget(registration *entry) {
+    uint32_t *link = bucket_of(entry);
+    while (*link != number_of(entry)) link = &registrations[*link - 1].next;
+    *link = entry->next;
+    leave_mapping(entry->memory);
+    make_free(entry);
     entry->reuses++;
     counters.live_handles--;
 }
 
 static qnn_status find_entry_for(const registration *wanted, registration **out) {
-    *out = NULL;
-    for (registration *entry = registrations; entry < registrations + registration_capacity; entry++) {
-        if (!entry->context && !*out) *out = entry;
+    for (uint32_t number = *bucket_of(wanted); number; number = registrations[number - 1].next) {
+        const registration *entry = &registrations[number - 1];
         if (entry->context == wanted->context && entry->memory == wanted->memory && entry->offset == wanted->offset)
             return ALREADY_REGISTERED;
     }
-    if (*out) return 0;
-    size_t added = registration_capacity + 64;
-    registration *grown = realloc(registrations, (registration_capacity + added) * sizeof *grown);
-    if (!grown) return OUT_OF_MEMORY;
-    registrations = grown;
-    *out = memset(grown + registration_capacity, 0, added * sizeof *grown);
-    registration_capacity += added;
+    if (!first_free) {
+        size_t added = registration_capacity + 64;
+        registration *grown = realloc(registrations, (registration_capacity + added) * sizeof *grown);
+        if (!grown) return OUT_OF_MEMORY;
+        registrations = grown;
+        memset(grown + registration_capacity, 0, added * sizeof *grown);
+        while (added--) make_free(&grown[registration_capacity++]);
+    }
+    *out = &registrations[first_free - 1];
     return 0;
 }
 
-static qnn_status register_one(void *context, const descriptor *asked, void **handle) {
+static qnn_status register_one(void *context, const qnn_descriptor *asked, void **handle) {
     bool is_custom = asked->memory_type == CUSTOM;
     if (!is_custom && asked->memory_type != ION) return BAD_MEMORY_TYPE;
     if (is_custom && !asked->custom) return BAD_ARGUMENT;
@@ -199,14 +187,17 @@ static qnn_status register_one(void *context, const descriptor *asked, void **ha
         leave_mapping(wanted.memory);
         return status;
     }
+    first_free = entry->next;
     wanted.reuses = entry->reuses;
+    wanted.next = *bucket_of(&wanted);
     *entry = wanted;
-    *handle = (void *)((uintptr_t)entry->reuses << 32 | (uintptr_t)(entry - registrations + 1));
+    *bucket_of(entry) = number_of(entry);
+    *handle = (void *)((uintptr_t)entry->reuses << 32 | number_of(entry));
     counters.live_handles++;
     return 0;
 }
 
-static qnn_status mem_register(void *context, const descriptor *asked, uint32_t count, void **handles) {
+static qnn_status mem_register(void *context, const qnn_descriptor *asked, uint32_t count, void **handles) {
     if (!context) return BAD_HANDLE;
     if (!asked || !count || !handles) return BAD_ARGUMENT;
     pthread_mutex_lock(&mutex);
@@ -262,17 +253,35 @@ static qnn_status note_graph(qnn_status status, void *context, void *const *grap
 }
 
 static qnn_status graph_create(void *context, const char *name, void *options, void **graph) {
-    qnn_status (*create)(void *, const char *, void *, void **) = real->functions[GRAPH_CREATE];
+    qnn_status (*create)(void *, const char *, void *, void **) = real->functions[QNN_GRAPH_CREATE];
     return note_graph(create(context, name, options, graph), context, graph);
 }
 
 static qnn_status graph_retrieve(void *context, const char *name, void **graph) {
-    qnn_status (*retrieve)(void *, const char *, void **) = real->functions[GRAPH_RETRIEVE];
+    qnn_graph_retrieve retrieve = real->functions[QNN_GRAPH_RETRIEVE];
     return note_graph(retrieve(context, name, graph), context, graph);
+}
+
+static qnn_status count_context(qnn_status status) {
+    pthread_mutex_lock(&mutex);
+    counters.live_contexts += !status;
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+static qnn_status context_create(void *backend, void *device, void *options, void **context) {
+    return count_context(((qnn_context_create)real->functions[QNN_CONTEXT_CREATE])(backend, device, options, context));
+}
+
+static qnn_status context_load(void *backend, void *device, void *options, void *binary, uint64_t nbytes, void **context,
+                               void *profile) {
+    qnn_context_load load = real->functions[QNN_CONTEXT_LOAD];
+    return count_context(load(backend, device, options, binary, nbytes, context, profile));
 }
 
 static qnn_status context_free(void *context, void *profile) {
     pthread_mutex_lock(&mutex);
+    counters.live_contexts--;
     for (size_t i = 0; context && i < registration_capacity; i++) {
         if (registrations[i].context != context) continue;
         forget(&registrations[i]);
@@ -287,7 +296,7 @@ static qnn_status context_free(void *context, void *profile) {
         free(record);
     }
     pthread_mutex_unlock(&mutex);
-    return ((qnn_status (*)(void *, void *))real->functions[CONTEXT_FREE])(context, profile);
+    return ((qnn_context_free)real->functions[QNN_CONTEXT_FREE])(context, profile);
 }
 
 /* ---- Execution ---- */
@@ -349,7 +358,7 @@ static qnn_status graph_execute(void *graph, const qnn_tensor *inputs, uint32_t 
         next += ((size_t)seen[i].nbytes + 15) / 16 * 16;
     }
     if (!status)
-        status = ((qnn_execute)real->functions[GRAPH_EXECUTE])(graph, seen, input_count, seen + input_count,
+        status = ((qnn_execute)real->functions[QNN_GRAPH_EXECUTE])(graph, seen, input_count, seen + input_count,
                                                                output_count, profile, signal);
     for (uint32_t i = input_count; staging && !status && i < call.count; i++)
         if (given(&call, i)->memory_type != QNN_HANDLE_MEMORY)
@@ -360,7 +369,7 @@ static qnn_status graph_execute(void *graph, const qnn_tensor *inputs, uint32_t 
 }
 
 static qnn_status has_capability(uint32_t key) {
-    return key == CAN_TAKE_HANDLES ? 0 : ((qnn_status (*)(uint32_t))real->functions[HAS_CAPABILITY])(key);
+    return key == CAN_TAKE_HANDLES ? 0 : ((qnn_status (*)(uint32_t))real->functions[QNN_HAS_CAPABILITY])(key);
 }
 
 /* ---- Exports ---- */
@@ -369,27 +378,29 @@ static qnn_status has_capability(uint32_t key) {
 EXPORT const char *qnn_sim_wrap(const char *path) {
     if (real) return NULL;
     void *library = dlopen(path, RTLD_NOW);
-    qnn_status (*providers)(const interface ***, uint32_t *) = library ? dlsym(library, "QnnInterface_getProviders") : NULL;
+    qnn_status (*providers)(const qnn_interface ***, uint32_t *) = library ? dlsym(library, "QnnInterface_getProviders") : NULL;
     if (!providers) return dlerror();
-    const interface **list;
+    const qnn_interface **list;
     uint32_t count;
     if (providers(&list, &count) || !count) return "libQnnHtp offers no interface";
     real = list[0];
-    memcpy(&ours, real, offsetof(interface, functions[SLOTS_FORWARDED]));
+    memcpy(&ours, real, offsetof(qnn_interface, functions[SLOTS_FORWARDED]));
     ours.name = "sim";
-    ours.functions[HAS_CAPABILITY] = has_capability;
-    ours.functions[CONTEXT_FREE] = context_free;
-    ours.functions[GRAPH_CREATE] = graph_create;
-    ours.functions[GRAPH_RETRIEVE] = graph_retrieve;
-    ours.functions[GRAPH_EXECUTE] = graph_execute;
-    ours.functions[GRAPH_EXECUTE_ASYNC] = NULL;
-    ours.functions[MEM_REGISTER] = mem_register;
-    ours.functions[MEM_DEREGISTER] = mem_deregister;
+    ours.functions[QNN_HAS_CAPABILITY] = has_capability;
+    ours.functions[QNN_CONTEXT_CREATE] = context_create;
+    ours.functions[QNN_CONTEXT_LOAD] = context_load;
+    ours.functions[QNN_CONTEXT_FREE] = context_free;
+    ours.functions[QNN_GRAPH_CREATE] = graph_create;
+    ours.functions[QNN_GRAPH_RETRIEVE] = graph_retrieve;
+    ours.functions[QNN_GRAPH_EXECUTE] = graph_execute;
+    ours.functions[QNN_GRAPH_EXECUTE_ASYNC] = NULL;
+    ours.functions[QNN_MEM_REGISTER] = mem_register;
+    ours.functions[QNN_MEM_DEREGISTER] = mem_deregister;
     return NULL;
 }
 
-EXPORT qnn_status QnnInterface_getProviders(const interface ***list, uint32_t *count) {
-    static const interface *providers[] = {&ours};
+EXPORT qnn_status QnnInterface_getProviders(const qnn_interface ***list, uint32_t *count) {
+    static const qnn_interface *providers[] = {&ours};
     *list = providers;
     *count = real != NULL;
     return 0;

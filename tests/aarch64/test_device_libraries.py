@@ -7,10 +7,11 @@ from support import python
 
 def test_the_device_library_claims_custom_memory_and_finds_its_skeletons():
     result = python("""
-        from qnn_exec import _abi, _libraries
-        api = _libraries.interface(_libraries.find_backend("htp"), "backend_interface", "QnnInterface_getProviders")
-        assert api.backend_id == _abi.HTP_BACKEND_ID
-        assert api.propertyHasCapability(_abi.CAN_TAKE_CUSTOM_MEMORY) == 0
+        from qnn_exec._qnn import abi
+        from qnn_exec._qnn import libraries
+        api = libraries.interface(libraries.find_backend("htp"), "backend_interface", "QnnInterface_getProviders")
+        assert api.backend_id == abi.HTP_BACKEND_ID
+        assert api.propertyHasCapability(abi.CAN_TAKE_CUSTOM_MEMORY) == 0
         import qnn_exec as qe
         assert "No Snapdragon" in raises(qe.QnnError, qe.load, b"anything")
         print(os.environ["ADSP_LIBRARY_PATH"].split(";")[0])

@@ -1,10 +1,8 @@
-import functools
-
 import pytest
-from graphs import SimCounts, adder
+from graphs import SimCounts, adder, wrapped_api
 
 import qnn_exec as qe
-from qnn_exec import _backend
+from qnn_exec._qnn import backends
 
 
 @pytest.fixture(scope="session")
@@ -37,18 +35,10 @@ def counts(live):
 
 @pytest.fixture
 def spy(monkeypatch):
-    """Replaces some calls of a backend with functions that are given the real one first."""
+    """Contexts that are loaded from now on call these functions, which are given the real one first."""
 
     def install(backend, **wrappers):
-        library = _backend.get(backend)
-        real = library.api
-
-        class Api:
-            def __getattr__(self, name):
-                return (
-                    functools.partial(wrappers[name], getattr(real, name)) if name in wrappers else getattr(real, name)
-                )
-
-        monkeypatch.setattr(library, "api", Api())
+        library = backends.get(backend)
+        monkeypatch.setattr(library, "api", wrapped_api(library.api, **wrappers))
 
     return install

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qnn_exec._abi import ffi
+from qnn_exec._qnn.abi import ffi
 
 LAYOUTS = {
     "memory_descriptor": (

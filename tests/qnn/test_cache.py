@@ -6,8 +6,8 @@ from support import SAMPLES, python
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec import _backend
-from qnn_exec._compiler import cache
+from qnn_exec._qnn import backends
+from qnn_exec._storage import cache
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def compiles(name="main", **options):
 def test_the_key_is_signature_options_and_version(monkeypatch, entries):
     assert compiles() and not compiles() and not compiles(backend="sim", soc=57)
     assert compiles("other") and compiles(optimization=1) and compiles(cache=False)
-    monkeypatch.setattr(_backend.get("htp"), "version", "v9")
+    monkeypatch.setattr(backends.get("htp"), "version", "v9")
     assert compiles() and len(entries()) == 4
 
 

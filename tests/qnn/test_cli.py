@@ -11,7 +11,7 @@ from support import run
 import qnn_exec as qe
 import sharedmem as sm
 from qnn_exec._cli import input_files, input_list, main
-from qnn_exec._specs import make_spec
+from qnn_exec._model.specs import make_spec
 
 
 @pytest.fixture(autouse=True)

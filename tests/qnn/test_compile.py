@@ -141,7 +141,7 @@ def test_socs_and_options_reach_the_binary():
     assert qe.compile(adder()).soc == "SM8650"
     assert qe.compile(adder(), "sm8550").signature == qe.compile(adder(), 43).signature
     context = qe.compile(adder(), "Sm8750", "sim", vtcm_mb=2, optimization=3, io_handles=True)
-    info = context._info.graphs["main"]
+    info = context._model.infos[0].graphs["main"]
     assert (context.soc, info.vtcm_mb, info.optimization) == ("SM8750", 2, 3)
     assert_close(context.graph().run({"a": np.ones(64), "b": noise(64)})["y"], noise(64) + 1)
     for options, error in (

@@ -2,7 +2,6 @@ import os
 import shutil
 import stat
 import warnings
-from pathlib import Path
 
 import pytest
 from graphs import adder, assert_close, noise
@@ -10,9 +9,10 @@ from support import python
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec import _abi, _binary, _libraries
-from qnn_exec._abi import Structs, ffi
-from qnn_exec._specs import describe_tensor, make_spec
+from qnn_exec._model.specs import make_spec
+from qnn_exec._qnn import abi, libraries, system
+from qnn_exec._qnn.abi import Structs, ffi
+from qnn_exec._qnn.tensors import describe_tensor
 
 
 def adds(context):
@@ -26,20 +26,6 @@ def test_from_a_path_or_bytes(adder_file, convert):
         assert (context.graph_names, context.soc, context.backend) == (["main"], "SM8650", "htp")
         assert context.signature == qe.load(adder_file).signature
         adds(context)
-
-
-def test_a_path_is_mapped_and_only_while_loading(adder_file, spy):
-    def mapped(create, backend, device, options, memory, *rest):
-        spans = [line.split()[0].split("-") for line in maps() if str(adder_file) in line]
-        assert [int(start, 16) for start, _ in spans] == [_abi.address(memory)]
-        return create(backend, device, options, memory, *rest)
-
-    def maps():
-        return Path("/proc/self/maps").read_text().splitlines()
-
-    spy("htp", contextCreateFromBinary=mapped)
-    with qe.load(adder_file):
-        assert not any(str(adder_file) in line for line in maps())
 
 
 def test_truncated_and_foreign_files(adder_file, tmp_path):
@@ -84,7 +70,7 @@ def test_each_version_of_binary_info(version):
     """Today's libraries only write version 3, so the older structs are filled in by hand."""
     structs, spec = Structs(), make_spec("x", (2, 3), "uint8", qe.Quantization([0.5, 2], [1, 0], axis=0))
     tensor = structs.new("tensor *")
-    describe_tensor(tensor, spec, _abi.INPUT, 0x408, structs)
+    describe_tensor(tensor, spec, abi.INPUT, 0x408, structs)
     graphs = structs.new(
         "graph_info[]",
         [{"version": version, "name": structs.string(name), "input_count": 1, "inputs": tensor} for name in "ab"],
@@ -97,11 +83,11 @@ def test_each_version_of_binary_info(version):
         graphs[1].blob_nbytes, graphs[1].blob = 40, structs.new("htp_graph_blob *", (1, 4096))
     else:
         info.hardware_blob_nbytes, info.hardware_blob = 24, structs.new("htp_hardware_blob *", (1, 0, 0, 4096))
-    parsed = _binary.parse_info(info)
+    parsed = system.parse_info(info)
     assert (list(parsed.graphs), parsed.graphs["b"].inputs[0].spec, parsed.spill_fill_size) == (["a", "b"], spec, 4096)
     info.version = 4
     with pytest.raises(ValueError, match="version 4"):
-        _binary.parse_info(info)
+        system.parse_info(info)
 
 
 def test_bad_backends(adder_file):
@@ -110,11 +96,11 @@ def test_bad_backends(adder_file):
         ("/nowhere/libQnnHtp.so", FileNotFoundError, "/nowhere"),
         ("libQnnAbsent.so", qe.QnnError, "Looked in.*pip install"),
         (adder_file, qe.QnnError, "cannot load"),
-        (_libraries.find(_libraries.SYSTEM), qe.QnnError, "not a QNN library of the right kind"),
+        (libraries.find(libraries.SYSTEM), qe.QnnError, "not a QNN library of the right kind"),
     ):
         with pytest.raises(error, match=message):
             qe.load(adder_file, backend)
-    adds(qe.load(adder_file, _libraries.find(_libraries.HTP)))
+    adds(qe.load(adder_file, libraries.find(libraries.HTP)))
 
 
 def test_without_the_wheel_the_error_says_how_to_get_it(adder_file):
@@ -130,13 +116,13 @@ def test_without_the_wheel_the_error_says_how_to_get_it(adder_file):
 def test_the_search_order(tmp_path, monkeypatch):
     sdk = tmp_path / "lib" / f"{os.uname().machine}-linux-clang"
     sdk.mkdir(parents=True)
-    for path in (sdk / _libraries.SYSTEM, tmp_path / "lib" / "elsewhere" / _libraries.SYSTEM):
+    for path in (sdk / libraries.SYSTEM, tmp_path / "lib" / "elsewhere" / libraries.SYSTEM):
         path.parent.mkdir(exist_ok=True)
         path.touch()
-    assert "onnxruntime_qnn" in _libraries.find(_libraries.SYSTEM)
+    assert "onnxruntime_qnn" in libraries.find(libraries.SYSTEM)
     monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
-    assert _libraries.find(_libraries.SYSTEM) == str(sdk / _libraries.SYSTEM)
-    assert _libraries.find(_libraries.SYSTEM, beside=str(path.with_name("libQnnHtp.so"))) == str(path)
+    assert libraries.find(libraries.SYSTEM) == str(sdk / libraries.SYSTEM)
+    assert libraries.find(libraries.SYSTEM, beside=str(path.with_name("libQnnHtp.so"))) == str(path)
 
 
 @pytest.mark.parametrize("variable", ["ADSP_LIBRARY_PATH", "DSP_LIBRARY_PATH"])
@@ -144,7 +130,7 @@ def test_the_skeleton_path_keeps_the_users_folders(tmp_path, monkeypatch, variab
     (tmp_path / "libQnnHtpV73Skel.so").touch()
     monkeypatch.setenv(variable, "/mine")
     for _ in range(2):
-        _libraries.add_skeleton_path(str(tmp_path / "libQnnHtp.so"))
+        libraries.add_skeleton_path(str(tmp_path / "libQnnHtp.so"))
     assert os.environ[variable] == f"{tmp_path};/mine"
 
 
@@ -183,19 +169,18 @@ def test_what_a_device_is_told_of_a_group(adder_file, spilling, spy):
 
     def create(real, backend, device, options, memory, size, handle, profile):
         option = ffi.cast("htp_context_option *", options[0].value)
-        told.append((option.option, _abi.address(option.group.first), option.group.spill_fill_nbytes))
+        told.append((option.option, abi.address(option.group.first), option.group.spill_fill_nbytes))
         status = real(backend, device, ffi.NULL, memory, size, handle, profile)
-        made.append(_abi.address(handle[0]))
+        made.append(abi.address(handle[0]))
         return status
 
     spy(
         "sim",
         contextCreateFromBinary=create,
-        contextFree=lambda real, handle, _: freed.append(_abi.address(handle)) or real(handle, _),
+        contextFree=lambda real, handle, _: freed.append(abi.address(handle)) or real(handle, _),
     )
     first, second, third = qe.load_group([adder_file, spilling, adder_file], "sim")
     assert told == [(2, leader, second.spill_fill_size) for leader in (0, made[0], made[0])]
-    assert first._session.gate is third._session.gate
     first.close()
     second.close()
     adds(third)

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from support import SAMPLES, python
 
 import qnn_exec as qe
-from qnn_exec import _program_file
+from qnn_exec._model import program_file
 
 SAMPLE = SAMPLES / "program-v1.safetensors"
 JUNK = [
@@ -103,7 +103,7 @@ def rewritten(path, graphs=None, **changes):
     """The sample with another description, signed so that the checks behind the signature are reached."""
     metadata = safetensors.safe_open(SAMPLE, "numpy").metadata()
     if graphs is not None:
-        metadata.update(graphs=json.dumps(graphs), signature=_program_file.sign(json.dumps(graphs)))
+        metadata.update(graphs=json.dumps(graphs), signature=program_file.sign(json.dumps(graphs)))
     save_file(load_file(SAMPLE), path, {**metadata, **changes})
     return path
 

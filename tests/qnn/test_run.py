@@ -17,10 +17,13 @@ def routes(profile):
     return {row.tensor: (row.route, row.reason) for row in profile.tensors}
 
 
-def test_outputs_are_shared_and_the_callers_to_keep(graph):
+@pytest.mark.parametrize("backend", ["sim", "htp"])
+def test_outputs_are_shared_and_the_callers_to_keep(adder_file, backend):
+    context = qe.load(adder_file, backend)
+    graph = context.graph()
     a, b = noise(64), noise(64, seed=1)
     results = [graph.run({"a": a, "b": other})["y"] for other in (b, a, b)]
-    graph._context.close()
+    context.close()
     for y, expected in zip(results, (a + b, a + a, a + b), strict=True):
         assert sm.is_shared(y)
         assert_close(y, expected)
@@ -245,11 +248,11 @@ def test_nothing_of_qnns_is_printed():
     assert logged.stdout == "" and "LIBNATIVE" in logged.stderr and "ERROR" not in logged.stderr
 
 
-def test_the_next_input_is_filled_while_a_run_is_awaited(sim):
-    graph, may_finish = sim.graph(), threading.Event()
+def test_the_next_input_is_filled_while_a_run_is_awaited(adder_file, spy):
+    may_finish = threading.Event()
+    spy("sim", graphExecute=lambda execute, *arguments: execute(*arguments) if may_finish.wait(30) else 1100)
+    graph = qe.load(adder_file, "sim").graph()
     first, second = graph.bind(), graph.bind()
-    execute = first._execute
-    first._execute = lambda: execute() if may_finish.wait(30) else 1100
 
     async def pipeline():
         first.inputs["a"][...] = 1

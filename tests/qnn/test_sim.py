@@ -4,12 +4,13 @@ import pytest
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec._abi import Structs, ffi
+from qnn_exec._qnn.abi import Structs, ffi
 
 
 @pytest.fixture
 def register(sim):
-    buffer, session, structs, made = sm.Buffer(8192, shareable=True), sim._session, Structs(), []
+    buffer, structs, made = sm.Buffer(8192, shareable=True), Structs(), []
+    context = sim._model.binaries[0].context
 
     def call(*changes):
         descriptors, handles = ffi.new("memory_descriptor[]", len(changes)), ffi.new("handle[]", len(changes))
@@ -19,14 +20,16 @@ def register(sim):
             descriptor.data_type, descriptor.memory_type = 0x232, asked["kind"]
             custom = structs.new("htp_memory *", (1, asked["size"], asked["fd"], asked["offset"]))
             descriptor.custom = ffi.cast("htp_memory *", buffer.fd) if asked["kind"] == 1 else custom
-        status = session.backend.api.memRegister(session.handle[0], descriptors, len(changes), handles)
+        status = context.backend.api.memRegister(
+            ffi.cast("handle", context.native.handle), descriptors, len(changes), handles
+        )
         made.extend(filter(None, handles))
         return status
 
     yield call
     for handle in made:
-        assert session.backend.api.memDeRegister([handle], 1) == 0
-        assert session.backend.api.memDeRegister([handle], 1) == 8001
+        assert context.backend.api.memDeRegister([handle], 1) == 0
+        assert context.backend.api.memDeRegister([handle], 1) == 8001
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,6 @@ def test_refusals_and_a_failed_batch_registers_nothing(register, counts, change,
 
 def test_a_handle_belongs_to_one_context(sim, adder_file):
     ours, theirs = sim.graph().bind(), qe.load(adder_file, "sim").graph().bind()
-    ours._tensors._tensors[0].memory = theirs._tensors._tensors[0].memory
+    ours._parts[0].on_npu[0].structs[0].memory = theirs._parts[0].on_npu[0].structs[0].memory
     with pytest.raises(qe.QnnError, match="8001"):
         ours.run()

@@ -1,0 +1,46 @@
+"""Models as plain data, for `qnn-exec inspect`."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .._model.binary_info import BinaryInfo
+from .._model.plan import GraphPlan, Model, NpuPart
+from .._model.specs import TensorSpec
+from .._qnn import libraries, socs
+from .._qnn.system import read_info
+from .format import Request
+
+
+def describe_tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+    return [{**dataclasses.asdict(spec), "dtype": spec.dtype.name} for spec in specs]
+
+
+def _describe_graph(plan: GraphPlan, infos: Sequence[BinaryInfo]) -> dict[str, Any]:
+    first = next((infos[part.binary].graphs[part.graph] for part in plan.parts if isinstance(part, NpuPart)), None)
+    return {
+        "name": plan.name,
+        "vtcm_mb": first and first.vtcm_mb,
+        "optimization": first and first.optimization,
+        "inputs": describe_tensors(plan.inputs),
+        "outputs": describe_tensors(plan.outputs),
+        "parts": [{"device": part.device, "nodes": list(part.nodes)} for part in plan.parts],
+    }
+
+
+def describe_model(model: Model, request: Request) -> dict[str, Any]:
+    """For a model whose binaries are ready."""
+    backend_path = libraries.find_backend(request.backend_name)
+    return describe_infos(model, [read_info(binary, backend_path) for binary in model.binaries])
+
+
+def describe_infos(model: Model, infos: Sequence[BinaryInfo]) -> dict[str, Any]:
+    return {
+        "bytes": sum(binary.nbytes for binary in model.binaries),
+        "signature": model.signature,
+        "qnn": next((info.build_id for info in infos), None),
+        "soc": next((socs.name_of(info.soc) for info in infos if info.soc), None),
+        "spill_fill_bytes": max((info.spill_fill_size for info in infos), default=0),
+        "shares_weights": any(info.shares_weights for info in infos),
+        "graphs": [_describe_graph(plan, infos) for plan in model.plans(infos)],
+    }

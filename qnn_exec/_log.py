@@ -1,0 +1,6 @@
+"""The package's logger."""
+
+import logging
+
+logger = logging.getLogger("qnn_exec")
+logger.addHandler(logging.NullHandler())

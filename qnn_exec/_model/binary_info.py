@@ -1,0 +1,35 @@
+"""What a context binary holds."""
+
+import dataclasses
+
+from .specs import TensorSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output, with what QNN needs to recognise it at a run."""
+
+    spec: TensorSpec
+    id: int
+    role: int
+    data_type: int
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphInfo:
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    vtcm_mb: int | None
+    optimization: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class BinaryInfo:
+    version: int
+    backend_id: int
+    build_id: str
+    soc: int
+    spill_fill_size: int
+    shares_weights: bool
+    graphs: dict[str, GraphInfo]

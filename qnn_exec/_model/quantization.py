@@ -1,0 +1,71 @@
+"""Real numbers stored as integers."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedmem.runtime import events
+
+QUANTIZATION = "quantization"
+events.add_reasons(
+    {QUANTIZATION: "keep the data in the graph's integer type, or convert once with spec.quantize(x, out=...)"}
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    """real = scale * (stored - zero_point). With an `axis`, both are sequences with one entry per index."""
+
+    scale: Any
+    zero_point: Any = 0
+    axis: int | None = None
+
+    def __post_init__(self) -> None:
+        with np.errstate(over="ignore"):
+            scale, zero_point = np.asarray(self.scale, np.float32), np.asarray(self.zero_point)
+        if scale.ndim != (self.axis is not None) or zero_point.shape not in ((), scale.shape):
+            raise ValueError("give one scale and zero point, or an axis and a sequence of each, equally long")
+        if not np.all(np.isfinite(scale) & (scale > 0)):
+            raise ValueError(f"a scale must be positive and finite, not {self.scale!r}")
+        if zero_point.dtype.kind not in "iu" or np.any((zero_point <= -(2**31)) | (zero_point >= 2**31)):
+            raise ValueError(f"a zero point must be a 32-bit integer, not {self.zero_point!r}")
+        for field, values in (("scale", scale), ("zero_point", np.broadcast_to(zero_point, scale.shape))):
+            object.__setattr__(self, field, tuple(values.tolist()) if scale.ndim else values.item())
+        object.__setattr__(self, "axis", None if self.axis is None else operator.index(self.axis))
+
+    def _broadcast(self, rank: int, dtype: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        shape = [1] * rank
+        if self.axis is not None:
+            shape[self.axis] = -1
+        return np.asarray(self.scale, dtype).reshape(shape), np.asarray(self.zero_point, dtype).reshape(shape)
+
+
+def _working_type(stored: np.dtype[Any]) -> type:
+    # float32 holds every 16-bit integer exactly.
+    return np.float32 if stored.itemsize <= 2 else np.float64
+
+
+def quantize_into(target: NDArray[Any], source: NDArray[Any], quantization: Quantization | None, name: str) -> None:
+    assert quantization is not None
+    working = _working_type(target.dtype)
+    scale, zero_point = quantization._broadcast(target.ndim, working)
+    with np.errstate(over="ignore"):
+        steps = np.divide(source, scale, out=np.empty(target.shape, working))
+    if np.isnan(steps.min()):
+        raise ValueError(f"cannot quantize {name!r}: it contains NaN")
+    np.rint(steps, out=steps)
+    steps += zero_point
+    limits = np.iinfo(target.dtype)
+    np.copyto(target, np.clip(steps, limits.min, limits.max, out=steps), casting="unsafe")
+
+
+def dequantize_into(
+    target: NDArray[Any], source: NDArray[Any], stored: np.dtype[Any], quantization: Quantization | None
+) -> None:
+    assert quantization is not None
+    working = _working_type(stored)
+    scale, zero_point = quantization._broadcast(target.ndim, working)
+    np.multiply(np.subtract(source, zero_point, dtype=working), scale, out=target, casting="unsafe")

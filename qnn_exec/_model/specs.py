@@ -1,0 +1,79 @@
+"""What a graph's tensors look like."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import sharedmem as sm
+from sharedmem.runtime import as_numpy, events, resolve_dtype, view_of
+
+from .quantization import QUANTIZATION, Quantization, dequantize_into, quantize_into
+
+PLAIN_TYPES = {
+    "int8": 0x008, "int16": 0x016, "int32": 0x032, "int64": 0x064,
+    "uint8": 0x108, "uint16": 0x116, "uint32": 0x132, "uint64": 0x164,
+    "float16": 0x216, "bfloat16": 0x226, "float32": 0x232, "float64": 0x264, "bool": 0x508,
+}  # fmt: skip
+QUANTIZED_TYPES = {"int8": 0x308, "int16": 0x316, "int32": 0x332, "uint8": 0x408, "uint16": 0x416, "uint32": 0x432}
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biu" or is_float(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of a graph. A quantized tensor's `dtype` is the integer type that stores it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    quantization: Quantization | None
+
+    def quantize(self, values: Any, out: Any = None) -> NDArray[Any]:
+        """Round and saturate real numbers into this tensor's type, in `out` or a new shared array."""
+        source, target = self._operands(values, out, self.dtype)
+        if target.dtype != self.dtype:
+            raise TypeError(f"out must be {self.dtype} for {self.name!r}, not {target.dtype}")
+        with events.copying(self.name, target.nbytes, QUANTIZATION):
+            quantize_into(target, source, self.quantization, self.name)
+        return target
+
+    def dequantize(self, values: Any, out: Any = None) -> NDArray[Any]:
+        """The real numbers that stored values stand for, in `out` or a new shared float32 array."""
+        source, target = self._operands(values, out, np.dtype(np.float32))
+        if source.dtype.kind not in "iu" or not is_float(target.dtype):
+            raise TypeError(f"dequantize turns integers into floats, not {source.dtype} into {target.dtype}")
+        with events.copying(self.name, target.nbytes, QUANTIZATION):
+            dequantize_into(target, source, self.dtype, self.quantization)
+        return target
+
+    def _operands(self, values: Any, out: Any, dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        if self.quantization is None:
+            raise ValueError(f"{self.name!r} is not quantized")
+        source, target = as_numpy(values), sm.empty(self.shape, dtype) if out is None else view_of(out)
+        if target is None or not target.flags.writeable:
+            raise ValueError("out must be a writable array")
+        if not source.shape == target.shape == self.shape:
+            raise ValueError(
+                f"{self.name!r} has shape {self.shape}, but values has {source.shape} and out {target.shape}"
+            )
+        return source, target
+
+
+def has_fixed_shape(spec: TensorSpec) -> bool:
+    """An extent of -1 depends on the data. Such a tensor has 0 for `nbytes`, and no buffer is planned for it."""
+    return -1 not in spec.shape
+
+
+def make_spec(name: str, shape: tuple[int, ...], dtype: Any, quantization: Quantization | None) -> TensorSpec:
+    dtype = resolve_dtype(dtype)
+    return TensorSpec(name, shape, dtype, 0 if -1 in shape else math.prod(shape) * dtype.itemsize, quantization)

@@ -1,0 +1,137 @@
+"""A backend library, as it behaves on a device. `emulator.py` has what differs on a host."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import sharedmem as sm
+
+from .. import _core
+from .._model.binary_info import BinaryInfo
+from .._storage.blob import Blob
+from .._weak import WeakSet
+from . import abi, memory, socs
+from .abi import Structs, ffi
+from .errors import QnnError, check, warn_on_failure
+
+
+class Backend:
+    """Its handles are written straight into cells that it holds already, so an interrupt loses none."""
+
+    is_emulated = False
+
+    def __init__(self, path: str, api: Any) -> None:
+        if api.core_version[0] != abi.CORE_API_MAJOR:
+            raise QnnError(f"{path} has QNN API {api.core_version[0]}.x, and only {abi.CORE_API_MAJOR}.x is supported")
+        self.path, self.api = path, api
+        self.name = abi.text(api.name).partition("_")[0].lower()
+        self.is_htp = bool(api.backend_id == abi.HTP_BACKEND_ID)
+        build_id = ffi.new("char **")
+        check(api.backendGetBuildId(build_id), "backendGetBuildId")
+        self.version = abi.text(build_id[0])
+        self._log, self._handle = ffi.new("handle *"), ffi.new("handle *")
+        self._devices: dict[int, Any] = {}
+        self.contexts: WeakSet[Any] = WeakSet()
+
+    def start(self) -> None:
+        """Needs the library's gate."""
+        advice = "Run `qnn-exec doctor`"
+        if not self._log[0]:
+            callback = ffi.cast("void *", _core.LOG_CALLBACK)
+            check(self.api.logCreate(callback, abi.LOG_WARNINGS, self._log), "logCreate", advice)
+        if not self.handle and (status := self.api.backendCreate(self._log[0], ffi.NULL, self._handle)):
+            self._handle[0] = ffi.NULL
+            check(status, "backendCreate", advice)
+
+    def stop(self) -> None:
+        for device in self._devices.values():
+            if device[0]:
+                warn_on_failure(self.api.deviceFree(device[0]), "deviceFree")
+        if self.handle:
+            warn_on_failure(self.api.backendFree(self.handle), "backendFree")
+        if self._log[0]:
+            self.api.logFree(self._log[0])
+
+    @property
+    def handle(self) -> Any:
+        return self._handle[0]
+
+    @property
+    def release(self) -> list[Any]:
+        """What a cache key must say of it."""
+        return [self.api.backend_id, self.version]
+
+    @property
+    def description(self) -> str:
+        """What reports say about where they were made."""
+        return f"{self.name} (QNN {self.version})"
+
+    def can(self, capability: int) -> bool:
+        return not self.api.propertyHasCapability(capability)
+
+    @functools.cached_property
+    def takes_handles(self) -> bool:
+        # Off a Snapdragon, even the on-device library denies the first capability, and nobody promises
+        # that it changes its mind on one. So a backend that claims the second gets a trial.
+        if self.can(abi.CAN_TAKE_HANDLES):
+            return True
+        if not self.can(abi.CAN_TAKE_CUSTOM_MEMORY):
+            return False
+        gate, tensor = self.new_gate(), sm.Tensor(4, "uint8", shareable=True)
+        return gate.call(self._registers, _core.Context(abi.address(self.api), gate, None), tensor)
+
+    def _registers(self, context: _core.Context, tensor: sm.Tensor) -> bool:
+        try:
+            status, _ = context.load(abi.address(self.handle), abi.address(self.device(0)), 0, 0, 0, 0, 0)
+            return not status and not memory.register(context, [memory.plain_place(tensor.numpy())])
+        finally:
+            context.close()
+
+    def own_soc(self) -> int | None:
+        """This device's SoC."""
+        info = ffi.new("platform_info **")
+        if not self.is_htp or self.api.deviceGetPlatformInfo(self._log[0], info) or not info[0]:
+            return None
+        details = info[0].devices[0].details if info[0].device_count else None
+        soc = details.soc if details else 0
+        self.api.deviceFreePlatformInfo(self._log[0], info[0])
+        return soc or None
+
+    def target_soc(self, soc: str | int | None) -> int:
+        if soc is not None:
+            return socs.number_of(soc)
+        return self.own_soc() or socs.number_of(socs.HOST_DEFAULT)
+
+    def device(self, soc: int) -> Any:
+        """The device handle for an SoC's number; 0 leaves the choice to the library."""
+        return _core.library_gate.call(self._device, soc if self.is_htp else 0)
+
+    def _device(self, soc: int) -> Any:
+        structs, handle = Structs(), self._devices.setdefault(soc, ffi.new("handle *"))
+        if handle[0]:
+            return handle[0]
+        # Releases read the number at different offsets, and all accept it at both.
+        choice = {"option": abi.HTP_SOC_OPTION, "soc_at_4": soc, "soc_at_8": soc}
+        options = [structs.custom_option("htp_device_option", choice)] if soc else []
+        if status := self.api.deviceCreate(self._log[0], structs.option_list(options), handle):
+            handle[0] = ffi.NULL
+        if status != abi.NOT_SUPPORTED or self.is_htp:
+            advice = f"QNN {self.version} may not know SoC {socs.name_of(soc)}. " if soc else ""
+            check(status, "deviceCreate", advice + "Run `qnn-exec doctor`")
+        return handle[0]
+
+    def new_gate(self) -> _core.Gate:
+        """The gate for a new context, or for a group of them."""
+        return _core.Gate()
+
+    def device_for(self, info: BinaryInfo) -> Any:
+        """Makes ready to load a binary, and returns the device to load it on. Needs the context's gate."""
+        return self.device(0)
+
+    def loadable(self, binary: Blob, info: BinaryInfo) -> Blob:
+        """What to load in order to run this binary's graphs."""
+        return binary
+
+    def with_shared_weights(self, binary: Blob, compile_unshared: Callable[[], Blob], cache: bool) -> Blob:
+        """Sees each binary that has been compiled here to share weights, and returns it."""
+        return binary

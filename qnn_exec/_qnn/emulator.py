@@ -1,0 +1,83 @@
+"""Everything that is peculiar to the HTP library on a host, where it emulates the NPU. A device never imports this.
+
+It has one VTCM. So all its contexts share a gate, and loading a model for another VTCM size frees it under the
+others: they are unloaded first, and load again at their next use.
+
+It writes binaries with shared weights but cannot load them, and some releases crash when they try. So it runs
+a twin in their place: the same graphs, compiled without sharing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import _core
+from .._model.binary_info import BinaryInfo
+from .._storage.blob import Blob
+from .._storage.cache import cached, look_up
+from .._weak import WeakSet
+from .backend import Backend
+from .errors import QnnError
+from .system import read_info
+
+# sim wraps the library that htp is, so these span backends.
+_gate = _core.Gate()
+_emulators: WeakSet[Backend] = WeakSet()
+
+
+class _WithTwin(Blob):
+    def __init__(self, binary: Blob, twin: Blob) -> None:
+        vars(self).update(vars(binary))
+        self.twin = twin
+
+
+def _vtcm_sizes(info: BinaryInfo) -> set[int | None]:
+    return {graph.vtcm_mb for graph in info.graphs.values()}
+
+
+class Emulator(Backend):
+    is_emulated = True
+
+    def __init__(self, path: str, api: Any) -> None:
+        super().__init__(path, api)
+        _emulators.add(self)
+
+    @property
+    def description(self) -> str:
+        if self.name == "sim":
+            what = "a simulation of registration around the real HTP library"
+        else:
+            what = "the NPU is emulated on this host"
+        return f"{super().description}: {what}; its timings say nothing about a device"
+
+    def own_soc(self) -> None:
+        return None  # The library would make one up.
+
+    def new_gate(self) -> _core.Gate:
+        return _gate
+
+    def device_for(self, info: BinaryInfo) -> Any:
+        sizes = _vtcm_sizes(info)
+        for context in (context for emulator in _emulators for context in emulator.contexts):
+            if _vtcm_sizes(context.info) != sizes:
+                context.native.unload()
+        return self.device(info.soc)
+
+    def _twin_key(self, binary: Blob) -> list[Any]:
+        # Without this library's release: a saved binary must find its twin after an upgrade.
+        return ["twin", binary.signature, *self.release]
+
+    def loadable(self, binary: Blob, info: BinaryInfo) -> Blob:
+        if not info.shares_weights:
+            return binary
+        if twin := binary.twin if isinstance(binary, _WithTwin) else look_up(self._twin_key(binary)):
+            return twin
+        raise QnnError(
+            f"{binary.label} shares weights between its graphs, which QNN can only load on a device. "
+            "On this host, load its program instead, or compile it with weight_sharing=False",
+            "contextCreateFromBinary",
+        )
+
+    def with_shared_weights(self, binary: Blob, compile_unshared: Callable[[], Blob], cache: bool) -> Blob:
+        if not read_info(binary, self.path).shares_weights:
+            return binary
+        return _WithTwin(binary, cached(self._twin_key(binary), compile_unshared) if cache else compile_unshared())

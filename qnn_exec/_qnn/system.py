@@ -1,0 +1,81 @@
+"""What a context binary says about itself, as libQnnSystem reads it."""
+
+import functools
+from typing import Any
+
+from .. import _core
+from .._model.binary_info import BinaryInfo, GraphInfo, Port
+from .._storage.blob import Blob
+from . import abi, libraries
+from .abi import ffi
+from .errors import check, complaints, forward_log
+from .tensors import read_spec
+
+
+def _ports(tensors: Any, count: int) -> tuple[Port, ...]:
+    return tuple(Port(read_spec(t), t.id, t.role, t.data_type) for t in (tensors[i] for i in range(count)))
+
+
+def _check_version(version: int, what: str) -> None:
+    if not 1 <= version <= 3:
+        raise ValueError(f"the binary has {what} info version {version}, and 1 to 3 are known: upgrade qnn-sharedmem")
+
+
+def parse_info(pointer: Any) -> BinaryInfo:
+    version = ffi.cast("uint32_t *", pointer)[0]
+    _check_version(version, "binary")
+    info = ffi.cast("binary_info_v3 *" if version == 3 else "binary_info_v1 *", pointer)
+    is_htp = info.backend_id == abi.HTP_BACKEND_ID
+    spill_fill_sizes = [0]
+    if is_htp and version < 3 and info.hardware_blob:
+        listed = info.hardware_blob[0 : info.hardware_blob_nbytes // ffi.sizeof("htp_hardware_blob")]
+        spill_fill_sizes += [blob.spill_fill_nbytes for blob in listed if blob.version == 1]
+    graphs, shares_weights = {}, False
+    for graph in (info.graphs[i] for i in range(info.graph_count)):
+        _check_version(graph.version, "graph")
+        has_blob = is_htp and graph.version == 3 and graph.blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob")
+        blob = graph.blob if has_blob and graph.blob.version == 1 else None
+        spill_fill_sizes.append(blob.spill_fill_nbytes if blob else 0)
+        if blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob_v2"):
+            shares_weights |= ffi.cast("htp_graph_blob_v2 *", blob).shared_weights_nbytes > 0
+        name = abi.text(graph.name)
+        inputs, outputs = _ports(graph.inputs, graph.input_count), _ports(graph.outputs, graph.output_count)
+        # Some releases count VTCM in bytes, and others in MiB.
+        vtcm_mb = (blob.vtcm >> 20 or blob.vtcm) if blob else None
+        graphs[name] = GraphInfo(name, inputs, outputs, vtcm_mb, blob.optimization if blob else None)
+    soc = info.soc if version == 3 else 0
+    return BinaryInfo(
+        version, info.backend_id, abi.text(info.build_id), soc, max(spill_fill_sizes), shares_weights, graphs
+    )
+
+
+@functools.cache
+def _system(backend_path: str) -> Any:
+    path = libraries.find(libraries.SYSTEM, beside=backend_path)
+    return libraries.interface(path, "system_interface", "QnnSystemInterface_getProviders")
+
+
+def read_info(binary: Blob, backend_path: str) -> BinaryInfo:
+    """Ask libQnnSystem, which refuses a truncated or foreign file before any backend sees it."""
+    if not binary.nbytes:
+        raise ValueError(f"{binary.label} is empty, and not a QNN context binary")
+    system = _system(backend_path)
+    with ffi.from_buffer(binary.contents()) as memory:
+        return _core.library_gate.call(_ask, system, memory, binary.label)
+
+
+def _ask(system: Any, memory: Any, label: str) -> BinaryInfo:
+    handle, info = ffi.new("handle *"), ffi.new("void **")
+    try:
+        check(system.systemContextCreate(handle), "systemContextCreate")
+        status = system.systemContextGetBinaryInfo(handle[0], memory, len(memory), info, ffi.new("uint64_t *"))
+        if status or not info[0]:
+            said = "".join(f" QNN: {line}" for line in complaints(forward_log()))
+            raise ValueError(
+                f"{label} ({len(memory)} bytes) is truncated, or not a QNN context binary, or from a "
+                f"newer QNN (status {status & 0xFFFF}). Copy it again, or compile the model again.{said}"
+            )
+        return parse_info(info[0])
+    finally:
+        if handle[0]:
+            system.systemContextFree(handle[0])

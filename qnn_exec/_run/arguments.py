@@ -1,0 +1,123 @@
+"""Checking what the user gives for a graph's inputs and outputs."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import sharedmem as sm
+from sharedmem import runtime
+from sharedmem.runtime import events
+
+from .._model.quantization import QUANTIZATION
+from .._model.specs import TensorSpec, is_float, is_number
+
+
+class Argument:
+    """One input or output of one run. With a `reason` to copy it, the graph sees a staging buffer instead."""
+
+    __slots__ = ("given", "is_output", "is_shared", "reason", "spec")
+
+    def __init__(self, spec: TensorSpec, is_output: bool, value: Any, always_copy: bool = False) -> None:
+        self.spec, self.is_output = spec, is_output
+        self.given, is_view = self._as_array(value)
+        self.reason = self._reason_to_copy(is_view) or (events.REQUESTED if always_copy else "")
+        self.is_shared = not self.reason and runtime.block_around(self.given, self) is not None
+
+    def __str__(self) -> str:
+        return f"{'output' if self.is_output else 'input'} {self.spec.name!r}"
+
+    @property
+    def address(self) -> int:
+        return runtime.address_of(self.given)
+
+    def refuse_copy(self, also_ordinary: bool) -> None:
+        spec = self.spec
+        if self.reason:
+            dtypes = f", given as {self.given.dtype} for {spec.dtype}" if self.reason == events.DTYPE else ""
+            raise events.copy_error(f"{self}{dtypes}", spec.nbytes, self.reason)
+        if also_ordinary and not self.is_shared:
+            raise events.copy_error(str(self), spec.nbytes, events.ORDINARY)
+
+    def _as_array(self, value: Any) -> tuple[NDArray[Any], bool]:
+        spec = self.spec
+        try:
+            view = runtime.view_of(value)
+            array = np.asarray(value) if view is None else view
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            raise kind(f"{self} cannot be used as an array: {error}") from error
+        if isinstance(value, sm.Buffer):
+            if array.nbytes != spec.nbytes:
+                raise ValueError(
+                    f"{self} takes {spec.nbytes} bytes, but the buffer has {array.nbytes}: slice it to size"
+                )
+            array = array.view(spec.dtype).reshape(spec.shape)
+        if array.dtype != spec.dtype and not is_number(array.dtype):
+            raise TypeError(f"{self} must be an array of {spec.dtype}, not a {type(value).__name__} of {array.dtype}")
+        if self.is_output and (view is None or not array.flags.writeable):
+            raise ValueError(f"{self} is read-only: pass a writable array, or leave it out to have one allocated")
+        if array.shape != spec.shape:
+            if {array.shape, spec.shape} != {(), (1,)}:
+                raise ValueError(f"{self} must have shape {spec.shape}, not {array.shape}: {_fix(array, spec)}")
+            array = array.reshape(spec.shape)
+        if self.is_output and _overlaps_itself(array):
+            raise ValueError(f"{self} has strides {array.strides}, so its items overlap: give each its own memory")
+        return array, view is not None
+
+    def _reason_to_copy(self, is_view: bool) -> str:
+        spec, array = self.spec, self.given
+        if array.dtype == spec.dtype:
+            if not is_view:
+                return events.ORDINARY
+            return "" if array.flags.c_contiguous and array.flags.aligned else events.LAYOUT
+        if spec.quantization and is_float(array.dtype):
+            return QUANTIZATION
+        source, target = (spec.dtype, array.dtype) if self.is_output else (array.dtype, spec.dtype)
+        if is_float(source) and not is_float(target):
+            raise TypeError(f"{self}: converting {source} to {target} would lose data. Round and cast it yourself")
+        return events.DTYPE
+
+
+def _fix(array: NDArray[Any], spec: TensorSpec) -> str:
+    if array.size * spec.dtype.itemsize == spec.nbytes:
+        return "reshape it"
+    return "a graph's shapes are fixed when it is compiled"
+
+
+def _overlaps_itself(array: NDArray[Any]) -> bool:
+    if array.flags.c_contiguous:
+        return False
+    reach = array.itemsize
+    for stride, extent in sorted(
+        (abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True)
+    ):
+        if extent > 1 and stride < reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
+
+
+def check_names(given: Any, specs: Mapping[str, TensorSpec], kind: str, all_needed: bool) -> Mapping[str, Any]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"{kind}s must be a mapping from the names {list(specs)} to arrays, not a {type(given).__name__}"
+        )
+    if unknown := [name for name in given if name not in specs]:
+        raise ValueError(f"unknown {kind} {', '.join(map(repr, unknown))}: the graph's {kind}s are {list(specs)}")
+    if all_needed and (missing := [spec for name, spec in specs.items() if name not in given]):
+        listed = ", ".join(f"{spec.name!r} ({spec.dtype}{list(spec.shape)})" for spec in missing)
+        raise ValueError(f"missing {kind} {listed}: pass every {kind} of the graph")
+    return given
+
+
+def check_outputs_apart(arguments: Sequence[Argument]) -> None:
+    outputs = sorted((a for a in arguments if a.is_output and a.spec.nbytes), key=lambda a: a.address)
+    strided = [a for a in outputs if not a.given.flags.c_contiguous]
+    dense = [a for a in outputs if a.given.flags.c_contiguous]
+    for first, second in itertools.chain(itertools.pairwise(dense), itertools.product(strided, outputs)):
+        if first is not second and np.shares_memory(first.given, second.given):
+            raise ValueError(f"{first} and {second} overlap: give each its own memory")

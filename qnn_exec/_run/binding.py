@@ -1,0 +1,108 @@
+"""A graph whose arrays stay the same from run to run."""
+
+import functools
+import types
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from sharedmem.runtime import events
+
+from .awaiting import in_thread
+from .holds import Holds
+from .runner import Job, Report, Runner
+from .state import State
+
+
+class _Current(Mapping[str, NDArray[Any]]):
+    """A mapping whose arrays change as the state's buffers swap."""
+
+    def __init__(self, get: Callable[[], Mapping[str, NDArray[Any]]]) -> None:
+        self._get = get
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._get()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._get())
+
+    def __len__(self) -> int:
+        return len(self._get())
+
+    def __repr__(self) -> str:
+        return repr(self._get())
+
+
+class Binding:
+    """A graph with its arrays fixed and registered, from `Graph.bind`. Write `inputs`, `run()`, read `outputs`."""
+
+    def __init__(self, runner: Runner, jobs: Sequence[Job], state: State) -> None:
+        """`jobs` has one for each side of the state."""
+        self._runner, self._model, self._jobs, self._state = runner, runner.model, jobs, state
+        self._holds = Holds(argument for job in jobs for argument in job.arguments)
+        self._is_all_shared = all(argument.is_shared for argument in jobs[0].arguments)
+        self._parts = [runner.new_parts() for _ in jobs]
+        self._model.locked(self._register)
+        inputs = [{name: job.tensors[name] for name in runner.inputs} for job in jobs]
+        self._inputs: Mapping[str, NDArray[Any]] = types.MappingProxyType(inputs[0])
+        self._outputs: Mapping[str, NDArray[Any]] = types.MappingProxyType(jobs[0].outputs)
+        if state:
+            self._inputs = _Current(lambda: inputs[state.side])
+            self._outputs = _Current(lambda: jobs[1 - state.side if state.runs else state.side].outputs)
+        self._call = None if state else self._parts[0].lone_call
+
+    @property
+    def inputs(self) -> Mapping[str, NDArray[Any]]:
+        return self._inputs
+
+    @property
+    def outputs(self) -> Mapping[str, NDArray[Any]]:
+        return self._outputs
+
+    def run(self) -> Mapping[str, NDArray[Any]]:
+        """Run once on the bound arrays, and return `outputs`."""
+        if self._holds.movable:
+            self._holds.check_unmoved()
+        if events.watchers or self._model.reporter.tracer is not None:
+            self._run_watched()
+        elif self._call is None or not self._call.run(None):
+            self._runner.send(self._model.locked(self._run))
+        return self._outputs
+
+    def run_async(self) -> Coroutine[Any, Any, Mapping[str, NDArray[Any]]]:
+        """`run` on another thread, to be awaited. Meanwhile another binding's inputs can be filled."""
+        return in_thread(self.run, events.user_line())
+
+    def _run_watched(self) -> None:
+        if not self._is_all_shared and events.copies_are_banned():
+            for argument in self._jobs[0].arguments:
+                argument.refuse_copy(also_ordinary=True)
+        reporter = self._model.reporter
+        if self._call is not None and not events.wants_backend_events(reporter.tracer):
+            reporter.send()
+            if self._call.run(self._report if reporter.has_listeners else None):
+                return
+        self._runner.send(self._model.locked(self._run))
+
+    def _register(self) -> None:
+        self._model.make_ready()
+        self._model.register_described_tensors()
+        for side in range(len(self._jobs)):
+            self._point(side)
+
+    def _point(self, side: int) -> None:
+        parts, tensors = self._parts[side], self._jobs[side].tensors
+        parts.point_at(tensors)
+        rows = self._runner.rows([(name, tensors[name].nbytes, why) for name, why in parts.reasons.items()])
+        self._report = functools.partial(self._runner.send_run, rows)
+
+    def _run(self) -> Report | None:
+        side = self._state.side
+        parts = self._parts[side]
+        if not parts.is_current or self._model.closed:
+            self._model.make_ready()
+            self._point(side)
+        report = self._runner.execute(parts, self._jobs[side])
+        self._state.runs += 1
+        return report

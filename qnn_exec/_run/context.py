@@ -1,0 +1,144 @@
+"""A loaded model, as its user sees it."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+import sharedmem as sm
+from sharedmem.runtime import view_of
+
+from .._formats import saving
+from .._model.init_context import InitContext
+from .._model.plan import Model, chosen_graphs
+from .._qnn import power, socs
+from .._qnn.backend import Backend
+from .._qnn.context import Group
+from .._qnn.errors import QnnError
+from .._qnn.memory import plain_place
+from .._storage.atomic import PathLike
+from .graph import Graph
+from .loaded import LoadedModel, array_of
+
+
+class Context:
+    """Graphs on a backend, from `load` or `compile`. Closing it leaves every array valid."""
+
+    def __init__(self, backend: Backend, source: Model, init: InitContext, group: Group | None = None) -> None:
+        self._source: Model | None = source
+        self._graphs: dict[str, Graph] = {}
+        self._model = LoadedModel(backend, source, init, group or Group(backend.new_gate()))
+
+    @property
+    def graph_names(self) -> list[str]:
+        return list(self._model.plans)
+
+    @property
+    def backend(self) -> str:
+        return self._model.backend.name
+
+    @property
+    def takes_handles(self) -> bool:
+        """Whether the backend registers memory. If not, shared arrays go by address."""
+        return self._model.takes_handles
+
+    @property
+    def soc(self) -> str | None:
+        """The SoC that the binary was compiled for, if it says."""
+        return next((socs.name_of(info.soc) for info in self._model.infos if info.soc), None)
+
+    @property
+    def spill_fill_size(self) -> int:
+        """The bytes of scratch memory that the graphs need beyond VTCM."""
+        return max((info.spill_fill_size for info in self._model.infos), default=0)
+
+    @property
+    def signature(self) -> str:
+        """The SHA-256 of the context binary."""
+        return self._open_source().signature
+
+    @property
+    def closed(self) -> bool:
+        return self._model.closed
+
+    def graph(self, name: str | None = None) -> Graph:
+        """The graph of this name, or the only one."""
+        plans = self._model.plans
+        if name is None and len(plans) != 1:
+            raise ValueError(f"the model has several graphs, so name one of {list(plans)}")
+        if name is None or name not in plans:
+            (name,) = chosen_graphs(list(plans), name)
+        self._model.gate.call(self._model.check_open)
+        return self._graphs.get(name) or self._graphs.setdefault(name, Graph(self._model, plans[name]))
+
+    def register(self, tensors: Any) -> None:
+        """Register shared memory ahead of any run, and keep it registered while its region lives.
+
+        Takes a tensor, an array, an arena or a `CustomMemTensorInfo`, or a list or mapping of those.
+        """
+        self._model.locked(self._model.register, [plain_place(array) for array in _arrays_in(tensors)])
+
+    def set_performance(self, mode: str) -> bool:
+        """Vote for HTP clocks: burst, high_performance, balanced, power_saver or default.
+
+        A refusal is a `RuntimeWarning`, and the result is then False.
+        """
+        if mode not in power.MODES:
+            raise ValueError(f"unknown performance mode {mode!r}: choose one of {', '.join(power.MODES)}")
+        try:
+            self._model.locked(self._vote, mode)
+        except QnnError as error:
+            warnings.warn(f"performance mode {mode!r} was refused: {error}", RuntimeWarning, stacklevel=2)
+            return False
+        return True
+
+    def save(self, path: PathLike) -> None:
+        """Write the plain QNN context binary, atomically."""
+        saving.save(self._open_source(), self._model.all_plans, self._model.infos, path)
+
+    def close(self) -> None:
+        """Wait for a run in progress, deregister all memory, and free the graphs."""
+        self._model.close()
+        self._source = None
+        for graph in list(self._graphs.values()):
+            graph._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a context cannot be pickled or copied: save it, and load the file where it is needed")
+
+    def __repr__(self) -> str:
+        return f"<Context on {self.backend} with {self.graph_names}{', closed' if self.closed else ''}>"
+
+    def _open_source(self) -> Model:
+        source = self._source
+        self._model.check_open()
+        assert source is not None
+        return source
+
+    def _vote(self, mode: str) -> None:
+        self._model.check_open()
+        if not self._model.binaries:
+            raise QnnError("no part of the model runs on the NPU")
+        next(iter(self._model.binaries.values())).context.power.vote(mode)
+
+
+def _arrays_in(tensors: Any) -> Iterator[NDArray[Any]]:
+    if isinstance(tensors, sm.CustomMemTensorInfo):
+        tensors = array_of(tensors)
+    if isinstance(tensors, sm.Buffer):
+        raise TypeError("a registration needs a shape and dtype: pass buffer.tensor(shape, dtype)")
+    if (array := view_of(tensors)) is not None:
+        yield array
+    elif isinstance(tensors, Iterable) and not isinstance(tensors, str | np.generic):
+        for item in tensors.values() if isinstance(tensors, Mapping) else tensors:
+            yield from _arrays_in(item)
+    else:
+        raise TypeError(f"cannot register a {type(tensors).__name__}: pass a tensor, an array or an arena")

@@ -1,0 +1,127 @@
+"""A graph, and its run on arrays that may change from call to call."""
+
+import functools
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+import sharedmem as sm
+from sharedmem import runtime
+from sharedmem.runtime import events
+
+from .. import _core
+from .._model.plan import GraphPlan
+from .._model.specs import TensorSpec
+from . import routes
+from .awaiting import in_thread
+from .binding import Binding
+from .loaded import LoadedModel
+from .runner import Job, Report, Runner
+from .state import State, own_state
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def _new_output(spec: TensorSpec) -> NDArray[Any]:
+    return sm.empty(spec.shape, spec.dtype)
+
+
+class Graph:
+    """One graph of a context, from `Context.graph`. Runs on one context take turns, from any thread."""
+
+    name: str
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+
+    def __init__(self, model: LoadedModel, plan: GraphPlan) -> None:
+        self._model, self._runner = model, Runner(model, plan)
+        self.name, self.inputs, self.outputs = plan.name, self._runner.inputs, self._runner.outputs
+        self._parts = self._runner.new_parts()
+        self._state = State([], own_state(plan, model.new_array))
+        self._fast = self._new_fast_run()
+        if self._runner.workspace:
+            model.locked(self._register_workspace)
+
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, copy: bool | None = None) -> Arrays:
+        """Run once. Outputs that `out` does not give are new shared arrays, the caller's to keep.
+
+        `copy=False` raises `CopyError` for any tensor that is not shared, contiguous and of the graph's
+        dtype; `copy=True` copies every input.
+        """
+        if self._fast is not None and not copy:
+            reporter, report, needs_shared = self._model.reporter, None, copy is not None
+            if events.watchers or reporter.tracer is not None:
+                # What watches is a listener, which is told of shared arrays alone, or else may be a ban.
+                needs_shared = True
+                if reporter.has_listeners:
+                    if events.wants_backend_events(reporter.tracer):
+                        return self._run_carefully(inputs, out, copy)
+                    reporter.send()
+                    report = self._report
+            if (outputs := self._fast.try_run(inputs, out, needs_shared, report)) is not None:
+                return outputs
+        return self._run_carefully(inputs, out, copy)
+
+    def run_async(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, copy: bool | None = None
+    ) -> Coroutine[Any, Any, Arrays]:
+        """`run` on another thread, to be awaited. Leave its arrays alone until it has finished."""
+        return in_thread(functools.partial(self.run, inputs, out, copy), events.user_line())
+
+    def bind(self, inputs: Mapping[str, Any] | None = None, outputs: Mapping[str, Any] | None = None) -> Binding:
+        """Fix the arrays of every later run, and register them now. What is not given is allocated, zeroed."""
+        runner, model = self._runner, self._model
+        model.check_open()
+        arguments, unfixed = runner.arguments(inputs, outputs, model.new_array, all_inputs_needed=False)
+        for argument in arguments:
+            argument.refuse_copy(also_ordinary=events.copies_are_banned())
+        state = State([], own_state(runner.plan, model.new_array))
+        jobs = [runner.job(arguments, {**unfixed, **state.own_tensors(side)}) for side in range(2 if state else 1)]
+        return Binding(runner, jobs, state)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
+
+    def _release(self) -> None:
+        self._runner.release()
+        self._state = State([], [])
+
+    def _new_fast_run(self) -> _core.FastRun | None:
+        if (call := self._parts.lone_call) is None:
+            return None
+        plan, takes_handles = self._runner.plan, self._model.takes_handles
+        specs = (*plan.inputs, *plan.outputs)
+        positions = {spec.name: position for position, spec in enumerate(specs)}
+        of_ports = tuple(positions[name] for name, _ in self._parts.on_npu[0].ports)
+        reason = "" if takes_handles else routes.NO_HANDLES
+        rows = self._runner.rows([(specs[i].name, specs[i].nbytes, reason) for i in dict.fromkeys(of_ports)])
+        self._report = functools.partial(self._runner.send_run, rows)
+        layouts = tuple((spec.name, spec.shape, spec.dtype) for spec in specs)
+        helpers = (sm.empty, runtime.view_of, runtime.block_around, runtime.Lease)
+        return _core.FastRun(call, layouts, len(plan.inputs), of_ports, takes_handles, *helpers)
+
+    def _register_workspace(self) -> None:
+        self._model.make_ready()
+        self._parts.register(self._runner.workspace, ahead=True)
+
+    def _run_carefully(self, inputs: Any, out: Any, copy: bool | None) -> Arrays:
+        runner = self._runner
+        self._model.check_open()
+        arguments, unfixed = runner.arguments(inputs, out, _new_output, True, bool(copy))
+        if (copy is not None and not copy) or events.copies_are_banned():
+            for argument in arguments:
+                argument.refuse_copy(also_ordinary=True)
+        job = runner.job(arguments, unfixed)
+        runner.send(self._model.locked(self._run, job))
+        return job.outputs
+
+    def _run(self, job: Job) -> Report | None:
+        state = self._state
+        self._model.make_ready()
+        self._model.register_described_tensors()
+        job.tensors.update(state.own_tensors(state.side))
+        self._parts.point_at(job.tensors)
+        report = self._runner.execute(self._parts, job)
+        state.runs += 1
+        return report

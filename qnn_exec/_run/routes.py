@@ -1,0 +1,17 @@
+"""Why a tensor of a run is not read or written in place, besides the reasons that `sharedmem` knows."""
+
+from sharedmem.runtime import events
+
+NO_HANDLES = "a backend without handles"
+SAME_PLACE = "same place as another tensor"
+DATA_DEPENDENT = "shape depends on the data"
+FLOAT_EDGE = "float edge of a quantized model"
+
+events.add_reasons(
+    {
+        NO_HANDLES: "run on a device's htp backend, or on sim to follow its code path",
+        SAME_PLACE: "start it at another offset: one place has one registered shape",
+        DATA_DEPENDENT: "give the result a fixed shape in the model, as with TopK or padding, or accept this copy",
+        FLOAT_EDGE: "compile with quantized_io=True and use the stored type, which the graph now converts at each run",
+    }
+)

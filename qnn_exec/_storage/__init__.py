@@ -1,0 +1,1 @@
+"""Bytes on disk: reading files that may change, atomic writes, and the cache."""

@@ -1,0 +1,104 @@
+"""Compiled binaries on disk. An entry is the binary followed by a trailer with its hash; see docs/formats.md."""
+
+import contextlib
+import hashlib
+import json
+import os
+import struct
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sharedmem.runtime import parse_size
+
+from .._log import logger
+from .atomic import UNFINISHED_SUFFIX
+from .blob import Blob
+from .locks import locked
+
+_TRAILER = struct.Struct("<32s8sI")  # SHA-256 of the binary, magic, version
+_MAGIC, _VERSION = b"QNNXCACH", 1
+_SUFFIX = ".qnncache"
+_ABANDONED_SECONDS = 3600
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("QNN_EXEC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qnn-exec")
+
+
+def read_entry(path: Path) -> Blob | None:
+    try:
+        entry = Blob.open(path)
+        if entry.nbytes <= _TRAILER.size:
+            raise OSError("it is too short")
+        binary = entry.span(0, entry.nbytes - _TRAILER.size)
+        digest, magic, version = _TRAILER.unpack(entry.read(binary.nbytes, _TRAILER.size))
+        if (magic, version, digest.hex()) != (_MAGIC, _VERSION, binary.signature):
+            raise OSError("it does not match its hash")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        logger.warning("rebuilding the cache entry %s: %s", path, error)
+        return None
+    # The access time orders eviction. The modification time must stay: open binaries watch it.
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+    return binary
+
+
+@contextlib.contextmanager
+def _turn_to_compile(entry: Path) -> Iterator[None]:
+    """Lets one process compile while the others wait for its entry. Writes are atomic even without it."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Keys share 256 lock files, which are never removed: removing one would race with its users.
+            lock = entry.with_name(f"{entry.name[:2]}.lock")
+            lock.touch()
+            stack.enter_context(locked(lock))
+        yield
+
+
+def _evict(cache: Path, limit: int) -> None:
+    entries = []
+    for path in cache.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            if path.suffix == _SUFFIX:
+                entries.append((status.st_atime_ns, status.st_size, path))
+            elif path.suffix == UNFINISHED_SUFFIX and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+    kept = 0
+    for _, nbytes, path in sorted(entries, reverse=True):
+        kept += nbytes
+        if kept > limit:
+            path.unlink(missing_ok=True)
+
+
+def _entry_for(key: list[Any]) -> Path:
+    return folder() / (hashlib.sha256(json.dumps([_VERSION, *key], sort_keys=True).encode()).hexdigest() + _SUFFIX)
+
+
+def look_up(key: list[Any]) -> Blob | None:
+    return read_entry(_entry_for(key))
+
+
+def cached(key: list[Any], compile_binary: Callable[[], Blob]) -> Blob:
+    limit = parse_size(os.environ.get("QNN_EXEC_CACHE_LIMIT") or "4GiB", "QNN_EXEC_CACHE_LIMIT")
+    if not limit:
+        return compile_binary()
+    entry = _entry_for(key)
+    with _turn_to_compile(entry):
+        if binary := read_entry(entry):
+            return binary
+        binary = compile_binary()
+        try:
+            if binary.nbytes + _TRAILER.size <= limit:
+                binary.save(entry, _TRAILER.pack(bytes.fromhex(binary.signature), _MAGIC, _VERSION))
+            _evict(entry.parent, limit)
+        except OSError as error:
+            logger.warning("cannot write to the cache: %s", error)
+        return binary
