@@ -1,12 +1,11 @@
 """What a runtime, such as `qnn_exec`, needs of `sharedmem`. Applications need none of it."""
 
-from ._core import PROVIDER_HEAP_PATH, Lease, Pin, address_of, layout, lease_at, retired_regions
+from ._core import PROVIDER_HEAP_PATH, Lease, Pin, address_of, block_around, layout, retired_regions
 from ._interop.torch_memory import hold_memory as hold_torch_memory
 from ._interop.torch_memory import is_tensor as is_torch_tensor
 from ._interop.views import as_numpy, resolve_dtype, view_of
-from ._memory.hooks import retirement_listeners
 from ._memory.manager import described_tensors
-from ._memory.pins import block_around, is_dma_buf, lease_of, on_retirement
+from ._memory.pins import is_dma_buf, lease_of, on_retirement
 from ._memory.providers import NAMES as PROVIDERS
 from ._memory.providers import Unavailable as ProviderUnavailable
 from ._memory.providers import install as probe_provider
@@ -32,7 +31,6 @@ __all__ = [
     "is_dma_buf",
     "is_torch_tensor",
     "layout",
-    "lease_at",
     "lease_of",
     "on_retirement",
     "parse_size",
@@ -41,6 +39,5 @@ __all__ = [
     "report_format_of",
     "resolve_dtype",
     "retired_regions",
-    "retirement_listeners",
     "view_of",
 ]

@@ -25,3 +25,9 @@ def read(tensor, is_killed):
 
 def send_and_exit(connection):
     connection.send(sm.Buffer(1, shareable=True))
+
+
+def make_tensor(value):
+    tensor = sm.Tensor(4, "int8", shareable=True)
+    tensor.numpy()[:] = value
+    return tensor

@@ -1,11 +1,16 @@
 """Passing shareable memory over a Unix socket: an fd, and a description in JSON."""
 
+import functools
 import os
+import re
 import struct
+import threading
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .. import _core, _fork
 from .._memory.arena import Arena
 from .._memory.buffer import Buffer, Tensor
 
@@ -15,6 +20,25 @@ if TYPE_CHECKING:
 _MAGIC, _VERSION = b"SHMB", 1
 _HEADER = struct.Struct("<4sII")  # magic, version, length of the description
 _LONGEST_DESCRIPTION = 16 << 20
+# All that `_dtype_name` writes. numpy would parse much more, some of it slowly or by recursion.
+_DTYPE_NAME = re.compile(r"[<>|=]?[A-Za-z?]\w{0,31}(\[\w{1,16}\])?", re.ASCII)
+
+# By inode, since several objects may stand for one socket, and by direction.
+_turns: "dict[tuple[int, str], weakref.ref[threading.Lock]]" = {}
+_turns_guard = _fork.Guarded()
+_fork.in_child(_turns.clear)
+
+
+def _turn_to(action: str, connection: "socket.socket") -> threading.Lock:
+    """A message takes several calls, and other threads' calls must not fall between them."""
+    key = (os.fstat(connection.fileno()).st_ino, action)
+    with _turns_guard._lock:
+        if (known := _turns.get(key)) and (turn := known()):
+            return turn
+        turn = threading.Lock()
+        # A callback written in Python, as a WeakValueDictionary's is, would swallow an interrupt.
+        _turns[key] = weakref.ref(turn, functools.partial(_turns.pop, key))
+        return turn
 
 
 def _dtype_name(dtype: np.dtype[Any]) -> str:
@@ -50,18 +74,35 @@ def send(connection: "socket.socket", obj: Buffer | Tensor | Arena) -> None:
     if not buffer.shareable:
         raise ValueError("its fd would show the peer other buffers too: create it with shareable=True")
     text = json.dumps(description).encode()
-    socket.send_fds(connection, [_HEADER.pack(_MAGIC, _VERSION, len(text))], [buffer._lease.fd])
-    connection.sendall(text)
+    lease = buffer._lease
+    with _turn_to("send", connection):
+        socket.send_fds(connection, [_HEADER.pack(_MAGIC, _VERSION, len(text))], [lease.fd])
+        connection.sendall(text)
 
 
 def _read(connection: "socket.socket", nbytes: int) -> bytes:
-    data = b""
+    data = bytearray()
     while len(data) < nbytes:
         piece = connection.recv(nbytes - len(data))
         if not piece:
             raise EOFError("the socket closed before a whole buffer had arrived")
         data += piece
-    return data
+    return bytes(data)
+
+
+def _read_description(connection: "socket.socket", header: bytes) -> bytes:
+    magic, version, length = _HEADER.unpack(header + _read(connection, _HEADER.size - len(header)))
+    if magic != _MAGIC or length > _LONGEST_DESCRIPTION:
+        raise ValueError("this message did not come from sm.send")
+    if version != _VERSION:
+        raise ValueError(f"this message has format {version}, and this release reads {_VERSION}: upgrade")
+    return _read(connection, length)
+
+
+def _checked_dtype(name: object) -> str:
+    if not isinstance(name, str) or not _DTYPE_NAME.fullmatch(name):
+        raise TypeError("a dtype must be a short name, such as '<f4' or 'bfloat16'")
+    return name
 
 
 def _rebuild(fd: int, description: dict[str, Any]) -> Buffer | Tensor | Arena:
@@ -69,9 +110,11 @@ def _rebuild(fd: int, description: dict[str, Any]) -> Buffer | Tensor | Arena:
         fd, description["nbytes"], description["offset"], readonly=description["readonly"], shareable=True
     )
     if "tensor" in description:
-        return buffer.tensor(*description["tensor"])
+        shape, dtype = description["tensor"]
+        return buffer.tensor(shape, _checked_dtype(dtype))
     if "arena" in description:
-        return Arena._over(buffer, description["arena"])
+        entries = description["arena"].items()
+        return Arena._over(buffer, {name: (shape, _checked_dtype(dtype), at) for name, (shape, dtype, at) in entries})
     return buffer
 
 
@@ -81,20 +124,18 @@ def recv(connection: "socket.socket") -> Buffer | Tensor | Arena:
     import socket
 
     _check_socket(connection)
-    header, fds, _, _ = socket.recv_fds(connection, _HEADER.size, 1)
-    try:
-        magic, version, length = _HEADER.unpack(header + _read(connection, _HEADER.size - len(header)))
-        if magic != _MAGIC or length > _LONGEST_DESCRIPTION:
-            raise ValueError("this message did not come from sm.send")
-        if version != _VERSION:
-            raise ValueError(f"this message has format {version}, and this release reads {_VERSION}: upgrade")
-        text = _read(connection, length)
-        if not fds:
-            raise MemoryError("no fd arrived with the message: the process may be out of file descriptors")
+    with _turn_to("receive", connection):
+        header, received = _core.receive_with_fd(connection, _HEADER.size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
         try:
-            return _rebuild(fds[0], json.loads(text))
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"the buffer's description is malformed: {error!r}") from error
+            text = _read_description(connection, header)
+        except BaseException:
+            del received  # Or the traceback would keep the fd open.
+            raise
+    if received is None:
+        raise MemoryError("no fd arrived with the message: the process may be out of file descriptors")
+    try:
+        return _rebuild(received.fd, json.loads(text))
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"the buffer's description is malformed: {repr(error)[:200]}") from error
     finally:
-        for fd in fds:
-            os.close(fd)
+        del received

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from .. import _core, _pickling
-from .buffer import Buffer, Shape, Tensor
+from .. import _core
+from .buffer import Buffer, Shape, SharedRegion, Tensor
 from .manager import CustomMemTensorInfo, SharedBuffer
 
 Placement = tuple[tuple[int, ...], Any, int]  # shape, dtype, offset
@@ -32,7 +32,7 @@ class Arena(Mapping[str, Tensor]):
             placements[name] = (shape, dtype, offset)
             end = offset + max(nbytes, 1)
         lease = _core.allocate(end, alignment, shareable, True)
-        self._place(Buffer._over(lease, _pickling.SharedRegion(lease) if shareable else None), placements)
+        self._place(Buffer._over(lease, SharedRegion(lease) if shareable else None), placements)
 
     @classmethod
     def _over(cls, buffer: Buffer, placements: dict[str, Placement]) -> Self:
@@ -72,9 +72,6 @@ class Arena(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._tensors)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.unpickle_arena, (_pickling.VERSION, self._buffer, self._placements)
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)

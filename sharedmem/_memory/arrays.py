@@ -1,7 +1,5 @@
 """Plain numpy arrays in shared memory, and finding out where an array lies."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +8,7 @@ from numpy.typing import NDArray
 from .. import _core
 from .._interop.views import as_numpy, peek, resolve_dtype, view_of
 from .._profiling import events
+from .._scope import Scope
 from . import settings
 from .arena import Arena
 
@@ -25,7 +24,7 @@ class Location(NamedTuple):
 
 def locate(obj: Any) -> Location | None:
     """The place of any view of shared memory, else None."""
-    if type(obj) is not np.ndarray:
+    if not isinstance(obj, np.ndarray):
         try:
             obj = peek(obj.buffer if isinstance(obj, Arena) else obj)
         except (TypeError, ValueError, BufferError, RuntimeError):
@@ -41,7 +40,7 @@ def is_shared(obj: Any) -> bool:
 
 def empty_like(obj: Any, dtype: Any = None) -> NDArray[Any]:
     """A new C-contiguous shared array with the object's shape, and its dtype unless one is given."""
-    model = as_numpy(obj)
+    model = obj if isinstance(obj, np.ndarray) else as_numpy(obj)
     return _core.empty(model.shape, model.dtype if dtype is None else dtype)
 
 
@@ -72,12 +71,20 @@ def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[An
     return result
 
 
-@contextlib.contextmanager
-def numpy_allocator() -> Iterator[None]:
+class _NumpyAllocator(Scope[None]):
+    _previous: object = None
+
+    def _open(self) -> None:
+        settings.start()
+        self._previous = _core.get_numpy_handler()
+        _core.set_numpy_handler(_core.numpy_handler)
+
+    def _close(self) -> None:
+        if self._previous is not None:
+            _core.set_numpy_handler(self._previous)
+        self._previous = None
+
+
+def numpy_allocator() -> Scope[None]:
     """In this thread or task, numpy makes its arrays in shared memory. They stay valid afterwards."""
-    settings.start()
-    previous = _core.set_numpy_handler(_core.numpy_handler)
-    try:
-        yield
-    finally:
-        _core.set_numpy_handler(previous)
+    return _NumpyAllocator()

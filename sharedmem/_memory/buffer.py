@@ -1,15 +1,15 @@
 """Buffers, and tensors over them."""
 
-import contextlib
 import copy
 import errno
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _core, _pickling
+from .. import _core
+from .._scope import Scope
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +24,21 @@ _ADOPTION_FAILURES = {
 }
 
 
+class SharedRegion:
+    """A region that may be given to other processes.
+
+    Its buffers all refer to this one object, so a message carries the fd once however many it holds.
+    """
+
+    # Lets the ways of sending prepare themselves only in programs that have something to send.
+    on_creation: ClassVar[list[Callable[[], None]]] = []
+
+    def __init__(self, lease: _core.Lease) -> None:
+        self.lease = lease
+        for prepare in self.on_creation:
+            prepare()
+
+
 class Buffer(_core.BufferBase):
     """Bytes of shared memory. Their first contents are arbitrary.
 
@@ -31,14 +46,14 @@ class Buffer(_core.BufferBase):
     """
 
     __slots__ = ("__weakref__", "_shared")
-    _shared: _pickling.SharedRegion | None
+    _shared: SharedRegion | None
 
     def __new__(cls, nbytes: int, alignment: int = 256, *, shareable: bool = False) -> Self:
         lease = _core.allocate(nbytes, alignment, shareable, False)
-        return cls._over(lease, _pickling.SharedRegion(lease) if shareable else None)
+        return cls._over(lease, SharedRegion(lease) if shareable else None)
 
     @classmethod
-    def _over(cls, lease: _core.Lease, shared: _pickling.SharedRegion | None = None) -> Self:
+    def _over(cls, lease: _core.Lease, shared: SharedRegion | None = None) -> Self:
         self = _core.BufferBase.__new__(cls, lease)
         self._shared = shared
         return self
@@ -66,7 +81,7 @@ class Buffer(_core.BufferBase):
             raise MemoryError(f"cannot map fd {fd}: {error.strerror}") from None
         offset = _core.checked_size(offset, "offset")
         lease = whole.slice(offset, max(0, whole.nbytes - offset) if nbytes is None else nbytes)
-        return cls._over(lease, _pickling.SharedRegion(whole) if shareable else None)
+        return cls._over(lease, SharedRegion(whole) if shareable else None)
 
     @classmethod
     def from_address(cls, address: int, nbytes: int | None = None) -> Self:
@@ -118,16 +133,9 @@ class Buffer(_core.BufferBase):
             )
         return Tensor._over(lease, shape, dtype, self._shared)
 
-    @contextlib.contextmanager
-    def cpu_access(self, write: bool = True) -> Iterator[Self]:
+    def cpu_access(self, write: bool = True) -> "Scope[Buffer]":
         """Bracket CPU reads, and writes unless `write=False`, with the dma-buf sync call."""
-        lease = self._lease
-        write = write and not lease.readonly
-        lease.sync(True, write)
-        try:
-            yield self
-        finally:
-            lease.sync(False, write)
+        return _CpuAccess(self, write)
 
     def __getitem__(self, span: slice) -> "Buffer":
         if not isinstance(span, slice):
@@ -146,28 +154,45 @@ class Buffer(_core.BufferBase):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.reduce_by_copy(self)
-
     def __repr__(self) -> str:
         if self.closed:
             return "<Buffer closed>"
         return f"<Buffer of {self.nbytes} bytes, fd {self.fd}, offset {self.offset}>"
 
 
+class _CpuAccess(Scope[Buffer]):
+    _lease: _core.Lease | None = None
+
+    def __init__(self, buffer: Buffer, write: bool) -> None:
+        self._buffer, self._write = buffer, write
+
+    def _open(self) -> Buffer:
+        self._lease = lease = self._buffer._lease
+        lease.sync(True, self._write and not lease.readonly)
+        return self._buffer
+
+    def _close(self) -> None:
+        if lease := self._lease:
+            lease.sync(False, self._write and not lease.readonly)
+        self._lease = None
+
+    def _another(self) -> "_CpuAccess":
+        return _CpuAccess(self._buffer, self._write)
+
+
 class Tensor(_core.TensorBase):
     """A shape and dtype over shared memory, for numpy, torch and any DLPack consumer."""
 
     __slots__ = ("__weakref__", "_shared")
-    _shared: _pickling.SharedRegion | None
+    _shared: SharedRegion | None
 
     def __new__(cls, shape: Shape, dtype: Any = "float64", *, alignment: int = 256, shareable: bool = False) -> Self:
-        shape, dtype, nbytes = _core.layout(shape, dtype)
-        lease = _core.allocate(nbytes, alignment, shareable, False)
-        return cls._over(lease, shape, dtype, _pickling.SharedRegion(lease) if shareable else None)
+        shape, dtype, _ = _core.layout(shape, dtype)
+        lease = _core.allocate_tensor(shape, dtype, alignment, shareable)
+        return cls._over(lease, shape, dtype, SharedRegion(lease) if shareable else None)
 
     @classmethod
-    def _over(cls, lease: _core.Lease, shape: Shape, dtype: Any, shared: _pickling.SharedRegion | None) -> Self:
+    def _over(cls, lease: _core.Lease, shape: Shape, dtype: Any, shared: SharedRegion | None) -> Self:
         self = _core.TensorBase.__new__(cls, lease, shape, dtype)
         self._shared = shared
         return self
@@ -195,9 +220,6 @@ class Tensor(_core.TensorBase):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.unpickle_tensor, (_pickling.VERSION, self.buffer, self.shape, self.dtype)
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)

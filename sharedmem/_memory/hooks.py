@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Callable
 from typing import NoReturn
 
 from .. import _core
@@ -12,14 +11,11 @@ from .._text import format_size
 from . import pins, settings
 from .buffer import Tensor
 
-# Holders of pins add a function here, which must drop the pins of retired regions without blocking.
-retirement_listeners: list[Callable[[], None]] = []
-
 
 def before_growth(nbytes: int, earlier_error: int) -> None:
-    settings.prepare_growth(nbytes, after_failure=bool(earlier_error))
     if earlier_error:
         settings.trim()
+    settings.prepare_growth(nbytes, after_failure=bool(earlier_error))
 
 
 def refuse(nbytes: int, error: int) -> NoReturn:
@@ -51,9 +47,7 @@ def allocated(nbytes: int) -> int:
     return debug_mode.number_of(site)
 
 
-def attend() -> None:
-    for listener in retirement_listeners:
-        listener()
+def pass_on_news() -> None:
     pins.release_retired(wait=False)
     debug_mode.report_damage()
 

@@ -2,11 +2,9 @@
 
 import dataclasses
 import itertools
-import os
-import threading
 from typing import Any, ClassVar
 
-from .. import _core
+from .. import _core, _fork
 from .buffer import live_block
 
 
@@ -42,11 +40,10 @@ class _BlockNotes:
     infos: dict[CustomMemTensorInfo, int] = dataclasses.field(default_factory=dict)
 
 
-class SharedBuffer:
+class SharedBuffer(_fork.Guarded):
     """The process's one manager of shared memory. Every method is safe from any thread."""
 
     _instance: ClassVar["SharedBuffer"]
-    _lock: threading.RLock
     # By block serial, which a later block at the same address does not share.
     _notes: dict[int, _BlockNotes]
     _prune_at: int
@@ -57,13 +54,24 @@ class SharedBuffer:
     def __new__(cls) -> "SharedBuffer":
         return cls._instance
 
+    def __init__(self) -> None:
+        """The one instance is set up at import."""
+
     @classmethod
     def instance(cls) -> "SharedBuffer":
         return cls._instance
 
     def alloc_mem(self, nbytes: int, alignment: int = 256) -> int:
         """The aligned address of a new block, which lives until `free_mem`."""
-        return _core.alloc_address(nbytes, alignment)
+        block = _core.allocate(nbytes, alignment, False, False)
+        address = block.address
+        try:
+            block.hold_by_address()
+        except BaseException:
+            # Interrupted: the caller will never learn the address.
+            _core.free_address(address)
+            raise
+        return address
 
     def free_mem(self, address: int) -> None:
         """Release a block from `alloc_mem`. Its memory stays until its last view has gone."""
@@ -109,12 +117,9 @@ class SharedBuffer:
 
     def custom_mem_tensor_infos(self) -> frozenset[CustomMemTensorInfo]:
         """Every described tensor whose block is live, the tensors of arenas included."""
-        return frozenset(self._live_infos())
-
-    def _live_infos(self) -> dict[CustomMemTensorInfo, bool]:
         with self._lock:
             self._prune()
-            return {info: bool(ahead) for notes in self._notes.values() for info, ahead in notes.infos.items()}
+            return frozenset(info for notes in list(self._notes.values()) for info in notes.infos)
 
     def _add_arena(self, infos: list[CustomMemTensorInfo]) -> None:
         with self._lock:
@@ -169,9 +174,8 @@ def described_tensors(cursor: int) -> tuple[int, list[CustomMemTensorInfo]]:
 
 def _create_manager() -> None:
     manager = SharedBuffer._instance = object.__new__(SharedBuffer)
-    manager._lock, manager._notes, manager._prune_at, manager._infos_added = threading.RLock(), {}, 0, 0
-    manager._described = {}
-    os.register_at_fork(after_in_child=lambda: setattr(manager, "_lock", threading.RLock()))
+    _fork.Guarded.__init__(manager)
+    manager._notes, manager._described, manager._prune_at, manager._infos_added = {}, {}, 0, 0
 
 
 _create_manager()

@@ -25,20 +25,9 @@ def release_retired(wait: bool) -> None:
         listener(wait)
 
 
-def block_around(array: NDArray[Any], what: object) -> _core.Lease | None:
-    """The live block that a contiguous array lies in, or None if it is ordinary memory."""
-    address = _core.address_of(array)
-    block = _core.lease_at(address)
-    if block is not None and address + array.nbytes <= block.address + block.nbytes:
-        return block
-    if block is None and _core.locate(array) is None:
-        return None
-    raise ValueError(f"{what} lies in shared memory that is freed, or runs past the end of its buffer")
-
-
 def lease_of(array: NDArray[Any], what: object) -> _core.Lease | None:
     """Like `block_around`, but over exactly the array's bytes."""
-    block = block_around(array, what)
+    block = _core.block_around(array, what)
     return None if block is None else block.slice(_core.address_of(array) - block.address, array.nbytes)
 
 

@@ -57,18 +57,18 @@ def _rpcmem_functions() -> list[int]:
 
 def install(name: str) -> None:
     if name == "rpcmem":
-        error = _core.set_provider(_core.PROVIDER_RPCMEM, *_rpcmem_functions())
+        error = _core.set_provider(name, *_rpcmem_functions())
         subject = "libcdsprpc loads, but " + ("gives no fd" if error == errno.EBADF else "cannot allocate")
     elif name == "dma_heap":
-        error, subject = _core.set_provider(_core.PROVIDER_DMA_HEAP), _core.PROVIDER_HEAP_PATH
+        error, subject = _core.set_provider(name), _core.PROVIDER_HEAP_PATH
     else:
-        error, subject = _core.set_provider(_core.PROVIDER_MEMFD), "memfd_create"
+        error, subject = _core.set_provider(name), "memfd_create"
     if error:
         raise Unavailable(f"{subject}: {os.strerror(error)}")
 
 
-def install_first(names: Sequence[str]) -> str:
-    """Install the first of these providers that really allocates, and return its name."""
+def install_first(names: Sequence[str]) -> None:
+    """Install the first of these providers that really allocates."""
     tried = []
     for name in names:
         if name not in NAMES:
@@ -78,5 +78,5 @@ def install_first(names: Sequence[str]) -> str:
         except Unavailable as reason:
             tried.append(f"{name} ({reason})")
         else:
-            return name
+            return
     raise MemoryError(f"no provider can allocate shared memory. Tried {', '.join(tried)}. See `qnn-exec doctor`")

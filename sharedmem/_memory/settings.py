@@ -2,9 +2,8 @@
 
 import dataclasses
 import os
-import threading
 
-from .. import _core
+from .. import _core, _fork
 from .._profiling import debug_mode
 from .._text import parse_size
 from . import budget, pins, providers
@@ -27,19 +26,16 @@ class Stats:
     limit: int
 
 
+@dataclasses.dataclass
 class _Settings:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.provider = ""
-        self.limit_is_fixed = False
-        self.reserved_at_reading = 0
+    """No lock guards these: the pool holds what must be exact, and a stale value here costs only a reading."""
+
+    is_started: bool = False
+    limit_is_fixed: bool = False
+    reserved_at_reading: int = 0
 
 
 _settings = _Settings()
-# A fork waits for start-up to finish: a child would wait for ever for the imports that it makes.
-os.register_at_fork(
-    before=_settings.lock.acquire, after_in_parent=_settings.lock.release, after_in_child=_settings.lock.release
-)
 
 
 def configure(*, provider: str | None = None, limit: int | str | None = None, debug: bool | None = None) -> None:
@@ -48,63 +44,78 @@ def configure(*, provider: str | None = None, limit: int | str | None = None, de
     What is not given stays as it is, or at first use comes from SHAREDMEM_PROVIDER, SHAREDMEM_LIMIT and
     SHAREDMEM_DEBUG. "auto" restores the default provider or limit. If the call fails, nothing changes.
     """
-    with _settings.lock:
-        if not _settings.provider:
-            if provider is None:
-                provider = os.environ.get("SHAREDMEM_PROVIDER", "").strip().lower() or "auto"
-            if limit is None:
-                limit = os.environ.get("SHAREDMEM_LIMIT", "").strip() or "auto"
-            if debug is None:
-                debug = os.environ.get("SHAREDMEM_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
-        fixed = None if limit is None or limit == "auto" else parse_size(limit, "the limit (SHAREDMEM_LIMIT)")
-        if provider is not None and (provider != _settings.provider or not provider):
-            _settings.provider = providers.install_first(providers.NAMES if provider == "auto" else [provider])
-        if debug is not None:
-            debug_mode.enable(bool(debug))
-        if fixed is not None:
-            _core.set_limit(fixed)
-        if limit is not None:
-            _settings.limit_is_fixed = fixed is not None
-            _follow_free_memory()
-    _core.attend()
+    if _settings.is_started or not _start_with(provider, limit, debug):
+        _apply(provider, limit, debug)
+    _core.pass_on_news()
 
 
 def start() -> None:
-    with _settings.lock:
-        if not _settings.provider:
-            configure()
+    if not _settings.is_started:
+        _start_with(None, None, None)
+
+
+def _start_with(provider: str | None, limit: int | str | None, debug: bool | None) -> bool:
+    """False if another thread was first."""
+    with _fork.start_up_lock:
+        if _settings.is_started:
+            return False
+        if provider is None:
+            provider = os.environ.get("SHAREDMEM_PROVIDER", "").strip().lower() or "auto"
+        if limit is None:
+            limit = os.environ.get("SHAREDMEM_LIMIT", "").strip() or "auto"
+        if debug is None:
+            debug = os.environ.get("SHAREDMEM_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
+        _apply(provider, limit, debug)
+        _settings.is_started = True
+        return True
+
+
+def _apply(provider: str | None, limit: int | str | None, debug: bool | None) -> None:
+    fixed = None if limit is None or limit == "auto" else parse_size(limit, "the limit (SHAREDMEM_LIMIT)")
+    if provider is not None and (provider != _core.provider_name() or not provider):
+        providers.install_first(providers.NAMES if provider == "auto" else [provider])
+    if debug is not None:
+        debug_mode.enable(bool(debug))
+    if fixed is not None:
+        _core.set_limit(fixed, _core.LIMIT_FIXED)
+        _settings.limit_is_fixed = True
+    elif limit is not None:
+        _settings.limit_is_fixed = False
+        _follow_free_memory(_core.LIMIT_AUTOMATIC)
 
 
 def snapshot() -> Stats:
     """The counters as they stand, without starting the pool."""
-    return Stats(_settings.provider, *_core.counters())
+    return Stats(_core.provider_name(), *_core.counters())
 
 
-def _follow_free_memory() -> None:
-    if _settings.limit_is_fixed:
-        return
-    _settings.reserved_at_reading = snapshot().reserved_bytes
+def _follow_free_memory(kind: int) -> None:
+    before = snapshot()
+    _settings.reserved_at_reading = before.reserved_bytes
     try:
-        _core.set_limit(budget.default_limit(_settings.reserved_at_reading))
-    except OSError:
+        limit = budget.default_limit(before.reserved_bytes)
+    except OSError as error:
         # Out of fds, most likely. The last reading stands, and the allocation reports the cause.
-        if not snapshot().limit:
+        if not before.limit or error.errno is None:
             raise
+        limit = before.limit
+    _core.set_limit(limit, kind)
 
 
 def prepare_growth(nbytes: int, after_failure: bool) -> None:
     start()
-    with _settings.lock:
-        reserved = snapshot().reserved_bytes
-        _settings.reserved_at_reading = min(_settings.reserved_at_reading, reserved)
-        if after_failure or reserved + nbytes - _settings.reserved_at_reading >= _GROWTH_BETWEEN_READINGS:
-            _follow_free_memory()
+    if _settings.limit_is_fixed:
+        return
+    reserved = snapshot().reserved_bytes
+    _settings.reserved_at_reading = min(_settings.reserved_at_reading, reserved)
+    if after_failure or reserved + nbytes - _settings.reserved_at_reading >= _GROWTH_BETWEEN_READINGS:
+        _follow_free_memory(_core.LIMIT_READING)
 
 
 def stats() -> Stats:
     """The pool's provider, counters and limit."""
     start()
-    _core.attend()
+    _core.pass_on_news()
     return snapshot()
 
 

@@ -5,20 +5,20 @@ import contextvars
 import dataclasses
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from .. import _core
+from .. import _core, _fork
+from .._scope import Scope
 
 REGISTERED, BY_ADDRESS, COPIED = "registered", "by address", "copied"
+# In place of a route: no copy, but a reason whose fix reports should pass on.
+ADVICE = "advice"
 
 ORDINARY = "ordinary memory"
 DTYPE = "dtype"
 LAYOUT = "layout"
-QUANTIZATION = "quantization"
-NO_HANDLES = "a backend without handles"
-SAME_PLACE = "same place as another tensor"
 REQUESTED = "copy requested"
 PICKLED = "pickled"
 
@@ -26,9 +26,6 @@ FIXES = {
     ORDINARY: "allocate it with sm.empty and fill it in place, or make it under sm.numpy_allocator()",
     DTYPE: "produce it in the graph's dtype, in an array from sm.empty(spec.shape, spec.dtype)",
     LAYOUT: "write it into a C-contiguous shared array instead of passing a transposed or strided view",
-    QUANTIZATION: "keep the data in the graph's integer type, or convert once with spec.quantize(x, out=...)",
-    NO_HANDLES: "run on a device's htp backend, or on sim to follow its code path",
-    SAME_PLACE: "start it at another offset: one place has one registered shape",
     REQUESTED: "leave out copy=True",
     PICKLED: "create it with shareable=True and send it through multiprocessing or sm.send",
 }
@@ -73,14 +70,13 @@ listeners: list[Listener] = []
 # Not empty while anything listens or forbids copies. Hot paths test this one list and nothing else.
 watchers: list[object] = []
 
-_wants_sites = False
-_bans: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("sharedmem_bans", default=())
+# A ban is a list that is emptied when its block ends, because a task started inside inherits it.
+_bans: contextvars.ContextVar[tuple[list[object], ...]] = contextvars.ContextVar("sharedmem_bans", default=())
 # Work handed to another thread keeps the line that asked for it.
 handed_over_from: contextvars.ContextVar[tuple[str, int] | None] = contextvars.ContextVar(
     "sharedmem_line", default=None
 )
 
-_lock = threading.RLock()
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _NOT_THE_USERS = (
     *(os.path.join(_ROOT, package, "") for package in ("sharedmem", "qnn_exec")),
@@ -90,12 +86,11 @@ _NOT_THE_USERS = (
 )
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+class _Audience(_fork.Guarded):
+    wants_sites = False
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+_audience = _Audience()
 
 
 def user_line() -> tuple[str, int]:
@@ -109,24 +104,24 @@ def user_line() -> tuple[str, int]:
 
 
 def want_allocation_sites(wanted: bool) -> None:
-    global _wants_sites
-    with _lock:
-        _wants_sites = wanted
-        _core.report_allocations(_wants_sites or bool(listeners))
+    with _audience._lock:
+        _audience.wants_sites = wanted
+        _core.report_allocations(wanted or bool(listeners))
 
 
-def listen(listener: Listener) -> None:
-    with _lock:
-        listeners.append(listener)
-        watchers.append(listener)
-        _core.report_allocations(True)
+def _set_member(members: list[Any], member: object, is_in: bool) -> None:
+    if is_in and member not in members:
+        members.append(member)
+    elif not is_in and member in members:
+        members.remove(member)
 
 
-def stop_listening(listener: Listener) -> None:
-    with _lock:
-        listeners.remove(listener)
-        watchers.remove(listener)
-        _core.report_allocations(_wants_sites or bool(listeners))
+def set_listening(listener: Listener, is_listening: bool) -> None:
+    """Safe to repeat after an interrupt."""
+    with _audience._lock:
+        _set_member(listeners, listener, is_listening)
+        _set_member(watchers, listener, is_listening)
+        _core.report_allocations(_audience.wants_sites or bool(listeners))
 
 
 def emit(event: Event, tracer: Listener | None = None) -> None:
@@ -149,7 +144,8 @@ def emit_run(
     line = user_line()
     emit(Event("run", start_ns, duration_ns, 0, *line, graph, backend=backend), tracer)
     for name, nbytes, route, reason in tensors:
-        emit(Event("tensor", start_ns, 0, nbytes, *line, graph, name, route, reason), tracer)
+        if route != ADVICE:
+            emit(Event("tensor", start_ns, 0, nbytes, *line, graph, name, route, reason), tracer)
 
 
 def wants_backend_events(tracer: Listener | None) -> bool:
@@ -157,22 +153,28 @@ def wants_backend_events(tracer: Listener | None) -> bool:
     return any(getattr(listener, "_wants_backend_events", False) for listener in (tracer, *listeners))
 
 
-@contextlib.contextmanager
-def no_copies() -> Iterator[None]:
+class _NoCopies(Scope[None]):
+    _ban: list[object] | None = None
+
+    def _open(self) -> None:
+        self._ban = [self]
+        watchers.append(self)
+        _bans.set((*_bans.get(), self._ban))
+
+    def _close(self) -> None:
+        if self._ban:
+            self._ban.clear()
+        _set_member(watchers, self, False)
+        _bans.set(tuple(filter(None, _bans.get())))
+
+
+def no_copies() -> Scope[None]:
     """In this thread or task, turn every copy and every tensor in ordinary memory into a `CopyError`."""
-    ban = object()
-    token = _bans.set((*_bans.get(), ban))
-    watchers.append(ban)
-    try:
-        yield
-    finally:
-        watchers.remove(ban)
-        _bans.reset(token)
+    return _NoCopies()
 
 
 def copies_are_banned() -> bool:
-    # A task started inside the block inherits the ban, which must still end with the block.
-    return any(ban in watchers for ban in _bans.get())
+    return any(_bans.get())
 
 
 def copy_error(what: str, nbytes: int, reason: str) -> CopyError:
@@ -182,7 +184,7 @@ def copy_error(what: str, nbytes: int, reason: str) -> CopyError:
 @contextlib.contextmanager
 def copying(what: str, nbytes: int, reason: str) -> Iterator[None]:
     """Wraps a copy that the library makes outside a run."""
-    if watchers and copies_are_banned():
+    if copies_are_banned():
         raise copy_error(f"the argument of {what}", nbytes, reason)
     start = now()
     yield

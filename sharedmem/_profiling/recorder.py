@@ -4,11 +4,10 @@ import collections
 import dataclasses
 import os
 import threading
-import weakref
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from .. import _core
-from . import debug_mode, events
+from .. import _core, _fork
+from . import debug_mode, events, reports
 from .events import Event
 
 # Totals stay exact past these bounds; only detail is lost.
@@ -17,8 +16,6 @@ MOST_EVENTS = 10_000
 MOST_SAMPLES = 1_000
 MOST_MAPPED_BLOCKS = 5_000
 OTHER = "(other)"
-
-_profiles: "weakref.WeakSet[Profile]" = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +51,7 @@ class Sum:
         self.nanoseconds += event.duration_ns
 
 
-class Profile:
+class Profile(_core.ScopeBase, _fork.Guarded):
     """Records every thread of the process inside a `with` block, or one model as its tracer.
 
     With `qnn=True`, the backend's own profile events join in.
@@ -62,8 +59,7 @@ class Profile:
 
     def __init__(self, *, qnn: bool = False) -> None:
         self._wants_backend_events = qnn
-        # Reentrant, because a collection in the middle of an event can free a context, which is an event.
-        self._lock = threading.RLock()
+        _fork.Guarded.__init__(self)
         self._start_ns = events.now()
         self._totals: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)  # by kind, or by route
         self._lines: dict[tuple[str, str, str, str, str, int], Sum] = {}
@@ -74,23 +70,24 @@ class Profile:
         self._sample_spacing_ns = 1
         self._regions: list[dict[str, Any]] = []
         self._mapped_bytes = 0
-        self._depth = 0
-        _profiles.add(self)
 
-    def __enter__(self) -> Self:
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> Self: ...
+
+    def _open(self) -> Self:
         with self._lock:
-            self._depth += 1
-            if self._depth == 1:
-                self._sample()
-                events.listen(self)
+            self._sample()
+            events.set_listening(self, True)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    _reopen = _open
+
+    def _close(self) -> None:
         with self._lock:
-            self._depth -= 1
-            if not self._depth:
-                events.stop_listening(self)
-                self._sample(remap_from=self._mapped_bytes)
+            # Another thread may have entered again meanwhile.
+            events.set_listening(self, self._is_open)
+            self._sample(remap_from=self._mapped_bytes)
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -170,23 +167,54 @@ class Profile:
         """The latest 10,000 events."""
         return [event for event, _ in self._timeline.copy()]
 
+    def _summary(self) -> dict[str, Any]:
+        with self._lock:
+            total = self._total
+            return {
+                "format": reports.FORMAT,
+                "version": reports.VERSION,
+                "backends": list(self._backends),
+                "totals": {
+                    "copied_bytes": self.copied_bytes,
+                    "by_address_bytes": self.by_address_bytes,
+                    "registered_bytes": self.registered_bytes,
+                    "copy_seconds": total(events.COPIED).nanoseconds / 1e9,
+                    "runs": self.runs,
+                    "run_seconds": total("run").nanoseconds / 1e9,
+                    "registrations": self.registrations,
+                    "register_calls": total("register").calls,
+                    "deregistrations": total("deregister").count,
+                    "registration_seconds": (total("register").nanoseconds + total("deregister").nanoseconds) / 1e9,
+                    "allocations": total("allocate").calls,
+                    "allocated_bytes": total("allocate").nbytes,
+                },
+                "tensors": [{**vars(row), "fix": row.fix} for row in self.tensors],
+                "qnn_events": [
+                    {"name": name, "runs": sums.calls, "value": sums.count, "seconds": sums.nanoseconds / 1e9}
+                    for name, sums in list(self._backend_events.items())
+                ],
+                "memory": [
+                    {"seconds": (time - self._start_ns) / 1e9, "in_use_bytes": in_use, "reserved_bytes": reserved}
+                    for time, in_use, reserved in list(self._samples)
+                ],
+                "regions": self._regions,
+            }
+
+    def _snapshot(self) -> reports.Snapshot:
+        with self._lock:
+            return reports.Snapshot(self._summary(), list(self._timeline), self._start_ns)
+
     def table(self, top: int = 10) -> str:
         """For a terminal: the totals, then the `top` worst lines."""
-        from . import reports
-
-        return reports.table(reports.summary(self), top)
+        return reports.table(self._summary(), top)
 
     def to_json(self) -> str:
         """The totals, tensors, memory samples and region map."""
-        from . import reports
-
-        return reports.render(self, "json")
+        return reports.render(self._snapshot(), "json")
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Write a "table", "json", "trace" or "html" report. By default .txt, .json, .trace.json or .html decides."""
-        from . import reports
-
-        text = reports.render(self, format or reports.format_of(path))
+        text = reports.render(self._snapshot(), format or reports.format_of(path))
         with open(path, "w", encoding="utf-8") as file:
             file.write(text)
 
@@ -215,11 +243,3 @@ def _region_map() -> list[dict[str, Any]]:
             }
         )
     return regions
-
-
-def _renew_locks() -> None:
-    for recorder in _profiles:
-        recorder._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)

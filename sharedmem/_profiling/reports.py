@@ -3,13 +3,12 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._text import columns, format_seconds, format_size
 from . import events
-from .recorder import Profile
 
-_FORMAT, _VERSION = "sharedmem-profile", 1
+FORMAT, VERSION = "sharedmem-profile", 1
 _FORMATS_BY_SUFFIX = {
     ".trace.json": "trace",
     ".trace": "trace",
@@ -20,6 +19,14 @@ _FORMATS_BY_SUFFIX = {
 }
 
 
+class Snapshot(NamedTuple):
+    """A profile at one moment. Every report is drawn from this alone."""
+
+    summary: dict[str, Any]  # as stored in JSON
+    timeline: list[tuple[events.Event, int]]  # each with its thread
+    start_ns: int
+
+
 def format_of(path: str | os.PathLike[str]) -> str:
     for suffix, name in _FORMATS_BY_SUFFIX.items():
         if os.fspath(path).lower().endswith(suffix):
@@ -27,40 +34,6 @@ def format_of(path: str | os.PathLike[str]) -> str:
     raise ValueError(
         f"cannot tell a report's format from {os.fspath(path)!r}: end it in .html, .json, .trace.json or .txt"
     )
-
-
-def summary(profile: Profile) -> dict[str, Any]:
-    with profile._lock:
-        total = profile._total
-        return {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "backends": list(profile._backends),
-            "totals": {
-                "copied_bytes": profile.copied_bytes,
-                "by_address_bytes": profile.by_address_bytes,
-                "registered_bytes": profile.registered_bytes,
-                "copy_seconds": total(events.COPIED).nanoseconds / 1e9,
-                "runs": profile.runs,
-                "run_seconds": total("run").nanoseconds / 1e9,
-                "registrations": profile.registrations,
-                "register_calls": total("register").calls,
-                "deregistrations": total("deregister").count,
-                "registration_seconds": (total("register").nanoseconds + total("deregister").nanoseconds) / 1e9,
-                "allocations": total("allocate").calls,
-                "allocated_bytes": total("allocate").nbytes,
-            },
-            "tensors": [{**vars(row), "fix": row.fix} for row in profile.tensors],
-            "qnn_events": [
-                {"name": name, "runs": sums.calls, "value": sums.count, "seconds": sums.nanoseconds / 1e9}
-                for name, sums in list(profile._backend_events.items())
-            ],
-            "memory": [
-                {"seconds": (time - profile._start_ns) / 1e9, "in_use_bytes": in_use, "reserved_bytes": reserved}
-                for time, in_use, reserved in list(profile._samples)
-            ],
-            "regions": profile._regions,
-        }
 
 
 def _place(filename: str, lineno: int) -> str:
@@ -110,18 +83,18 @@ def table(report: dict[str, Any], top: int) -> str:
     return "\n".join(lines)
 
 
-def _trace_events(profile: Profile) -> list[dict[str, Any]]:
+def _trace_events(profile: Snapshot) -> list[dict[str, Any]]:
     pid, slices = os.getpid(), []
     # QNN gives durations without start times, so each of its events gets a track of its own.
     tracks: dict[str, int] = {}
-    for event, thread in profile._timeline.copy():
+    for event, thread in profile.timeline:
         details = {"bytes": event.nbytes, "line": _place(event.filename, event.lineno)}
         details |= {field: getattr(event, field) for field in ("route", "reason", "count") if getattr(event, field)}
         slices.append(
             {
                 "name": event.tensor or f"{event.kind} {event.name}".strip(),
                 "cat": event.route or event.kind,
-                "ts": (event.start_ns - profile._start_ns) / 1e3,
+                "ts": (event.start_ns - profile.start_ns) / 1e3,
                 "pid": pid,
                 "tid": tracks.setdefault(event.name, 2**30 + len(tracks)) if event.kind == "qnn" else thread,
                 "args": details,
@@ -135,8 +108,8 @@ def _trace_events(profile: Profile) -> list[dict[str, Any]]:
     return names + slices
 
 
-def render(profile: Profile, format: str) -> str:
-    report = summary(profile)
+def render(profile: Snapshot, format: str) -> str:
+    report = profile.summary
     if format == "table":
         return table(report, top=len(report["tensors"])) + "\n"
     if format == "json":

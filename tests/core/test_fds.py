@@ -1,7 +1,10 @@
+import concurrent.futures
 import fcntl
+import json
 import mmap
 import os
 import socket
+import struct
 
 import numpy as np
 import pytest
@@ -125,3 +128,50 @@ def test_messages_of_format_1_open_and_are_checked(sockets):
     sockets[0].sendall(b"GET / HTTP/1")
     with pytest.raises(ValueError, match="did not come from"):
         sm.recv(sockets[1])
+
+
+def test_threads_send_and_receive_whole_messages(sockets):
+    # Descriptions larger than the socket's buffer take many calls each.
+    sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    for end in sockets:
+        end.settimeout(60)
+    arenas = [sm.Arena({letter * 30_000: (1, "uint8")}, shareable=True) for letter in "abcd"]
+    for number, arena in enumerate(arenas):
+        memoryview(arena.buffer)[0] = number
+    with concurrent.futures.ThreadPoolExecutor(4) as senders, concurrent.futures.ThreadPoolExecutor(3) as receivers:
+        sent = [senders.submit(sm.send, sockets[0], arena) for arena in arenas * 10]
+        received = list(receivers.map(lambda _: sm.recv(sockets[1]), sent))
+    contents = sorted((name, bytes(tensor)) for arena in received for name, tensor in arena.items())
+    assert contents == sorted([(letter * 30_000, bytes([number])) for number, letter in enumerate("abcd")] * 10)
+
+
+BAD_DTYPES = {
+    "nested": '[["a", ' * 400 + '"u1"' + "]]" * 400,
+    "too deep for JSON": "[" * 100_000 + "]" * 100_000,
+    "unparsable": '"u1,(1 2)u1"',
+    "long": json.dumps("u1," * 1_000_000),
+    "unknown": '"float31"',
+    "objects": '"O"',
+    "huge items": '"V99999999999999999999"',
+    "null": "null",
+}
+
+
+@pytest.mark.parametrize("kind", ['"tensor": [[1], %s]', '"arena": {"a": [[1], %s, 0]}'])
+@pytest.mark.parametrize("dtype", BAD_DTYPES)
+def test_a_bad_dtype_in_a_message_is_a_value_error(sockets, kind, dtype):
+    text = f'{{"offset": 0, "nbytes": 8, "readonly": false, {kind % BAD_DTYPES[dtype]}}}'.encode()
+    fd = memfd(bytes(8))
+    socket.send_fds(sockets[0], [struct.pack("<4sII", b"SHMB", 1, len(text))], [fd])
+    os.close(fd)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, pytest.raises(ValueError, match="malformed") as caught:
+        thread.submit(sockets[0].sendall, text)
+        sm.recv(sockets[1])
+    assert len(str(caught.value)) < 300
+
+
+@pytest.mark.parametrize("dtype", ["bool", ">i4", "complex64", "U3", "S5", "V7", "M8[25ms]", "float8_e4m3fn"])
+def test_every_plain_dtype_crosses_a_socket(sockets, dtype):
+    tensor = sm.Tensor(2, dtype, shareable=True)
+    sm.send(sockets[0], tensor)
+    assert sm.recv(sockets[1]).dtype == tensor.dtype

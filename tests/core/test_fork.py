@@ -41,3 +41,45 @@ def test_parent_and_child_never_hand_out_each_others_memory():
         assert sm.locate(sm.empty(1000, "uint8")) == dropped_place, "with the child gone, the place is free again"
         assert _core.is_valid()
     """)
+
+
+def test_only_what_a_live_child_inherited_is_held_back():
+    python("""
+        from sharedmem import _core
+
+        def start_child(inherited):
+            reader, writer = os.pipe()
+            if (pid := os.fork()) == 0:
+                os.read(reader, 1)
+                os._exit(int(inherited.any()))
+            return pid, writer
+
+        def finish(pid, writer):
+            os.write(writer, b"x")
+            assert os.waitpid(pid, 0)[1] == 0, "the parent reused what a child holds"
+
+        early = sm.zeros(4096, "uint8")
+        long_lived, early_place = start_child(early), sm.locate(early)
+        fds, kept = len(os.listdir("/proc/self/fd")), []
+        for turn in range(40):
+            temporary = sm.zeros(1 << 20, "uint8")
+            kept.append(sm.empty(4096, "uint8"))
+            kept[-1][:] = 1
+            if (pid := os.fork()) == 0:
+                os._exit(0)
+            # One that both children inherited must outlast the younger.
+            early = temporary = None
+            os.waitpid(pid, 0)
+        assert sm.stats().reserved_bytes <= 4 << 20 and len(os.listdir("/proc/self/fd")) <= fds + 2
+
+        late = sm.zeros(4096, "uint8")
+        younger = start_child(late)
+        del late
+        finish(*long_lived)
+        sm.trim()
+        others = [sm.empty(4096, "uint8") for _ in range(500)]
+        for other in others:
+            other[:] = 1
+        assert early_place in map(sm.locate, others) and _core.is_valid()
+        finish(*younger)
+    """)

@@ -7,6 +7,7 @@ import pytest
 from support import address
 
 import sharedmem as sm
+from sharedmem import runtime
 
 
 def test_there_is_one_manager(manager):
@@ -109,3 +110,22 @@ def test_every_method_from_many_threads(manager, live):
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(100, 8100, 1000)))
     assert live() == 0
+
+
+def test_a_runtime_hears_of_each_live_description_once(manager):
+    def describe():
+        block = manager.alloc_mem(8)
+        manager.add_custom_mem_tensor_info(info := sm.CustomMemTensorInfo(block, block, 0, 8, (8,), "uint8"))
+        return info
+
+    start, _ = runtime.described_tensors(0)
+    first, dead, second = describe(), describe(), describe()
+    manager.free_mem(dead.custom_mem)
+    cursor, infos = runtime.described_tensors(start)
+    assert infos == [first, second] and runtime.described_tensors(cursor) == (cursor, [])
+    for _ in range(500):
+        manager.free_mem(describe().custom_mem)
+        manager.add_custom_mem_tensor_info(first)
+    assert runtime.described_tensors(cursor)[1] == [first] and len(manager._described) < 100
+    for info in (first, second):
+        manager.free_mem(info.custom_mem)

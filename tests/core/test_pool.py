@@ -135,3 +135,39 @@ def test_numpy_allocator_shares_what_numpy_makes(tmp_path, live):
     assert [array.sum() for array in (*made, grown)] == [20, 0, 499500, 498501, 6]
     del made, grown
     assert live() == 0
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_growing_an_array_by_steps_copies_a_linear_amount(debug, live, recwarn):
+    sm.configure(debug=debug)
+    try:
+        with sm.numpy_allocator():
+            array = np.zeros(1, "int32")
+        copied = 0
+        for size in [*range(100, 600_000, 300), *range(600_000, 0, -3000)]:
+            before, place = array.size, address(array)
+            array.resize(size, refcheck=False)
+            array[before:] = np.arange(before, size)
+            copied += min(before, size) * (address(array) != place)
+            assert sm.Buffer.from_address(address(array)).nbytes >= array.nbytes
+        assert (array == np.arange(array.size)).all() and sm.is_shared(array)
+        assert copied < 5 * 600_000 and sm.SharedBuffer().get_allocated_size(address(array)) <= 2 * array.nbytes
+        del array
+        assert live() == 0 and not recwarn
+    finally:
+        sm.configure(debug=False)
+
+
+def test_the_blocks_also_work_as_decorators():
+    @sm.numpy_allocator()
+    @sm.no_copies()
+    @sm.Buffer(1).cpu_access()
+    def nested(depth):
+        with pytest.raises(sm.CopyError):
+            sm.asarray([1])
+        return sm.is_shared(np.ones(3)) and (not depth or nested(depth - 1))
+
+    assert nested(2) and nested(0) and not sm.is_shared(np.ones(3)) and sm.asarray([1])
+    with (block := sm.no_copies()), pytest.raises(RuntimeError, match="in use already"), block:
+        pass
+    assert sm.asarray([1])

@@ -95,3 +95,38 @@ def test_importing_loads_no_vendor_library_and_no_torch():
         assert not {"torch", "onnx", "onnxruntime", "multiprocessing", "asyncio"} & set(sys.modules)
         assert not any(name in open("/proc/self/maps").read() for name in ("libQnn", "cdsprpc", "memfd:sharedmem"))
     """)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_that_exits_after_one_task_still_delivers_its_tensor(method):
+    code = """
+        import concurrent.futures, multiprocessing, time, workers
+        processes = multiprocessing.get_context(sys.argv[1])
+        with processes.Pool(2, maxtasksperchild=1) as pool:
+            # The first callback keeps the pool from reading the other results until their workers are exiting.
+            results = [pool.apply_async(workers.make_tensor, (1,), callback=lambda _: time.sleep(0.5))]
+            results += [pool.apply_async(workers.make_tensor, (value,)) for value in (2, 3)]
+            assert [result.get(60).numpy()[0] for result in results] == [1, 2, 3]
+        if sys.argv[1] == "spawn":
+            with concurrent.futures.ProcessPoolExecutor(1, processes, max_tasks_per_child=1) as pool:
+                assert pool.submit(workers.make_tensor, 4).result(60).numpy()[0] == 4
+    """
+    assert python(code, method, env={"PYTHONPATH": TESTS}).stderr == ""
+
+
+def test_objects_that_nobody_received_are_counted_and_can_be_released():
+    python("""
+        import multiprocessing, multiprocessing.resource_sharer, signal
+        sm.configure(limit="20M")
+        queue = multiprocessing.SimpleQueue()
+        receiver = multiprocessing.Process(target=signal.pause)
+        receiver.start()
+        for _ in range(2):
+            queue.put(sm.Buffer(8 << 20, shareable=True))
+        receiver.terminate()
+        receiver.join()
+        assert (sm.stats().live_buffers, sm.stats().reserved_bytes) == (2, 16 << 20)
+        raises(MemoryError, sm.Buffer, 8 << 20)
+        multiprocessing.resource_sharer.stop()
+        assert sm.stats().reserved_bytes == 0 and "memfd:sharedmem" not in open("/proc/self/maps").read()
+    """)

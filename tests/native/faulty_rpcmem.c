@@ -1,4 +1,5 @@
 /* A libcdsprpc that misbehaves as FAULT says: null, minus_one, no_fd, unaligned or quota.
+   While `is_stalling` is set, calls for 8 MiB or more do not return.
    Built with -DWITHOUT_ALLOC2 or -DWITHOUT_TO_FD, it lacks that symbol. */
 #define _GNU_SOURCE
 #include <stdlib.h>
@@ -15,6 +16,15 @@ static struct {
 } live[MOST];
 long calls, live_count, live_bytes, strange_frees;
 
+_Atomic long is_stalling, stalled;
+
+static void stall(size_t size) {
+    if (size < 8 << 20 || !is_stalling) return;
+    stalled++;
+    while (is_stalling) usleep(1000);
+    stalled--;
+}
+
 static int fault_is(const char *name) { return getenv("FAULT") && !strcmp(getenv("FAULT"), name); }
 static size_t skew(void) { return fault_is("unaligned") || fault_is("quota") ? SKEW : 0; }
 
@@ -25,6 +35,7 @@ static int position_of(const void *given) {
 }
 
 static void *allocate(size_t size) {
+    stall(size);
     calls++;
     if (fault_is("minus_one")) return (void *)-1;
     if (fault_is("null") || (fault_is("quota") && live_bytes + size > QUOTA)) return NULL;
@@ -55,6 +66,7 @@ void rpcmem_free(void *given) {
         strange_frees++;
         return;
     }
+    stall(live[i].size);
     munmap(live[i].given - skew(), live[i].size + skew());
     close(live[i].fd);
     live[i].given = NULL;

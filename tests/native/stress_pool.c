@@ -8,10 +8,11 @@
 #define REQUIRE(condition) \
     do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)
 
-enum { THREADS = 8, STEPS = 6000, SHELVES = 64 };
+enum { THREADS = 8, STEPS = 6000, SHELVES = 64, LIMIT = 1 << 30 };
 
 /* Blocks wait here, so that one thread frees what another allocated. */
 static _Atomic(block *) shelves[SHELVES];
+static _Atomic(place *) pins[SHELVES];
 static _Atomic(char *) recent_address;
 
 static unsigned next(unsigned *state) { return (*state = *state * 1103515245u + 12345u) >> 8; }
@@ -19,11 +20,10 @@ static unsigned next(unsigned *state) { return (*state = *state * 1103515245u + 
 static void check_and_release(block *held) {
     if (!held) return;
     REQUIRE(held->address[0] == (char)held->serial && held->address[held->nbytes - 1] == (char)held->serial);
-    region *home = held->home;
-    bool pinned = held->serial % 5 == 0;
-    if (pinned) pool_pin(home);
+    place *pinned = held->serial % 5 ? NULL : pool_pin(held);
+    size_t shelf = held->serial % SHELVES;
     pool_release(held);
-    if (pinned) pool_unpin(home);
+    if (pinned && (pinned = atomic_exchange(&pins[shelf], pinned))) pool_unpin(pinned);
 }
 
 static void use_a_temporary(size_t nbytes, char mark) {
@@ -32,7 +32,7 @@ static void use_a_temporary(size_t nbytes, char mark) {
     char *address = memset(small->address, mark, nbytes);
     os_yield();
     REQUIRE(address[nbytes - 1] == mark);
-    REQUIRE(small_cache_keep(address) || pool_free_address(address, HELD_BY_NUMPY));
+    REQUIRE(small_cache_keep(address) || pool_free_address(address, HELD_BY_LIBRARY));
 }
 
 static void *work(void *seed) {
@@ -43,6 +43,8 @@ static void *work(void *seed) {
                                 .shareable = step % 97 == 0,
                                 .zeroed = step % 3 == 0,
                                 .holder = HELD_BY_CALLER};
+        /* Sizes that recur find parked places. */
+        if (step % 2) request = (pool_request){.nbytes = 300 << (step % 101 ? step % 3 * 4 : 14), .alignment = 1, .holder = HELD_BY_CALLER};
         block *fresh;
         REQUIRE(pool_allocate(&request, true, &fresh) == 0);
         REQUIRE((uintptr_t)fresh->address % request.alignment == 0);
@@ -66,13 +68,19 @@ static void *work(void *seed) {
     return NULL;
 }
 
+static void *begin_slow_work(void) { return pins; }
+/* The mutex must be open here. */
+static void end_slow_work(void *begun) { REQUIRE(pool_read_counters().reserved_bytes <= LIMIT); }
+
 int main(void) {
-    REQUIRE(pool_start() == 0 && pool_set_provider(&(provider){.kind = PROVIDER_MEMFD}) == 0);
-    pool_set_limit((size_t)1 << 30);
+    REQUIRE(pool_start((pool_slow_work){begin_slow_work, end_slow_work}) == 0 && pool_set_provider(&provider_memfd) == 0);
+    pool_set_limit(LIMIT, LIMIT_FIXED);
     pthread_t threads[THREADS];
     for (uintptr_t i = 0; i < THREADS; i++) REQUIRE(pthread_create(&threads[i], NULL, work, (void *)(i + 1)) == 0);
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
     for (int i = 0; i < SHELVES; i++) check_and_release(shelves[i]);
+    for (int i = 0; i < SHELVES; i++)
+        if (pins[i]) pool_unpin(pins[i]);
     small_cache_flush();
     pool_trim();
     pool_counters left = pool_read_counters();

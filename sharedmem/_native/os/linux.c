@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "os.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/dma-buf.h>
@@ -9,20 +10,25 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <time.h>
 #include <unistd.h>
 
 #define DMA_BUF_FILESYSTEM 0x444d4142
+#define UNMAP_STEP ((size_t)4 << 20)
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 void os_lock(void) { pthread_mutex_lock(&mutex); }
 void os_unlock(void) { pthread_mutex_unlock(&mutex); }
 void os_yield(void) { sched_yield(); }
+void os_nap(void) { nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL); }
+
+void *os_find_symbol(const char *name) { return dlsym(RTLD_DEFAULT, name); }
 
 size_t os_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
@@ -94,9 +100,15 @@ int os_map_foreign(int foreign_fd, bool readonly, os_mapping *out) {
 }
 
 void os_unmap(const os_mapping *mapping) {
+    /* munmap keeps other threads from mapping anything while it drops pages, so most are dropped first, in steps. */
+    for (size_t done = 0; mapping->size - done > UNMAP_STEP; done += UNMAP_STEP)
+        if (madvise(mapping->base + done, UNMAP_STEP, MADV_DONTNEED) < 0) break;
     munmap(mapping->base, mapping->size);
     if (mapping->fd >= 0) close(mapping->fd);
 }
+
+void os_close(int fd) { close(fd); }
+bool os_control_carries_fds(int level, int type) { return level == SOL_SOCKET && type == SCM_RIGHTS; }
 
 bool os_is_dma_buf(int fd) {
     struct statfs filesystem;
@@ -122,41 +134,18 @@ int os_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(v
     return pthread_atfork(before, in_parent, in_child);
 }
 
-/* The watch is a pipe whose write ends only children hold: it hangs up when the last one exits or
-   execs. If it cannot be set up, the children count as alive for good. */
-static int watch_reader = -1, watch_writer = -1;
-static bool watch_failed;
-
-void os_watch_before_fork(void) {
+/* A watch is a pipe whose write end only the child holds: it hangs up when that exits or execs. */
+int os_watch_open(os_watch *out) {
     int ends[2];
-    if (watch_reader >= 0) {
-        char path[32];
-        snprintf(path, sizeof path, "/proc/self/fd/%d", watch_reader);
-        watch_writer = open(path, O_WRONLY | O_CLOEXEC | O_NONBLOCK);
-    } else if (pipe2(ends, O_CLOEXEC) == 0) {
-        watch_reader = ends[0];
-        watch_writer = ends[1];
-    }
-    if (watch_writer < 0) watch_failed = true;
+    if (pipe2(ends, O_CLOEXEC) < 0) return errno;
+    *out = (os_watch){ends[0], ends[1]};
+    return 0;
 }
 
-void os_watch_in_parent(void) {
-    if (watch_writer >= 0) close(watch_writer);
-    watch_writer = -1;
-}
+void os_watch_in_parent(os_watch *watch) { close(watch->childs_end); }
+void os_watch_close(os_watch *watch) { close(watch->parents_end); }
 
-void os_watch_in_child(void) {
-    if (watch_reader >= 0) close(watch_reader);
-    watch_reader = watch_writer = -1;
-    watch_failed = false;
-}
-
-bool os_watched_children_remain(void) {
-    if (watch_failed) return true;
-    if (watch_reader < 0) return false;
-    struct pollfd watch = {.fd = watch_reader};
-    if (poll(&watch, 1, 0) <= 0 || !(watch.revents & POLLHUP)) return true;
-    close(watch_reader);
-    watch_reader = -1;
-    return false;
+bool os_watch_is_alive(const os_watch *watch) {
+    struct pollfd end = {.fd = watch->parents_end};
+    return poll(&end, 1, 0) <= 0 || !(end.revents & POLLHUP);
 }

@@ -24,6 +24,8 @@ int os_map_host(size_t size, os_mapping *out);
 int os_map_foreign(int fd, bool readonly, os_mapping *out);
 void os_unmap(const os_mapping *mapping);
 
+void os_close(int fd);
+bool os_control_carries_fds(int level, int type);
 bool os_is_dma_buf(int fd);
 bool os_is_out_of_fds(void);
 int os_sync_dma_buf(int fd, bool start, bool write);
@@ -32,12 +34,23 @@ int os_sync_dma_buf(int fd, bool start, bool write);
 void os_lock(void);
 void os_unlock(void);
 void os_yield(void);
+/* Sleeps for a fraction of a millisecond. */
+void os_nap(void);
 
-/* The watch tells a parent whether any child forked under it may still see its memory. */
+/* A function that the process has loaded already, or NULL. */
+void *os_find_symbol(const char *name);
+
 int os_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
-void os_watch_before_fork(void);
-void os_watch_in_parent(void);
-void os_watch_in_child(void);
-bool os_watched_children_remain(void);
+
+/* Tells a parent whether one child, or any child of that, may still see its memory. Open it before the fork. */
+typedef struct {
+    int parents_end, childs_end;
+} os_watch;
+
+int os_watch_open(os_watch *out);
+void os_watch_in_parent(os_watch *watch);
+bool os_watch_is_alive(const os_watch *watch);
+/* Closes the parent's end. A child keeps its own for life. */
+void os_watch_close(os_watch *watch);
 
 #endif

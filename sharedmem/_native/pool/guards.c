@@ -26,9 +26,11 @@ static const char *first_damage(const char *guard, size_t size) {
 bool guards_check(const block *dying) {
     const char *damage = first_damage(dying->address - dying->guard_before, dying->guard_before);
     if (!damage) damage = first_damage(dying->address + dying->nbytes, guard_after(dying));
-    if (damage && queued < QUEUE_LENGTH)
-        queue[queued++] = (guard_damage){dying->nbytes, damage - dying->address, dying->site};
-    return damage != NULL;
+    if (!damage) return false;
+    os_lock();
+    if (queued < QUEUE_LENGTH) queue[queued++] = (guard_damage){dying->nbytes, damage - dying->address, dying->site};
+    os_unlock();
+    return true;
 }
 
 void guards_poison(const block *dying) { memset(dying->address, POISON, dying->nbytes); }

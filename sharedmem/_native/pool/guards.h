@@ -1,4 +1,4 @@
-/* Debug mode: guard bytes around a block, and poison in a freed one. Called under the mutex. */
+/* Debug mode: guard bytes around a block, and poison in a freed one. Called without the mutex. */
 #ifndef SHAREDMEM_GUARDS_H
 #define SHAREDMEM_GUARDS_H
 
@@ -17,7 +17,6 @@ void guards_write(const block *fresh);
 bool guards_check(const block *dying);
 void guards_poison(const block *dying);
 
-/* Takes the mutex itself. */
 bool guards_take_damage(guard_damage *out);
 
 #endif

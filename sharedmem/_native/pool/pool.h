@@ -7,37 +7,45 @@
    draining    a region that hands out nothing more and goes with its last block
    pin         a registration's hold on a region: the mapping outlives the last block until unpinned
    retired     a region that only pins keep mapped
+   place       where a pinned block lies. Once the block is freed it is parked: kept for a request like it
+   held back   freed here, but not reused while a forked child may still use it
 
-   Every function may be called from any thread, with or without the GIL, and after the interpreter
-   has gone. Each takes the core's one mutex, and none calls out to Python while holding it. */
+   Every function may be called from any thread, with or without the GIL, and after the interpreter has gone.
+   There is one mutex. Nothing is mapped, unmapped or filled under it, and nothing calls out to Python. */
 #ifndef SHAREDMEM_POOL_H
 #define SHAREDMEM_POOL_H
 
 #include <stdatomic.h>
 
 #include "../providers/provider.h"
+#include "list.h"
 #include "tlsf.h"
 
 #define POOL_MAX_ALIGNMENT ((size_t)1 << 30)
+/* From this size on, a buffer gets a region of its own, and filling it counts as slow work. */
+#define POOL_LARGE_BYTES ((size_t)4 << 20)
 
 typedef enum { REGION_CHUNK, REGION_LARGE, REGION_SHAREABLE, REGION_ADOPTED, REGION_HOST } region_kind;
+typedef struct place place;
 
 typedef struct region {
     os_mapping map; /* never changes, so holders of a block or pin read it without the mutex */
     region_kind kind;
-    provider source;
+    const provider *source; /* NULL for adopted and host memory */
     size_t blocks, pins;
     unsigned generation; /* of the process that reserved it; 0 if no provider made it */
     bool draining;
     atomic_bool retired;
-    span *spans;           /* a chunk's lowest span */
-    span *held_back;       /* freed here, but a forked child may still use them */
+    span *spans; /* a chunk's lowest span */
+    struct held_span *held_back;
     struct block **starts; /* the block at each granule of a chunk; other regions have one entry */
-    struct region *newer_idle, *older_idle; /* among the idle regions, or the retired ones */
+    list parked;
+    uint64_t idle_since; /* counted in places given up for want of room */
+    list link; /* among the idle regions, the retired ones, or those about to be unmapped */
 } region;
 
-/* Who has a block's first reference. alloc_mem's callers and numpy keep only its address. */
-typedef enum { HELD_BY_OBJECT, HELD_BY_CALLER, HELD_BY_NUMPY, FREED_BY_ADDRESS } block_holder;
+/* Who has a block's first reference. alloc_mem's callers, numpy and torch keep only its address. */
+typedef enum { HELD_BY_OBJECT, HELD_BY_CALLER, HELD_BY_LIBRARY, FREED_BY_ADDRESS } block_holder;
 
 typedef struct block {
     atomic_size_t references;
@@ -45,16 +53,19 @@ typedef struct block {
     char *address;
     size_t nbytes;
     size_t footprint; /* what is set aside, guards included */
-    size_t guard_before;
     span *piece;
+    place *pinned;
     uint64_t serial; /* tells this block from a later one at the same address */
+    uint32_t key;    /* equal for blocks that were asked for alike */
     uint32_t site;   /* the Python side's number for the allocating line */
-    block_holder holder;
+    uint32_t guard_before;
+    uint8_t holder;
     bool guarded;
 } block;
 
 typedef struct {
     size_t nbytes, alignment;
+    uint32_t layout; /* a hash of the shape and dtype, or 0 if only the size is known */
     bool shareable, zeroed;
     block_holder holder;
 } pool_request;
@@ -66,11 +77,30 @@ typedef struct {
 /* Besides errno values, pool_allocate can fail with these. */
 enum { POOL_MUST_GROW = -1, POOL_OVER_BUDGET = -2 };
 
-int pool_start(void);
+static inline uint32_t pool_hash(uint32_t hash, uint64_t value) {
+    return (uint32_t)(((value ^ (uint64_t)hash << 29) + 1) * 0x9E3779B97F4A7C15u >> 32);
+}
+
+/* The pool brackets its slow work with these, without the mutex, so that the caller can let go of its own lock. */
+typedef struct {
+    void *(*begin)(void);
+    void (*end)(void *begun);
+} pool_slow_work;
+
+/* ---- settings.c ---- */
+
+int pool_start(pool_slow_work bracket);
 /* Installs the provider only if it really allocates. Older regions drain. */
 int pool_set_provider(const provider *source);
-void pool_set_limit(size_t limit);
+const provider *pool_provider(void);
+
+/* A reading of the free memory never replaces a limit that the user fixed. */
+typedef enum { LIMIT_FIXED, LIMIT_AUTOMATIC, LIMIT_READING } limit_kind;
+void pool_set_limit(size_t limit, limit_kind kind);
 void pool_set_debug(bool enabled);
+void pool_trim(void);
+
+/* ---- blocks.c ---- */
 
 int pool_allocate(const pool_request *request, bool may_grow, block **out);
 int pool_allocate_host(size_t nbytes, block **out);
@@ -78,24 +108,36 @@ int pool_adopt(int fd, bool readonly, block **out);
 static inline void pool_retain(block *held) { atomic_fetch_add(&held->references, 1); }
 void pool_release(block *held);
 
-/* A new reference to the live block that contains the address, or NULL. */
-block *pool_block_at(const void *address);
+/* Adds a reference that only pool_free_address drops. */
+void pool_hold_by_address(block *held, block_holder holder);
 /* Drops the holder's reference; false if it has none on a block at this very address. */
 bool pool_free_address(const void *address, block_holder holder);
-bool pool_is_freed_by_address(const block *held);
+/* Changes a block's size where it lies; false if it has no room, or would waste half of it. */
+bool pool_resize(block *held, size_t nbytes);
 
+/* Set when a pinned region retires or a guard is found damaged; cleared by whoever passes that on. */
+extern atomic_bool pool_has_news;
+
+/* ---- places.c ---- */
+
+/* NULL if no record can be had. Every pin of a block has the same place. */
+place *pool_pin(block *held);
+void pool_unpin(place *pinned);
+
+/* ---- forks.c ---- */
+
+/* Returns once a fork would not have to wait for a provider. */
+void pool_await_providers(void);
+
+/* ---- queries.c ---- */
+
+/* A new reference to the live block that contains the address, or NULL. */
+block *pool_block_at(const void *address);
+bool pool_is_freed_by_address(const block *held);
 /* The mapping that contains these bytes. */
 bool pool_locate(const void *address, size_t nbytes, os_mapping *out);
-
-void pool_pin(region *home);
-void pool_unpin(region *home);
 /* Writes up to `capacity` base addresses, and returns how many retired regions there are. */
 size_t pool_retired_regions(char **bases, size_t capacity);
-
-/* Set when a pinned region retires or a guard is found damaged; cleared by whoever attends to it. */
-extern atomic_bool pool_wants_attention;
-
-void pool_trim(void);
 pool_counters pool_read_counters(void);
 bool pool_is_valid(void);
 

@@ -1,77 +1,81 @@
-#include "regions.h"
-
+/* The life of regions: the budget, growth, the idle cache and retirement. */
 #include <errno.h>
 
+#include "books.h"
 #include "index.h"
 
-#define MIB ((size_t)1 << 20)
-#define SMALLEST_CHUNK (2 * MIB)
-#define LARGEST_CHUNK (32 * MIB)
-/* Bounds the idle regions, and with that the walk over them. */
-#define CACHE_BYTES (192 * MIB)
+#define SMALLEST_CHUNK ((size_t)2 << 20)
+#define LARGEST_CHUNK ((size_t)32 << 20)
+/* A registered region that sat idle while so many other places were lost is no longer worth sparing. */
+#define STALE_AFTER 128
 
-pool_books books = {.generation = 1};
-static region *newest_idle, *oldest_idle;
+#define FOR_EACH_IDLE(idle) \
+    for (region *idle = LIST_MEMBER(books.idle.older, region, link); &idle->link != &books.idle; \
+         idle = LIST_MEMBER(idle->link.older, region, link))
+
+static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 
 static void enter_idle(region *home) {
-    home->newer_idle = NULL;
-    home->older_idle = newest_idle;
-    *(newest_idle ? &newest_idle->newer_idle : &oldest_idle) = home;
-    newest_idle = home;
+    list_push(&books.idle, &home->link);
+    home->idle_since = books.places_lost;
     books.counters.cached_bytes += home->map.size;
 }
 
 void region_leave_idle(region *home) {
-    *(home->newer_idle ? &home->newer_idle->older_idle : &newest_idle) = home->older_idle;
-    *(home->older_idle ? &home->older_idle->newer_idle : &oldest_idle) = home->newer_idle;
+    list_remove(&home->link);
     books.counters.cached_bytes -= home->map.size;
 }
 
-void region_destroy(region *home) {
-    if (home->retired) {
-        *(home->newer_idle ? &home->newer_idle->older_idle : &books.retired) = home->older_idle;
-        if (home->older_idle) home->older_idle->newer_idle = home->newer_idle;
-    }
+void region_discard(region *home) {
+    if (home->retired) list_remove(&home->link);
     if (region_is_ours(home)) {
         books.counters.reserved_bytes -= home->map.size;
         books.counters.regions--;
+        books.leaving_bytes += home->map.size;
     }
-    /* rpcmem_free in a forked child would unmap the buffer from the parent's DSP session. */
-    if (region_is_ours(home) || home->source.kind != PROVIDER_RPCMEM)
-        provider_release(&home->source, &home->map);
-    free(home->starts);
-    free(home);
+    list_push(&books.leaving, &home->link);
 }
 
-void region_drain(region *home) {
+static void drain(region *home) {
+    places_give_up_in(home);
+    forks_forget_region(home);
     tlsf_remove_range(&books.heap, home->spans);
-    home->spans = home->held_back = NULL;
+    home->spans = NULL;
     home->draining = true;
 }
 
 static void retire(region *home) {
-    region_drain(home);
+    drain(home);
     if (home->kind != REGION_HOST) index_remove(home);
     if (!home->pins) {
-        region_destroy(home);
+        region_discard(home);
         return;
     }
     home->retired = true;
-    home->newer_idle = NULL;
-    home->older_idle = books.retired;
-    if (books.retired) books.retired->newer_idle = home;
-    books.retired = home;
-    pool_wants_attention = true;
+    list_push(&books.retired, &home->link);
+    pool_has_news = true;
 }
 
-static void retire_oldest_idle(void) {
-    region *oldest = oldest_idle;
-    region_leave_idle(oldest);
-    retire(oldest);
+static void retire_idle(region *home) {
+    region_leave_idle(home);
+    retire(home);
+}
+
+/* The oldest goes first. A registered region costs more to make again, so for room the others go before it. */
+static void retire_one_idle(bool spare_pinned) {
+    region *oldest = LIST_MEMBER(books.idle.newer, region, link);
+    if (spare_pinned && oldest->pins) FOR_EACH_IDLE(idle) if (!idle->pins) oldest = idle;
+    retire_idle(oldest);
 }
 
 void regions_shrink_cache(size_t bytes) {
-    while (books.counters.cached_bytes > bytes) retire_oldest_idle();
+    while (books.counters.cached_bytes > bytes) retire_one_idle(false);
+}
+
+void regions_drain_all(void) {
+    regions_shrink_cache(0);
+    for (size_t i = 0; i < index_count(); i++) drain(index_at(i));
 }
 
 void region_emptied(region *home) {
@@ -89,59 +93,89 @@ static bool has_room(const os_mapping *map, size_t size, size_t alignment) {
     return (-(uintptr_t)map->base & (alignment - 1)) + size <= map->size;
 }
 
-region *region_find_idle(size_t size, size_t alignment) {
+region *region_find_idle(size_t size, size_t alignment, bool even_if_parked) {
     region *best = NULL;
-    for (region *idle = newest_idle; idle; idle = idle->older_idle) {
+    FOR_EACH_IDLE(idle) {
         if (idle->kind != REGION_LARGE || !has_room(&idle->map, size, alignment)) continue;
         if (idle->map.size > size + size / 8 + alignment) continue;
+        if (!even_if_parked && !list_is_empty(&idle->parked)) continue;
         if (!best || idle->map.size < best->map.size) best = idle;
     }
     return best;
 }
 
-static int enrol(region_kind kind, const provider *source, const os_mapping *map, region **out) {
-    region *home = malloc(sizeof *home);
-    if (home) {
-        *home = (region){.map = *map, .kind = kind, .source = *source};
-        home->starts = calloc(index_entries(home), sizeof *home->starts);
-        if (home->starts && (kind == REGION_HOST || index_add(home))) {
-            *out = home;
-            return 0;
-        }
-        free(home->starts);
-    }
-    free(home);
-    provider_release(source, map);
-    return ENOMEM;
+static size_t pinned_idle_bytes(void) {
+    size_t bytes = 0;
+    FOR_EACH_IDLE(idle) if (idle->pins && books.places_lost - idle->idle_since < STALE_AFTER) bytes += idle->map.size;
+    return bytes;
 }
 
-int region_wrap(region_kind kind, const os_mapping *map, region **out) {
-    return enrol(kind, &(provider){.kind = PROVIDER_NONE}, map, out);
+/* The search only takes a span from a higher size class, and the base may be unaligned. */
+static size_t least_chunk_for(size_t needed) {
+    return round_up(needed + needed / 16 + 2 * TLSF_GRANULE, os_page_size());
+}
+
+static size_t usual_chunk_for(size_t needed) {
+    return smaller(round_up(books.counters.in_use_bytes / 4 + least_chunk_for(needed), SMALLEST_CHUNK), LARGEST_CHUNK);
+}
+
+bool regions_are_crowded(region_kind kind, size_t needed) {
+    size_t pinned = pinned_idle_bytes(), busy = books.counters.reserved_bytes - books.counters.cached_bytes;
+    size_t wanted = pinned + (kind == REGION_CHUNK ? usual_chunk_for(needed) : needed);
+    return pinned && (wanted > CACHE_BYTES || busy + wanted > books.counters.limit);
+}
+
+static void make_room(size_t size) {
+    const pool_counters *counters = &books.counters;
+    /* The cache may fill the gap below the high-water mark, but only registered regions may raise the mark by much. */
+    size_t mark = larger(counters->in_use_bytes + size, counters->peak_bytes);
+    size_t ceiling = smaller(larger(mark + mark / 8, CACHE_BYTES) + pinned_idle_bytes(), counters->limit);
+    while (counters->cached_bytes && counters->reserved_bytes + books.arriving_bytes + size > ceiling)
+        retire_one_idle(true);
+}
+
+static void pause_unlocked(void) {
+    books_unlock();
+    void *begun = books.slow_work.begin();
+    os_nap();
+    books.slow_work.end(begun);
+    os_lock();
+}
+
+/* A dma-buf heap answers too large a request with SIGKILL, so the budget comes first. The one wait for another
+   thread is here: where the request would be refused, but for memory that is on its way out. */
+static bool fits_the_budget(size_t size) {
+    for (;;) {
+        make_room(size);
+        if (!list_is_empty(&books.leaving)) {
+            books_unlock();
+            os_lock();
+            continue;
+        }
+        size_t staying = books.counters.reserved_bytes + books.arriving_bytes + size;
+        if (staying > books.counters.limit) return false;
+        if (staying + books.leaving_bytes <= books.counters.limit) return true;
+        pause_unlocked();
+    }
 }
 
 static int reserve(region_kind kind, size_t size, region **out) {
-    pool_counters *counters = &books.counters;
-    /* The cache may fill the gap below the high-water mark, but should not raise the mark by much. */
-    size_t expected = counters->in_use_bytes + size;
-    size_t mark = expected > counters->peak_bytes ? expected : counters->peak_bytes;
-    size_t ceiling = mark + mark / 8 > CACHE_BYTES ? mark + mark / 8 : CACHE_BYTES;
-    if (ceiling > counters->limit) ceiling = counters->limit;
-    while (oldest_idle && counters->reserved_bytes + size > ceiling) retire_oldest_idle();
-    /* A dma-buf heap answers too large a request with SIGKILL, so the budget comes first. */
-    if (counters->reserved_bytes + size > counters->limit) return POOL_OVER_BUDGET;
-
-    os_mapping map;
-    int error = provider_allocate(&books.source, size, &map);
-    if (error && error != EOVERFLOW && oldest_idle) {
-        regions_shrink_cache(0);
-        error = provider_allocate(&books.source, size, &map);
+    for (bool is_retry = false;;) {
+        if (!books.source) return ENODEV;
+        if (!fits_the_budget(size)) return POOL_OVER_BUDGET;
+        int error = mapping_create(books.source, kind, size, out);
+        if (error && (is_retry || error == EOVERFLOW || !books.counters.cached_bytes)) return error;
+        if (error) {
+            regions_shrink_cache(0);
+            is_retry = true;
+            continue;
+        }
+        /* The provider may have been changed meanwhile. */
+        bool is_current = (*out)->source == books.source;
+        if (is_current && index_add(*out)) return 0;
+        region_discard(*out);
+        if (is_current) return ENOMEM;
     }
-    if (!error) error = enrol(kind, &books.source, &map, out);
-    if (error) return error;
-    (*out)->generation = books.generation;
-    counters->reserved_bytes += size;
-    counters->regions++;
-    return 0;
 }
 
 int region_add_single(region_kind kind, size_t size, size_t alignment, region **out) {
@@ -154,16 +188,15 @@ int region_add_single(region_kind kind, size_t size, size_t alignment, region **
 }
 
 int region_add_chunk(size_t needed) {
-    /* The search only takes a span from a higher size class, and the base may be unaligned. */
-    size_t least = round_up(needed + needed / 16 + 2 * TLSF_GRANULE, os_page_size());
-    size_t size = round_up(books.counters.in_use_bytes / 4 + least, SMALLEST_CHUNK);
-    if (size > LARGEST_CHUNK) size = LARGEST_CHUNK;
-
+    size_t least = least_chunk_for(needed), size = usual_chunk_for(needed);
     region *home;
     int error;
-    while ((error = reserve(REGION_CHUNK, size, &home)) && error != EMFILE && size > least) {
-        size = round_up(size / 2, os_page_size());
-        if (size < least) size = least;
+    while ((error = reserve(REGION_CHUNK, size, &home)) && error != EMFILE && size > least)
+        size = larger(round_up(size / 2, os_page_size()), least);
+    if (error == POOL_OVER_BUDGET && books.arriving_bytes) {
+        /* What fills the budget may be another thread's new chunk, which would serve this request too. */
+        pause_unlocked();
+        return 0;
     }
     if (error) return error;
 

@@ -2,13 +2,15 @@
 
 #include <string.h>
 
+#include "books.h"
+
 enum { SIZES = SMALL_CACHE_BYTES / TLSF_GRANULE, KEPT_PER_SIZE = 8, RECENT = 64 };
 
-/* One atomic exchange, where the mutex takes two. It is taken before the mutex, never after. */
+/* One atomic exchange, where the mutex takes two. Only a fork takes the mutex while holding it. */
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 static block *kept[SIZES][KEPT_PER_SIZE];
 static int kept_count[SIZES];
-/* Blocks that numpy holds, by address, to spare the index. Being overwritten only costs a block its turn. */
+/* Blocks that a library holds, by address, to spare the index. Being overwritten only costs a block its turn. */
 static block *recent[RECENT];
 
 static void enter(void) {
@@ -21,13 +23,22 @@ static block **recent_at(const void *address) { return &recent[(uintptr_t)addres
 static size_t size_of(size_t nbytes) { return nbytes ? (nbytes - 1) / TLSF_GRANULE : 0; }
 
 block *small_cache_allocate(size_t nbytes) {
+    uint32_t key = key_of(&(pool_request){.nbytes = nbytes});
+    if (places_may_have(key)) return NULL;
     size_t size = size_of(nbytes);
-    block *found = NULL;
+    block *found;
     enter();
-    if (kept_count[size]) found = kept[size][--kept_count[size]];
-    else if (pool_allocate(&(pool_request){.nbytes = (size + 1) * TLSF_GRANULE, .holder = HELD_BY_NUMPY}, false, &found))
-        found = NULL;
-    if (found) *recent_at(found->address) = found;
+    if (kept_count[size]) {
+        found = kept[size][--kept_count[size]];
+    } else {
+        leave();
+        /* No request has this layout, so the rounded size takes nobody's parked place. */
+        pool_request whole = {.nbytes = (size + 1) * TLSF_GRANULE, .layout = UINT32_MAX, .holder = HELD_BY_LIBRARY};
+        if (pool_allocate(&whole, false, &found)) return NULL;
+        enter();
+    }
+    found->key = key;
+    *recent_at(found->address) = found;
     leave();
     return found;
 }
@@ -46,17 +57,21 @@ bool small_cache_keep(const void *address) {
     return is_kept;
 }
 
-static void enter_and_empty(void) {
+void small_cache_flush(void) {
+    block *taken[SIZES * KEPT_PER_SIZE];
+    int count = 0;
     enter();
     memset(recent, 0, sizeof recent);
     for (int size = 0; size < SIZES; size++)
-        while (kept_count[size]) pool_free_address(kept[size][--kept_count[size]]->address, HELD_BY_NUMPY);
-}
-
-void small_cache_flush(void) {
-    enter_and_empty();
+        while (kept_count[size]) taken[count++] = kept[size][--kept_count[size]];
     leave();
+    while (count) pool_free_address(taken[--count]->address, HELD_BY_LIBRARY);
 }
 
-/* No block from before a fork may be reused without the pool's say. */
-int small_cache_start(void) { return os_on_fork(enter_and_empty, leave, leave); }
+/* A block in use at a fork may be reused only with the pool's say. */
+void small_cache_before_fork(void) {
+    enter();
+    memset(recent, 0, sizeof recent);
+}
+
+void small_cache_after_fork(void) { leave(); }

@@ -1,6 +1,7 @@
 /* Keeps a few of numpy's small blocks whole between one temporary and the next, as numpy's own allocator
    does: for them, two turns of the mutex would be most of the cost. The pool counts a cached block as
-   live, so whoever reads the books flushes first. Safe from any thread; call it without the mutex. */
+   live, so whoever reads the books or pins a block flushes first.
+   Safe from any thread; call it without the mutex. */
 #ifndef SHAREDMEM_SMALL_CACHE_H
 #define SHAREDMEM_SMALL_CACHE_H
 
@@ -8,13 +9,13 @@
 
 #define SMALL_CACHE_BYTES 1024
 
-/* Call after pool_start, so that at a fork this is emptied before the pool locks. */
-int small_cache_start(void);
-
-/* A block held by numpy, of up to SMALL_CACHE_BYTES; NULL if the pool would have to grow. */
+/* A block held by a library, of up to SMALL_CACHE_BYTES; NULL if the pool must grow, or has a better place. */
 block *small_cache_allocate(size_t nbytes);
 /* False if the caller must free the block itself. */
 bool small_cache_keep(const void *address);
 void small_cache_flush(void);
+
+void small_cache_before_fork(void);
+void small_cache_after_fork(void);
 
 #endif

@@ -1,24 +1,33 @@
-/* Where regions come from. A provider makes and releases whole regions and knows nothing of the pool. */
+/* Where regions come from. A provider makes and releases whole regions and knows nothing of the pool.
+   Its functions may be called from several threads at once, and it lives as long as the process. */
 #ifndef SHAREDMEM_PROVIDER_H
 #define SHAREDMEM_PROVIDER_H
 
 #include "../os/os.h"
 
-typedef enum { PROVIDER_NONE, PROVIDER_RPCMEM, PROVIDER_DMA_HEAP, PROVIDER_MEMFD } provider_kind;
-
-typedef struct {
-    provider_kind kind;
-    /* libcdsprpc's entry points, found by the Python side. rpcmem_alloc2 may be NULL. */
-    void *(*rpcmem_alloc)(int heap, unsigned flags, int size);
-    void *(*rpcmem_alloc2)(int heap, unsigned flags, size_t size);
-    void (*rpcmem_free)(void *base);
-    int (*rpcmem_to_fd)(void *base);
+typedef struct provider {
+    const char *name;
+    /* 0 or an errno value; EOVERFLOW for a size that the provider cannot express. */
+    int (*allocate)(const struct provider *self, size_t size, os_mapping *out);
+    void (*release)(const struct provider *self, const os_mapping *mapping);
+    bool gives_zeros;
+    /* It keeps books and locks of its own: no fork may fall inside a call, and a child releases nothing inherited. */
+    bool is_bound_to_process;
 } provider;
 
+/* kernel.c */
 #define PROVIDER_HEAP_PATH "/dev/dma_heap/system"
+extern const provider provider_dma_heap, provider_memfd;
 
-/* 0 or an errno value; EOVERFLOW for a size that the provider cannot express. */
-int provider_allocate(const provider *source, size_t size, os_mapping *out);
-void provider_release(const provider *source, const os_mapping *mapping);
+/* rpcmem.c: libcdsprpc's entry points, found by the Python side. alloc2 may be NULL. */
+typedef struct {
+    void *(*alloc)(int heap, unsigned flags, int size);
+    void *(*alloc2)(int heap, unsigned flags, size_t size);
+    void (*free)(void *base);
+    int (*to_fd)(void *base);
+} rpcmem_functions;
+
+/* NULL if no record can be had. */
+const provider *provider_over_rpcmem(rpcmem_functions functions);
 
 #endif

@@ -1,6 +1,8 @@
 /* numpy arrays over leases: empty, zeros, and where an array lies. */
 #include "py.h"
 
+#include "../pool/small_cache.h"
+
 enum { SHAPE, DTYPE, ALIGNMENT, PARAMETERS };
 static PyObject *parameter_names[PARAMETERS];
 
@@ -25,6 +27,7 @@ static PyObject *new_array(const char *function, bool zeroed, PyObject *const *a
         return NULL;
 
     request.nbytes = layout.nbytes;
+    request.layout = py_hash_layout(&layout);
     block *fresh = py_allocate(&request);
     PyObject *lease = fresh ? py_lease_new(fresh, fresh->address, fresh->nbytes) : NULL;
     PyObject *array = lease ? py_array_over((Lease *)lease, layout.dtype, layout.rank, layout.shape) : NULL;
@@ -68,6 +71,23 @@ static PyObject *locate(PyObject *module, PyObject *argument) {
                          (Py_ssize_t)map.size);
 }
 
+static PyObject *block_around(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "block_around() takes an array and what to call it");
+    PyArrayObject *array = checked_array(args[0]);
+    if (!array) return NULL;
+    char *address = PyArray_DATA(array);
+    os_mapping map;
+    if (!pool_locate(address, 0, &map)) Py_RETURN_NONE;
+    size_t nbytes = (size_t)PyArray_NBYTES(array);
+    small_cache_flush();
+    block *found = pool_block_at(address);
+    if (found && nbytes <= found->nbytes - (size_t)(address - found->address))
+        return py_lease_new(found, found->address, found->nbytes);
+    if (found) py_release(found);
+    return PyErr_Format(PyExc_ValueError, "%S lies in shared memory that is freed, or runs past the end of its buffer",
+                        args[1]);
+}
+
 static PyMethodDef functions[] = {
     {"empty", AS_METHOD(empty), METH_FASTCALL | METH_KEYWORDS,
      "empty(shape, dtype='float64', *, alignment=256)\n--\n\n"
@@ -76,6 +96,9 @@ static PyMethodDef functions[] = {
      "zeros(shape, dtype='float64', *, alignment=256)\n--\n\n"
      "A new numpy array in shared memory, filled with zeros."},
     {"address_of", address_of, METH_O, NULL},
+    {"block_around", AS_METHOD(block_around), METH_FASTCALL,
+     "block_around(array, what, /)\n--\n\n"
+     "A lease on the live block that a contiguous array lies in, or None if it is ordinary memory."},
     {"locate", locate, METH_O, NULL},
     {0},
 };

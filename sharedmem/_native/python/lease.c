@@ -44,6 +44,11 @@ static PyObject *lease_slice(Lease *self, PyObject *args) {
     return py_lease_new(self->held, self->address + offset, nbytes);
 }
 
+static PyObject *lease_hold_by_address(Lease *self, PyObject *unused) {
+    pool_hold_by_address(self->held, HELD_BY_CALLER);
+    Py_RETURN_NONE;
+}
+
 static PyObject *raise_errno(int error) {
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
@@ -83,6 +88,7 @@ static PyGetSetDef lease_attributes[] = {
 
 static PyMethodDef lease_methods[] = {
     {"slice", AS_METHOD(lease_slice), METH_VARARGS, NULL},
+    {"hold_by_address", AS_METHOD(lease_hold_by_address), METH_NOARGS, NULL},
     {"sync", AS_METHOD(lease_sync), METH_VARARGS, NULL},
     {0},
 };
@@ -107,6 +113,22 @@ static PyObject *allocate(PyObject *module, PyObject *args) {
     pool_request request = {.shareable = shareable, .zeroed = zeroed};
     if (!py_parse_size(nbytes, "nbytes", &request.nbytes) || !py_parse_alignment(alignment, &request.alignment))
         return NULL;
+    block *fresh = py_allocate(&request);
+    return fresh ? lease_of_whole(fresh) : NULL;
+}
+
+static PyObject *allocate_tensor(PyObject *module, PyObject *args) {
+    PyObject *shape, *dtype, *alignment;
+    int shareable;
+    py_layout layout;
+    pool_request request = {0};
+    if (!PyArg_ParseTuple(args, "OOOp", &shape, &dtype, &alignment, &shareable) ||
+        !py_parse_alignment(alignment, &request.alignment) || !py_parse_layout(shape, dtype, &layout))
+        return NULL;
+    request.nbytes = layout.nbytes;
+    request.layout = py_hash_layout(&layout);
+    request.shareable = shareable;
+    Py_DECREF(layout.dtype);
     block *fresh = py_allocate(&request);
     return fresh ? lease_of_whole(fresh) : NULL;
 }
@@ -138,6 +160,7 @@ static PyObject *lease_at(PyObject *module, PyObject *argument) {
 
 static PyMethodDef functions[] = {
     {"allocate", allocate, METH_VARARGS, NULL},
+    {"allocate_tensor", allocate_tensor, METH_VARARGS, NULL},
     {"allocate_host", allocate_host, METH_O, NULL},
     {"adopt", adopt, METH_VARARGS, NULL},
     {"lease_at", lease_at, METH_O, NULL},

@@ -2,6 +2,8 @@
 #define SHAREDMEM_IMPORTS_NUMPY
 #include "py.h"
 
+#include <errno.h>
+
 #include "../pool/guards.h"
 #include "../pool/small_cache.h"
 
@@ -17,20 +19,39 @@ static PyObject *report_allocations(PyObject *module, PyObject *enabled) {
 }
 
 static PyObject *set_provider(PyObject *module, PyObject *args) {
-    int kind;
+    const char *name;
     unsigned long long alloc = 0, alloc2 = 0, release = 0, to_fd = 0;
-    if (!PyArg_ParseTuple(args, "i|KKKK", &kind, &alloc, &alloc2, &release, &to_fd)) return NULL;
-    provider source = {(provider_kind)kind, (void *)alloc, (void *)alloc2, (void *)release, (void *)to_fd};
+    if (!PyArg_ParseTuple(args, "s|KKKK", &name, &alloc, &alloc2, &release, &to_fd)) return NULL;
+    const provider *source = NULL;
+    if (!strcmp(name, provider_memfd.name)) source = &provider_memfd;
+    else if (!strcmp(name, provider_dma_heap.name)) source = &provider_dma_heap;
+    else if (alloc) source = provider_over_rpcmem((rpcmem_functions){(void *)alloc, (void *)alloc2, (void *)release, (void *)to_fd});
+    if (!source) return PyLong_FromLong(ENODEV);
+    int error = pool_set_provider(source);
     small_cache_flush();
-    return PyLong_FromLong(pool_set_provider(&source));
+    return PyLong_FromLong(error);
 }
 
-static PyObject *set_limit(PyObject *module, PyObject *argument) {
+static PyObject *provider_name(PyObject *module, PyObject *unused) {
+    const provider *source = pool_provider();
+    return PyUnicode_FromString(source ? source->name : "");
+}
+
+static PyObject *await_providers(PyObject *module, PyObject *unused) {
+    Py_BEGIN_ALLOW_THREADS
+    pool_await_providers();
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *set_limit(PyObject *module, PyObject *args) {
+    PyObject *argument;
+    int kind;
     size_t limit;
-    if (!py_parse_size(argument, "limit", &limit)) return NULL;
+    if (!PyArg_ParseTuple(args, "Oi", &argument, &kind) || !py_parse_size(argument, "limit", &limit)) return NULL;
     /* No address space is larger, and sums of sizes below this cannot overflow. */
     size_t largest = (size_t)1 << 57;
-    pool_set_limit(limit < largest ? limit : largest);
+    pool_set_limit(limit < largest ? limit : largest, (limit_kind)kind);
     Py_RETURN_NONE;
 }
 
@@ -39,33 +60,23 @@ static PyObject *set_debug(PyObject *module, PyObject *enabled) {
     Py_RETURN_NONE;
 }
 
-static PyObject *alloc_address(PyObject *module, PyObject *args) {
-    PyObject *nbytes, *alignment;
-    pool_request request = {.holder = HELD_BY_CALLER};
-    if (!PyArg_ParseTuple(args, "OO", &nbytes, &alignment) || !py_parse_size(nbytes, "nbytes", &request.nbytes) ||
-        !py_parse_alignment(alignment, &request.alignment))
-        return NULL;
-    block *fresh = py_allocate(&request);
-    return fresh ? PyLong_FromVoidPtr(fresh->address) : NULL;
-}
-
 static PyObject *free_address(PyObject *module, PyObject *argument) {
     char *address;
     if (!py_address_converter(argument, &address)) return NULL;
     bool was_held = pool_free_address(address, HELD_BY_CALLER);
-    py_attend();
+    py_pass_on_news();
     return PyBool_FromLong(was_held);
 }
 
 static PyObject *trim(PyObject *module, PyObject *unused) {
     small_cache_flush();
     pool_trim();
-    py_attend();
+    py_pass_on_news();
     Py_RETURN_NONE;
 }
 
-static PyObject *attend(PyObject *module, PyObject *unused) {
-    py_attend();
+static PyObject *pass_on_news(PyObject *module, PyObject *unused) {
+    py_pass_on_news();
     Py_RETURN_NONE;
 }
 
@@ -96,26 +107,26 @@ typedef struct {
 
 /* Under the mutex no Python object may be made: a collection could free a block and deadlock. */
 static void add_row(void *state, const region *home, const block *live) {
-    walk_rows *list = state;
-    if (list->count == list->capacity) {
-        walk_row *grown = realloc(list->rows, (2 * list->capacity + 64) * sizeof *grown);
-        list->failed |= !grown;
+    walk_rows *found = state;
+    if (found->count == found->capacity) {
+        walk_row *grown = realloc(found->rows, (2 * found->capacity + 64) * sizeof *grown);
+        found->failed |= !grown;
         if (!grown) return;
-        list->rows = grown;
-        list->capacity = 2 * list->capacity + 64;
+        found->rows = grown;
+        found->capacity = 2 * found->capacity + 64;
     }
-    list->rows[list->count++] = (walk_row){home->map.fd, (int64_t)home->map.size,
+    found->rows[found->count++] = (walk_row){home->map.fd, (int64_t)home->map.size,
                                            live ? live->address - home->map.base : -1,
                                            live ? (int64_t)live->nbytes : 0, live ? live->site : 0};
 }
 
 static PyObject *walk(PyObject *module, PyObject *unused) {
-    walk_rows list = {0};
+    walk_rows found = {0};
     small_cache_flush();
-    pool_walk(add_row, &list);
-    PyObject *packed = list.failed ? PyErr_NoMemory()
-                                   : PyBytes_FromStringAndSize((char *)list.rows, (Py_ssize_t)(list.count * sizeof(walk_row)));
-    free(list.rows);
+    pool_walk(add_row, &found);
+    PyObject *packed = found.failed ? PyErr_NoMemory()
+                                   : PyBytes_FromStringAndSize((char *)found.rows, (Py_ssize_t)(found.count * sizeof(walk_row)));
+    free(found.rows);
     return packed;
 }
 
@@ -123,12 +134,13 @@ static PyMethodDef functions[] = {
     {"set_hooks", set_hooks, METH_O, NULL},
     {"report_allocations", report_allocations, METH_O, NULL},
     {"set_provider", set_provider, METH_VARARGS, NULL},
-    {"set_limit", set_limit, METH_O, NULL},
+    {"provider_name", provider_name, METH_NOARGS, NULL},
+    {"await_providers", await_providers, METH_NOARGS, NULL},
+    {"set_limit", set_limit, METH_VARARGS, NULL},
     {"set_debug", set_debug, METH_O, NULL},
-    {"alloc_address", alloc_address, METH_VARARGS, NULL},
     {"free_address", free_address, METH_O, NULL},
     {"trim", trim, METH_NOARGS, NULL},
-    {"attend", attend, METH_NOARGS, NULL},
+    {"pass_on_news", pass_on_news, METH_NOARGS, NULL},
     {"counters", counters, METH_NOARGS, NULL},
     {"is_valid", is_valid, METH_NOARGS, NULL},
     {"take_damage", take_damage, METH_NOARGS, NULL},
@@ -140,16 +152,18 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "sharedmem._co
                                  .m_methods = functions};
 
 static int add_constants(PyObject *module) {
-    return PyModule_AddIntMacro(module, PROVIDER_RPCMEM) || PyModule_AddIntMacro(module, PROVIDER_DMA_HEAP) ||
-           PyModule_AddIntMacro(module, PROVIDER_MEMFD) || PyModule_AddIntMacro(module, POOL_OVER_BUDGET) ||
+    return PyModule_AddIntMacro(module, LIMIT_FIXED) || PyModule_AddIntMacro(module, LIMIT_AUTOMATIC) ||
+           PyModule_AddIntMacro(module, LIMIT_READING) || PyModule_AddIntMacro(module, POOL_OVER_BUDGET) ||
            PyModule_AddStringMacro(module, PROVIDER_HEAP_PATH);
 }
 
 PyMODINIT_FUNC PyInit__core(void) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL;
-    if (pool_start() || small_cache_start()) return PyErr_NoMemory();
+    py_gil_start();
+    if (pool_start((pool_slow_work){py_release_gil_if_held, py_restore_gil})) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && (add_constants(module) || py_arguments_start(module) || py_lease_start(module) ||
+                   py_scope_start(module) || py_descriptor_start(module) ||
                    py_pin_start(module) || py_buffer_start(module) || py_array_start(module) ||
                    py_tensor_start(module) || py_dlpack_start(module) || py_numpy_allocator_start(module)))
         Py_CLEAR(module);

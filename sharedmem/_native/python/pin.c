@@ -1,9 +1,11 @@
-/* The Pin type: keeps a region mapped and its fd open, without keeping any block in it. */
+/* The Pin type: keeps a region mapped and its fd open, without keeping any block in it.
+   While it lives, the pool keeps its block's place for blocks that are asked for alike (pool/places.c). */
 #include "py.h"
 
 typedef struct {
     PyObject_HEAD
     region *home;
+    place *pinned;
 } Pin;
 
 static PyObject *pin_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -13,12 +15,14 @@ static PyObject *pin_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
     Pin *self = (Pin *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->home = lease->held->home;
-    pool_pin(self->home);
-    return (PyObject *)self;
+    self->pinned = pool_pin(lease->held);
+    if (self->pinned) return (PyObject *)self;
+    py_free_instance((PyObject *)self);
+    return PyErr_NoMemory();
 }
 
 static void pin_dealloc(Pin *self) {
-    pool_unpin(self->home);
+    pool_unpin(self->pinned);
     py_free_instance((PyObject *)self);
 }
 
@@ -54,13 +58,13 @@ static PyObject *retired_regions(PyObject *module, PyObject *unused) {
         capacity = count;
         if (!(bases = PyMem_Malloc(capacity * sizeof *bases))) return PyErr_NoMemory();
     }
-    PyObject *list = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; list && i < count; i++) {
+    PyObject *found = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; found && i < count; i++) {
         PyObject *base = PyLong_FromVoidPtr(bases[i]);
-        if (!base || PyList_SetItem(list, (Py_ssize_t)i, base) < 0) Py_CLEAR(list);
+        if (!base || PyList_SetItem(found, (Py_ssize_t)i, base) < 0) Py_CLEAR(found);
     }
     PyMem_Free(bases);
-    return list;
+    return found;
 }
 
 static PyMethodDef functions[] = {{"retired_regions", retired_regions, METH_NOARGS, NULL}, {0}};

@@ -20,13 +20,41 @@
 
 /* allocate.c: the pool, with the hooks that the Python side installs around it. */
 extern PyObject *py_hooks;
-extern bool py_reports_allocations;
+extern atomic_bool py_reports_allocations;
 block *py_allocate(const pool_request *request);
-void py_attend(void);
+/* Tells Python of retired regions and damaged guards, if there are any. Safe in a deallocator. */
+void py_pass_on_news(void);
+/* Like any call that frees a block or drops a pin, this may let go of the GIL meanwhile. */
 static inline void py_release(block *held) {
     pool_release(held);
-    if (atomic_load_explicit(&pool_wants_attention, memory_order_relaxed)) py_attend();
+    if (atomic_load_explicit(&pool_has_news, memory_order_relaxed)) py_pass_on_news();
 }
+
+/* malloc and free for other libraries: any thread, with or without the GIL. NULL is a refusal, and raises nothing. */
+void *py_raw_allocate(size_t nbytes, bool zeroed);
+void py_raw_free(void *address);
+/* The cause of this thread's last refusal. */
+const char *py_raw_refusal(void);
+
+/* gil.c: these need no GIL. */
+bool py_holds_gil(void);
+void *py_release_gil_if_held(void);
+void py_restore_gil(void *released);
+void py_gil_start(void);
+
+/* interrupts.c: a shield sets aside the exception that is on its way up, and the first interrupt that follows. */
+typedef struct {
+    PyObject *type, *value, *traceback, *interrupt;
+    int ordinary_errors;
+} py_shield;
+
+void py_shield_begin(py_shield *shield);
+/* True if the last call raised something other than `expected`, which is then set aside: make that call again. */
+bool py_shield_was_interrupted(py_shield *shield, PyObject *expected);
+/* Drops any new error. The interrupt is raised in the next Python code that runs. */
+void py_shield_end_and_postpone(py_shield *shield);
+/* Leaves set the interrupt, else the earlier exception, else any new error. */
+void py_shield_end_and_raise(py_shield *shield);
 
 /* arguments.c */
 typedef struct {
@@ -42,6 +70,8 @@ bool py_parse_call(const char *function, PyObject *const *args, Py_ssize_t count
 bool py_parse_size(PyObject *value, const char *what, size_t *out);
 bool py_parse_alignment(PyObject *value, size_t *out);
 bool py_parse_layout(PyObject *shape, PyObject *dtype, py_layout *out);
+/* Equal for equal shapes and dtypes, and never 0. */
+uint32_t py_hash_layout(const py_layout *layout);
 int py_address_converter(PyObject *value, void *out);
 int py_arguments_start(PyObject *module);
 
@@ -82,6 +112,8 @@ PyObject *py_dlpack_device(PyObject *tensor, PyObject *unused);
 int py_dlpack_start(PyObject *module);
 
 int py_buffer_start(PyObject *module);
+int py_descriptor_start(PyObject *module);
+int py_scope_start(PyObject *module);
 int py_pin_start(PyObject *module);
 int py_numpy_allocator_start(PyObject *module);
 

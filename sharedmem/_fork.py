@@ -1,0 +1,43 @@
+"""Everything that the Python side does about forks. The pool's part is in _native/pool/forks.c."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+from . import _core
+
+# Held while the library starts. A fork waits for it: a child would wait for ever for the imports made under it.
+start_up_lock = threading.RLock()
+
+# Not a WeakSet, whose callback is Python code, and would swallow an interrupt that fell inside it.
+_guarded: "set[weakref.ref[Guarded]]" = set()
+
+
+class Guarded:
+    """Has a `_lock`, which a forked child replaces, because the thread that held it does not exist there.
+
+    It is reentrant, since a collection or a signal's handler can run any code in the middle of other code.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _guarded.add(weakref.ref(self, _guarded.discard))
+
+
+def in_child(callback: Callable[[], object]) -> None:
+    os.register_at_fork(after_in_child=callback)
+
+
+def _renew_locks() -> None:
+    for reference in list(_guarded):
+        if (owner := reference()) is not None:
+            owner._lock = threading.RLock()
+
+
+in_child(_renew_locks)
+# The fork itself would wait for the same calls, but with the GIL held.
+os.register_at_fork(before=_core.await_providers)
+os.register_at_fork(
+    before=start_up_lock.acquire, after_in_parent=start_up_lock.release, after_in_child=start_up_lock.release
+)

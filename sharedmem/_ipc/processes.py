@@ -1,0 +1,101 @@
+"""Passing a shareable buffer through `multiprocessing`, as its fd.
+
+A queue or pipe carries only a ticket. The receiver shows it to a thread of the sender, which answers with the fd.
+"""
+
+import functools
+import os
+import sys
+import time
+from typing import Any
+
+from .. import _fork, _pickling
+from .._memory.buffer import Buffer, SharedRegion
+
+# How long a pool's worker outlives the reading of its last result, for tickets that nobody may ever show.
+_PATIENCE_SECONDS = 5.0
+_POOL_WORKERS = ("multiprocessing.pool", "concurrent.futures.process")
+
+# One entry for each ticket that is out. Holding the lease keeps the region in `stats()` and in the budget.
+_awaited: dict[object, SharedRegion] = {}
+_fork.in_child(_awaited.clear)
+
+
+def _reduce_buffer(buffer: Buffer) -> tuple[Any, ...]:
+    if buffer._shared is None:
+        return _pickling.reduce_buffer(buffer)
+    return _slice_of_region, (buffer._shared, buffer.offset, buffer.nbytes)
+
+
+def _reduce_region(region: SharedRegion) -> tuple[Any, ...]:
+    from multiprocessing import context, reduction
+
+    # A process that is being started inherits the fd, and needs no ticket.
+    is_argument = context.get_spawning_popen() is not None
+    ticket = reduction.DupFd(region.lease.fd) if is_argument else _issue_ticket(region)
+    return _receive_region, (ticket, region.lease.readonly)
+
+
+def _issue_ticket(region: SharedRegion) -> object:
+    """Like `resource_sharer.DupFd`, whose duplicate fd would keep the memory without the pool's knowledge."""
+    from multiprocessing import reduction, resource_sharer
+
+    def send(connection: Any, pid: int) -> None:
+        reduction.send_handle(connection, _awaited[send].lease.fd, pid)
+
+    _outlive_tickets_in(os.getpid())
+    _awaited[send] = region
+    ticket: Any = object.__new__(resource_sharer.DupFd)
+    sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
+    ticket._id = sharer.register(send, functools.partial(_awaited.pop, send, None))
+    return ticket
+
+
+@functools.cache
+def _outlive_tickets_in(pid: int) -> None:
+    """A pool's worker may exit right after its last result, and a `Pool` hangs on a result that it cannot unpickle."""
+    from multiprocessing import current_process, util
+
+    worker: Any = current_process()
+    if getattr(getattr(worker, "_target", None), "__module__", None) in _POOL_WORKERS:
+        # It must run before the finalizer that removes the socket, whose priority is 0.
+        util.Finalize(None, _wait_for_receivers, (worker._args[1]._writer,), exitpriority=1)
+
+
+def _wait_for_receivers(results: Any) -> None:
+    import fcntl
+    import termios
+    from multiprocessing import parent_process
+
+    parent, deadline = parent_process(), time.monotonic() + _PATIENCE_SECONDS
+    while _awaited and parent is not None and parent.is_alive() and time.monotonic() < deadline:
+        if int.from_bytes(fcntl.ioctl(results, termios.FIONREAD, bytes(4)), sys.byteorder):
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+        time.sleep(0.002)
+
+
+def _receive_region(ticket: Any, readonly: bool) -> Buffer:
+    try:
+        fd = ticket.detach()
+    except (OSError, EOFError) as error:
+        raise ConnectionError(
+            "cannot fetch a shareable buffer's fd from the process that sent it: "
+            "that process must stay alive until the buffer has been received"
+        ) from error
+    try:
+        return Buffer.from_fd(fd, readonly=readonly, shareable=True)
+    finally:
+        os.close(fd)
+
+
+def _slice_of_region(whole: Buffer, offset: int, nbytes: int) -> Buffer:
+    return whole[offset : offset + nbytes]
+
+
+@functools.cache
+def teach_multiprocessing() -> None:
+    """Called at the first shareable buffer, to keep multiprocessing out of `import sharedmem`."""
+    from multiprocessing.reduction import ForkingPickler
+
+    ForkingPickler.register(Buffer, _reduce_buffer)
+    ForkingPickler.register(SharedRegion, _reduce_region)

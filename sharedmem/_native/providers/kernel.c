@@ -1,0 +1,12 @@
+/* The providers that ask the kernel directly. */
+#include "provider.h"
+
+static int allocate_dma_buf(const provider *self, size_t size, os_mapping *out) {
+    return os_map_dma_heap(PROVIDER_HEAP_PATH, size, out);
+}
+
+static int allocate_memfd(const provider *self, size_t size, os_mapping *out) { return os_map_memfd(size, out); }
+static void release(const provider *self, const os_mapping *mapping) { os_unmap(mapping); }
+
+const provider provider_dma_heap = {.name = "dma_heap", .allocate = allocate_dma_buf, .release = release, .gives_zeros = true};
+const provider provider_memfd = {.name = "memfd", .allocate = allocate_memfd, .release = release, .gives_zeros = true};
