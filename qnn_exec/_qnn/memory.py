@@ -42,13 +42,9 @@ def plain_place(array: NDArray[Any]) -> Place:
     return Place(Form(array.shape, PLAIN_TYPES[array.dtype.name], array.nbytes), lease, array)
 
 
-def pin(place: Place) -> runtime.Pin:
-    return runtime.Pin(place.lease, place.array.shape, place.array.dtype)
-
-
 def register(context: _core.Context, places: Sequence[Place], keeps_the_rest: bool = False) -> int:
     """Returns QNN's status. After a refusal none is registered, unless `keeps_the_rest`."""
-    structs, entries = Structs(), tuple((place.lease.address, place.form, pin(place)) for place in places)
+    structs, entries = Structs(), tuple((place.lease.address, place.form, runtime.Pin(place.lease)) for place in places)
     descriptors = ffi.new("memory_descriptor[]", len(entries))
     for descriptor, (address, form, region) in zip(descriptors, entries, strict=True):
         shape = form.shape or (1,)

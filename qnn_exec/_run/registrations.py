@@ -83,7 +83,7 @@ class Registrations:
         start = events.now()
         if status := memory.register(self._native, list(places.values())):
             self._drop(list(places))
-            raise self._refusal(status, [memory.pin(place) for place in places.values()])
+            raise self._refusal(status, [runtime.Pin(place.lease) for place in places.values()])
         self._record("register", start, sum(place.form.nbytes for place in places.values()), len(places))
 
     def _refusal(self, status: int, wanted: list[runtime.Pin]) -> QnnError:

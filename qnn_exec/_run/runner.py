@@ -139,7 +139,7 @@ class Runner:
         specs = {**self.inputs, **self.outputs}
         return (
             *((name, nbytes, events.BY_ADDRESS if why else events.REGISTERED, why) for name, nbytes, why in tensors),
-            *((name, specs[name].nbytes, "advice", routes.FLOAT_EDGE) for name in sorted(self.plan.float_edges)),
+            *((name, specs[name].nbytes, events.ADVICE, routes.FLOAT_EDGE) for name in sorted(self.plan.float_edges)),
         )
 
     def send(self, report: Report | None) -> None:
