@@ -1,0 +1,107 @@
+"""Folders are layers, imports run one way, and qnn_exec enters sharedmem by its two doors."""
+
+import ast
+import graphlib
+import importlib.util
+
+import pytest
+from support import PROJECT
+
+# Lowest first. Other modules at a package's top stand above the folders, and below the command line.
+LAYERS = {
+    "sharedmem": [
+        "_core",
+        "_text",
+        "_fork",
+        "_scope",
+        "_profiling",
+        "_interop",
+        "_memory",
+        "_pickling",
+        "_ipc",
+        "*",
+        "runtime",
+    ],
+    "qnn_exec": [
+        *["_core", "_declarations", "_log", "_version", "_weak"],
+        *["_storage", "_model", "_qnn", "_compiler", "_formats", "_run", "*", "_cli", "__main__"],
+    ],
+}
+
+
+def modules_of(package):
+    paths = [path for path in (PROJECT / package).rglob("*.py*") if path.suffix in (".py", ".pyi")]
+    return {".".join(path.relative_to(PROJECT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+
+
+MODULES = {**modules_of("sharedmem"), **modules_of("qnn_exec")}
+TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in MODULES.items()}
+
+
+def imports_of(name, tree):
+    """Each of our modules that it imports, also inside functions and for type checking, with the name taken."""
+    package = name if MODULES[name].stem == "__init__" else name.rpartition(".")[0]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names if source in MODULES else ():
+                whole = f"{source}.{alias.name}"
+                yield (whole, "") if whole in MODULES else (source, alias.name)
+
+
+def height(name):
+    package, _, rest = name.partition(".")
+    layers, top = LAYERS[package], rest.partition(".")[0]
+    return list(LAYERS).index(package), layers.index(top if top in layers else "*")
+
+
+def wrong_imports(name, tree):
+    for target, taken in imports_of(name, tree):
+        crosses = name.startswith("qnn_exec") and target.startswith("sharedmem")
+        is_private = target not in ("sharedmem", "sharedmem.runtime") or taken.startswith("_")
+        if (crosses and is_private) or height(target) > height(name):
+            yield target
+
+
+def test_imports_run_one_way_and_through_the_doors():
+    assert {name: wrong for name, tree in TREES.items() if (wrong := list(wrong_imports(name, tree)))} == {}
+
+
+def test_no_import_cycle():
+    graph = {name: {target for target, _ in imports_of(name, tree)} for name, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_every_folder_has_a_layer():
+    folders = {name for name, path in MODULES.items() if path.stem == "__init__" and name.count(".") == 1}
+    assert [name for name in folders if name.split(".")[1] not in LAYERS[name.split(".")[0]]] == []
+
+
+def private_attributes(trees, with_self):
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
+            if not with_self or isinstance(node.ctx, ast.Store):
+                yield node.attr
+        elif with_self and isinstance(node, ast.FunctionDef | ast.AnnAssign):
+            yield getattr(node, "name", None) or getattr(node.target, "id", "")
+
+
+def test_qnn_exec_touches_no_private_attribute_of_sharedmem():
+    ours, theirs = ([tree for name, tree in TREES.items() if name.startswith(p)] for p in ("qnn_exec", "sharedmem"))
+    borrowed = set(private_attributes(ours, False)) - set(private_attributes(ours, True))
+    assert borrowed & {*private_attributes(theirs, True), *LAYERS["sharedmem"]} == set()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from sharedmem import _core",
+        "from sharedmem._memory.buffer import Buffer",
+        "def later():\n    from .._run import graph",
+        "import qnn_exec",
+    ],
+)
+def test_a_planted_import_is_caught(line):
+    assert list(wrong_imports("qnn_exec._model.specs", ast.parse(line)))
