@@ -13,6 +13,17 @@ def adder_file(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def spilling(tmp_path_factory):
+    builder, shape, swap = qe.GraphBuilder(), (1, 384, 384, 32), {"perm": [0, 2, 1, 3]}
+    x = builder.op("Relu", [builder.input("x", shape, "float16")], shape)
+    x = builder.op("Tanh", [builder.op("Transpose", [x], shape, params=swap)], shape)
+    builder.output(builder.op("ElementWiseAdd", [builder.op("Transpose", [x], shape, params=swap), x], shape))
+    path = tmp_path_factory.mktemp("models") / "spilling.bin"
+    qe.compile(builder).save(path)
+    return path
+
+
 @pytest.fixture
 def sim(adder_file):
     with qe.load(adder_file, backend="sim") as context:

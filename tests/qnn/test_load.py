@@ -1,7 +1,9 @@
+import gc
 import os
 import shutil
 import stat
 import warnings
+import weakref
 
 import pytest
 from graphs import adder, assert_close, noise
@@ -145,17 +147,6 @@ def test_performance_modes(sim, spy):
     adds(sim)
 
 
-@pytest.fixture(scope="module")
-def spilling(tmp_path_factory):
-    builder, shape, swap = qe.GraphBuilder(), (1, 384, 384, 32), {"perm": [0, 2, 1, 3]}
-    x = builder.op("Relu", [builder.input("x", shape, "float16")], shape)
-    x = builder.op("Tanh", [builder.op("Transpose", [x], shape, params=swap)], shape)
-    builder.output(builder.op("ElementWiseAdd", [builder.op("Transpose", [x], shape, params=swap), x], shape))
-    path = tmp_path_factory.mktemp("models") / "spilling.bin"
-    qe.compile(builder).save(path)
-    return path
-
-
 def test_a_host_refuses_a_spill_fill_group_with_a_warning(adder_file, spilling):
     with pytest.warns(RuntimeWarning, match="spill-fill"):
         small, large = qe.load_group([adder_file, spilling])
@@ -219,6 +210,24 @@ def test_init_context_allocator_and_tracer(adder_file):
             qe.load(adder_file, init=qe.InitContext(allocator)).graph().bind()
     with pytest.raises(TypeError, match="tracer must be"):
         qe.InitContext(tracer="log")
+
+
+def test_a_context_whose_callbacks_hold_it_is_collected(adder_file, counts):
+    class Owner:
+        def __init__(self):
+            self.context = qe.load(adder_file, "sim", init=qe.InitContext(self.allocate, self.on_event))
+            self.step = self.context.graph().bind()
+            adds(self.context)
+
+        def allocate(self, nbytes):
+            return sm.Buffer(nbytes)
+
+        def on_event(self, event):
+            self.last = event
+
+    owner = weakref.ref(Owner())
+    gc.collect()
+    assert owner() is None and counts.live_contexts == counts.live_handles == 0
 
 
 def test_init_context_method_name(tmp_path):
