@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import assert_close, doubler, noise
+from numpy.lib.stride_tricks import as_strided
 from support import address, memfd, python
 
 import qnn_exec as qe
@@ -148,6 +149,11 @@ READ_ONLY = np.frombuffer(bytes(256), "float32")
         ({"a": GOOD, "b": torch.ones(64, device="meta")}, None, TypeError, "input 'b'.*CPU"),
         ({"a": GOOD, "b": GOOD}, {"y": READ_ONLY}, ValueError, "output 'y' is read-only"),
         ({"a": GOOD, "b": GOOD}, {"y": [0.0] * 64}, ValueError, "read-only"),
+        ({"a": GOOD, "b": GOOD}, {"y": as_strided(GOOD.copy(), (64,), (0,))}, ValueError, "items overlap"),
+        ({"a": GOOD, "b": GOOD}, {"y": as_strided(GOOD.copy(), (64,), (2,))}, ValueError, "items overlap"),
+        ({"a": GOOD, "b": GOOD}, {"y": torch.zeros(1).expand(64)}, ValueError, "items overlap"),
+        ({"a": GOOD, "b": np.ma.masked_less(GOOD, 2)}, None, TypeError, "input 'b'.*mask"),
+        ({"a": GOOD, "b": GOOD}, {"y": np.ma.ones(64, "float32")}, TypeError, "output 'y'.*mask"),
         ({"a": GOOD, "b": GOOD}, {"y": np.ones(64, "int32")}, TypeError, "lose data"),
     ],
 )
@@ -156,6 +162,21 @@ def test_bad_input_never_reaches_the_backend(graph, counts, inputs, out, error, 
         graph.run(inputs, out)
     assert counts.executions == counts.register_calls == 0
     assert_close(graph.run({"a": GOOD, "b": GOOD})["y"], 2 * GOOD)
+
+
+def test_a_torch_tensor_without_its_storage_is_refused(graph):
+    tensor = torch.ones(64)
+    tensor.untyped_storage().resize_(0)
+    for call in (graph.run, graph.bind):
+        with pytest.raises(ValueError, match="input 'b'.*storage"):
+            call({"a": GOOD, "b": tensor})
+
+
+def test_reading_a_torch_tensor_leaves_it_untouched():
+    tensor, builder = torch.ones(4), qe.GraphBuilder()
+    builder.constant("w", tensor)
+    builder.input("x", 4, "uint8", qe.Quantization(0.5)).spec.quantize(tensor)
+    assert tensor.resize_(10_000).shape == (10_000,)
 
 
 def test_integers_convert_only_when_nothing_is_lost():
