@@ -4,7 +4,7 @@ import argparse
 import compileall
 from pathlib import Path
 
-from . import copies, harness, memory, processes, report, runs
+from . import copies, growth, harness, memory, processes, report, runs
 
 GROUPS = {
     "allocation": memory.allocation,
@@ -13,6 +13,7 @@ GROUPS = {
     "numpy": memory.numpy_allocator,
     "scale": memory.scale,
     "trace": memory.trace,
+    "growth": growth.growth,
     "runs": runs.runs,
     "load": processes.load,
     "handover": processes.handover,

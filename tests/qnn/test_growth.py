@@ -1,0 +1,77 @@
+"""Work that must not grow with what is there already. It is counted in lines of Python; bench/ has the times."""
+
+import sys
+
+import pytest
+from graphs import assert_close, doubler, noise
+
+import qnn_exec as qe
+import sharedmem as sm
+
+
+def lines_run_by(work):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+def test_freeing_a_region_among_many_registrations(sim, counts):
+    def cost():
+        tensors = [sm.Tensor(64, "float32", shareable=True)]
+        sim.register(tensors)
+        return lines_run_by(tensors.clear)
+
+    among_none, many = cost(), sm.empty((5000, 64), "float32")
+    sim.register(list(many))
+    assert 0 < cost() <= 2 * among_none and counts.live_handles == 5000
+
+
+def test_describing_a_tensor_between_binds(sim, manager, counts):
+    block, graph = sm.Buffer(2001 * 256), sim.graph()
+
+    def describe(index):
+        at = 256 * index
+        info = sm.CustomMemTensorInfo(block.address, block.address + at, at, 256, (64,), "float32")
+        manager.add_custom_mem_tensor_info(info)
+        return graph.bind
+
+    first = lines_run_by(describe(0))
+    for index in range(1, 2000):
+        describe(index)
+    graph.bind()
+    assert lines_run_by(describe(2000)) <= 2 * first and counts.live_handles >= 2001
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        [((1, 128), "float32"), ((1, 1000), "float32")],
+        [((64,), "float32"), ((8, 8), "float32"), ((64,), "int32"), ((128,), "float16")],
+    ],
+)
+@pytest.mark.parametrize("new_inputs", [False, True])
+def test_warm_runs_register_nothing_however_graphs_alternate(layouts, new_inputs, counts):
+    context = qe.compile([doubler(f"g{i}", 3, *layout) for i, layout in enumerate(layouts)], backend="sim")
+    kept = [sm.asarray(noise(*shape) * 9, dtype) for shape, dtype in layouts]
+
+    def alternate(rounds):
+        for order in (1, -1) * rounds:
+            for name, x in list(zip(context.graph_names, kept, strict=True))[::order]:
+                inputs = {f"x{i}": sm.asarray(x, copy=new_inputs) for i in range(3)}
+                assert_close(context.graph(name).run(inputs)["y2"], 2 * x)
+                del inputs
+
+    alternate(3)
+    warm = (counts.registrations, counts.deregistrations)
+    alternate(25)
+    assert (counts.registrations, counts.deregistrations) == warm and counts.copied_bytes == 0
