@@ -3,13 +3,19 @@ VENV := $(CURDIR)/.venv
 PY := $(VENV)/bin/python
 NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 
-.PHONY: demo test test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
+.PHONY: demo test test-models test-sanitizers test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
 
 test: $(VENV)/developing
 	$(PY) -m pytest -q
+
+test-models: $(VENV)/developing
+	$(PY) -m pytest -q tests/models
+
+test-sanitizers: $(VENV)/developing
+	bash tests/machines/sanitizers.sh $(PY)
 
 test-vm: $(VENV)/developing
 	bash tests/machines/vm.sh $(PY)
