@@ -1,7 +1,6 @@
 """Hands graphs to QNN's compiler. Runs in the worker process, which ends straight after."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,12 @@ from numpy.typing import NDArray
 
 from .._model.builder import Definition, Node
 from .._model.specs import PLAIN_TYPES, TensorSpec, make_spec
-from .._qnn import abi, socs
+from .._qnn import abi
 from .._qnn.abi import Structs, ffi
 from .._qnn.backend import Backend
 from .._qnn.errors import check, code_name, complaints, forward_log
 from .._qnn.tensors import describe_tensor, type_code
+from .context_writer import ContextWriter
 from .options import CompileOptions
 
 
@@ -71,35 +71,11 @@ class _Composer:
         return config[0]
 
 
-def _create_context(backend: Backend, soc: int, weight_sharing: bool) -> Any:
-    structs, context = Structs(), ffi.new("handle *")
-    sharing = structs.custom_option("htp_context_option", {"option": abi.HTP_WEIGHT_SHARING_OPTION, "enabled": 1})
-    options = structs.option_list([sharing] if weight_sharing and backend.is_htp else [])
-    status = backend.api.contextCreate(backend.handle, backend.device(soc), options, context)
-    check(status, "contextCreate", f"The SoC is {socs.name_of(soc)}, and weight_sharing is {weight_sharing}")
-    return context[0]
-
-
-def _create_graph(backend: Backend, context: Any, name: str, options: CompileOptions) -> Any:
-    structs, graph = Structs(), ffi.new("handle *")
-    choices: list[dict[str, Any]] = []
-    if backend.is_htp and options.vtcm_mb is not None:
-        choices.append({"option": abi.HTP_VTCM_OPTION, "number": options.vtcm_mb})
-    if backend.is_htp and options.optimization is not None:
-        choices.append(
-            {"option": abi.HTP_OPTIMIZATION_OPTION, "optimization": (abi.HTP_FINALIZE_LEVEL, options.optimization)}
-        )
-    listed = structs.option_list([structs.custom_option("htp_graph_option", choice) for choice in choices])
-    advice = f"Check that SoC {socs.name_of(options.soc)} has an HTP, and room for vtcm_mb={options.vtcm_mb}"
-    check(backend.api.graphCreate(context, name.encode(), listed, graph), "graphCreate", advice)
-    return graph[0]
-
-
 def verdicts(
     backend: Backend, graphs: list[Definition], options: CompileOptions
 ) -> Iterator[tuple[str, str, str, str]]:
     """Each node's graph, name, op, and the reason for refusing it or ''."""
-    _create_context(backend, options.soc, weight_sharing=False)
+    ContextWriter(backend, options)
     for graph in graphs:
         composer = _Composer(backend, graph)
         for node in graph.nodes:
@@ -109,36 +85,16 @@ def verdicts(
             yield graph.name, composer.name_of(node), node.op, reason
 
 
-def compile_graphs(
-    backend: Backend, graphs: list[Definition], options: CompileOptions, output: Path, report: Callable[[str], None]
-) -> None:
-    api, composers = backend.api, []
-    context = _create_context(backend, options.soc, options.weight_sharing)
+def add_graphs(context: ContextWriter, graphs: list[Definition], report: Callable[[str], None]) -> None:
+    backend, api = context.backend, context.backend.api
     for position, graph in enumerate(graphs, 1):
         report(f"graph {graph.name!r} ({position} of {len(graphs)}, {len(graph.nodes)} nodes)")
-        handle = _create_graph(backend, context, graph.name, options)
-        composers.append(composer := _Composer(backend, graph, options.io_handles, handle))
+        handle = context.create_graph(graph.name)
+        composer = context.keep(_Composer(backend, graph, context.options.io_handles, handle))
         for node in graph.nodes:
             config = composer.op_config(node)
             advice = f"The node is {composer.name_of(node)!r} ({node.op}) in graph {graph.name!r}"
             advice += ": qe.check lists every refusal"
             check(api.backendValidateOpConfig(backend.handle, config), "backendValidateOpConfig", advice)
             check(api.graphAddNode(handle, config), "graphAddNode", advice)
-        status = api.graphFinalize(handle, ffi.NULL, ffi.NULL)
-        advice = f"The graph is {graph.name!r}, for SoC {socs.name_of(options.soc)}"
-        if status & 0xFFFF == abi.OUT_OF_MEMORY:
-            advice += (
-                ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
-                "its VTCM. Float models need a newer soc, such as SM8650; or raise vtcm_mb, or quantize"
-            )
-        # QNN only logs this, and writes a binary that the device would refuse.
-        if not status and any("too big for hardware" in line for line in complaints(forward_log())):
-            raise ValueError(f"SoC {socs.name_of(options.soc)} has less VTCM than vtcm_mb={options.vtcm_mb}")
-        check(status, "graphFinalize", advice)
-
-    report("writing the binary")
-    size = ffi.new("uint64_t *")
-    check(api.contextGetBinarySize(context, size), "contextGetBinarySize")
-    binary = ffi.new("char[]", size[0])
-    check(api.contextGetBinary(context, binary, size[0], size), "contextGetBinary")
-    output.write_bytes(ffi.buffer(binary, size[0]))
+        context.finalize(handle, graph.name)

@@ -15,6 +15,7 @@ from .._qnn import backends
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
 from . import compose, jobs
+from .context_writer import ContextWriter
 from .options import CompileOptions
 
 
@@ -42,7 +43,9 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
     graphs = program_file.read(Blob.open(folder / jobs.PROGRAM, "the program"))
     if job["task"] == "check":
         return list(compose.verdicts(backend, graphs, options))
-    return compose.compile_graphs(backend, graphs, options, folder / jobs.BINARY, report)
+    context = ContextWriter(backend, options)
+    compose.add_graphs(context, graphs, report)
+    return context.write(folder / jobs.BINARY, report)
 
 
 def _end_with_parent(folder: Path) -> None:

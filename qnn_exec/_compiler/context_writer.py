@@ -1,0 +1,76 @@
+"""One QNN context, from its first graph to its binary. Runs in the worker process, which ends straight after.
+
+Builders, DLCs and onnxruntime's converter all put their graphs here, so that every option means the same for
+each, and so that they can share weights.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._qnn import abi, socs
+from .._qnn.abi import Structs, ffi
+from .._qnn.backend import Backend
+from .._qnn.errors import check, complaints, forward_log
+from .options import CompileOptions
+
+
+class ContextWriter:
+    def __init__(self, backend: Backend, options: CompileOptions) -> None:
+        self.backend, self.options = backend, options
+        self._structs = structs = Structs()
+        sharing = structs.custom_option("htp_context_option", {"option": abi.HTP_WEIGHT_SHARING_OPTION, "enabled": 1})
+        listed = structs.option_list([sharing] if options.weight_sharing and backend.is_htp else [])
+        context = ffi.new("handle *")
+        status = backend.api.contextCreate(backend.handle, backend.device(options.soc), listed, context)
+        check(status, "contextCreate", f"The SoC is {self._soc}, and weight_sharing is {options.weight_sharing}")
+        self.handle = context[0]
+
+    @property
+    def _soc(self) -> str:
+        return socs.name_of(self.options.soc)
+
+    def keep(self, value: Any) -> Any:
+        """For what QNN may still point to when it writes the binary."""
+        return self._structs.keep(value)
+
+    def create_graph(self, name: str, other_options: Any = ffi.NULL) -> Any:
+        structs, options, graph = self._structs, self.options, ffi.new("handle *")
+        choices: list[dict[str, Any]] = []
+        if self.backend.is_htp and options.vtcm_mb is not None:
+            choices.append({"option": abi.HTP_VTCM_OPTION, "number": options.vtcm_mb})
+        if self.backend.is_htp and options.optimization is not None:
+            level = (abi.HTP_FINALIZE_LEVEL, options.optimization)
+            choices.append({"option": abi.HTP_OPTIMIZATION_OPTION, "optimization": level})
+        listed: list[Any] = []
+        while other_options and other_options[len(listed)]:
+            listed.append(other_options[len(listed)])
+        listed += [structs.custom_option("htp_graph_option", choice) for choice in choices]
+        status = self.backend.api.graphCreate(self.handle, structs.string(name), structs.option_list(listed), graph)
+        check(status, "graphCreate", f"Check that SoC {self._soc} has an HTP, and room for vtcm_mb={options.vtcm_mb}")
+        return graph[0]
+
+    def check_vtcm(self) -> None:
+        """QNN only logs this when it finalizes a graph, and writes a binary that the device would refuse."""
+        if any("too big for hardware" in line for line in complaints(forward_log())):
+            raise ValueError(f"SoC {self._soc} has less VTCM than vtcm_mb={self.options.vtcm_mb}")
+
+    def finalize(self, graph: Any, name: str) -> None:
+        status = self.backend.api.graphFinalize(graph, ffi.NULL, ffi.NULL)
+        advice = f"The graph is {name!r}, for SoC {self._soc}"
+        if status & 0xFFFF == abi.OUT_OF_MEMORY:
+            advice += (
+                ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
+                "its VTCM. Float models need a newer soc, such as SM8650; or raise vtcm_mb, or quantize"
+            )
+        if not status:
+            self.check_vtcm()
+        check(status, "graphFinalize", advice)
+
+    def write(self, output: Path, report: Callable[[str], None]) -> None:
+        report("writing the binary")
+        api, size = self.backend.api, ffi.new("uint64_t *")
+        check(api.contextGetBinarySize(self.handle, size), "contextGetBinarySize")
+        binary = ffi.new("char[]", size[0])
+        check(api.contextGetBinary(self.handle, binary, size[0], size), "contextGetBinary")
+        output.write_bytes(ffi.buffer(binary, size[0]))
