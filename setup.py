@@ -8,7 +8,7 @@ import numpy
 from setuptools import Extension, setup
 
 FLAGS = ["-std=c11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter"]
-SIM_SOURCE = "qnn_exec/_native/sim.c"
+SIM_SOURCE, RELAY_SOURCE = "qnn_exec/_native/sim.c", "qnn_exec/_native/relay.c"
 
 
 def native_files(package: str, suffix: str) -> list[str]:
@@ -36,9 +36,13 @@ declarations.emit_python_code("qnn_exec/_declarations.py")
 setup(
     ext_modules=[
         extension("sharedmem._core", native_files("sharedmem", "c")),
-        extension("qnn_exec._core", [source for source in native_files("qnn_exec", "c") if source != SIM_SOURCE]),
-        # A QNN backend library, not a module: this is the plainest way to have it built and shipped.
+        extension(
+            "qnn_exec._core",
+            [source for source in native_files("qnn_exec", "c") if source not in (SIM_SOURCE, RELAY_SOURCE)],
+        ),
+        # QNN backend libraries, not modules: this is the plainest way to have them built and shipped.
         extension("qnn_exec._sim", [SIM_SOURCE]),
+        extension("qnn_exec._relay", [RELAY_SOURCE]),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

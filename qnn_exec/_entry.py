@@ -60,10 +60,10 @@ def load(
     soc: str | int | None = None,
     cache: bool = True,
 ) -> Context:
-    """Load a context binary, an EPContext ONNX file or a program, from a path or bytes.
+    """Load a context binary, an EPContext ONNX file, a program, a DLC, a .pte or a .tflite, from a path or bytes.
 
-    A program is verified and compiled for `soc`, through the cache. `backend` is "htp", "sim", "cpu", "gpu"
-    or a library's path.
+    What the file does not hold ready-made is compiled for `soc`, through the cache. `backend` is "htp", "sim",
+    "cpu", "gpu" or a library's path.
     """
     request = Request(backend, _checked(init), soc, options={"cache": cache})
     return Context(request.backend, _open(source, request), request.init)

@@ -26,6 +26,7 @@ from .options import CompileOptions
 
 JOB, PROGRAM, STAGE, OUTPUT, RESULT, BINARY = "job.json", "program", "stage", "output", "result.json", "model.bin"
 INPUTS = "inputs"
+CRASHED = "QNN's compiler crashed"
 PASSED_ON = (ValueError, MemoryError, OSError, ImportError)
 
 _QUIET_SECONDS = 1.0
@@ -106,9 +107,7 @@ def run(
         if status or not (folder / RESULT).exists():
             ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             stage = (folder / STAGE).read_text("utf-8", "replace")
-            raise QnnError(
-                "\n  ".join([f"QNN's compiler crashed ({ending}) at: {stage}", *printed[-4:]]), task, 0, printed
-            )
+            raise QnnError("\n  ".join([f"{CRASHED} ({ending}) at: {stage}", *printed[-4:]]), task, 0, printed)
         result = json.loads((folder / RESULT).read_text())
         for level, line in result["log"]:
             logger.log(level, "%s", line)

@@ -14,7 +14,7 @@ from .._model import program_file
 from .._qnn import backends
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
-from . import compose, jobs
+from . import compose, dlc_compose, jobs
 from .context_writer import ContextWriter
 from .options import CompileOptions
 
@@ -40,6 +40,12 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
             folder / jobs.INPUTS / job["model"], job["label"], job["shapes"], job["backend"], options, folder, report
         )
     backend = backends.get(job["backend"])
+    if job["task"] in ("dlc", "list dlc"):
+        context, path = ContextWriter(backend, options), folder / jobs.INPUTS / job["model"]
+        if job["task"] == "list dlc":
+            return dlc_compose.list_graphs(context, path, job["label"], report)
+        dlc_compose.add_graphs(context, path, job["label"], report)
+        return context.write(folder / jobs.BINARY, report)
     graphs = program_file.read(Blob.open(folder / jobs.PROGRAM, "the program"))
     if job["task"] == "check":
         return list(compose.verdicts(backend, graphs, options))

@@ -28,6 +28,10 @@ def _describe_graph(plan: GraphPlan, infos: Sequence[BinaryInfo]) -> dict[str, A
     }
 
 
+def describe_graphs(plans: Iterable[GraphPlan], infos: Sequence[BinaryInfo]) -> list[dict[str, Any]]:
+    return [_describe_graph(plan, infos) for plan in plans]
+
+
 def describe_model(model: Model, request: Request) -> dict[str, Any]:
     """For a model whose binaries are ready."""
     backend_path = libraries.find_backend(request.backend_name)
@@ -42,5 +46,5 @@ def describe_infos(model: Model, infos: Sequence[BinaryInfo]) -> dict[str, Any]:
         "soc": next((socs.name_of(info.soc) for info in infos if info.soc), None),
         "spill_fill_bytes": max((info.spill_fill_size for info in infos), default=0),
         "shares_weights": any(info.shares_weights for info in infos),
-        "graphs": [_describe_graph(plan, infos) for plan in model.plans(infos)],
+        "graphs": describe_graphs(model.plans(infos), infos),
     }

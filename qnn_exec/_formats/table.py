@@ -4,11 +4,11 @@ from typing import Any
 
 from .._model.plan import Model
 from .._storage.blob import Blob
-from . import binary, onnx, program
+from . import binary, dlc, executorch, foreign, litert, onnx, program
 from .format import Format, Request
 
 # The first that recognises a file has it. A bare context binary has no mark of its own, so it takes the rest.
-FORMATS = (program.FORMAT, onnx.FORMAT, binary.FORMAT)
+FORMATS = (program.FORMAT, executorch.FORMAT, litert.FORMAT, dlc.FORMAT, foreign.FORMAT, onnx.FORMAT, binary.FORMAT)
 
 
 def recognise(file: Blob) -> Format:

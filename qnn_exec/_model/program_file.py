@@ -134,7 +134,11 @@ def _replay(builder: GraphBuilder, step: Any, file: TensorFile) -> None:
 def _read(file: TensorFile) -> Iterator[Definition]:
     metadata = file.metadata
     if metadata.get("format") != FORMAT:
-        raise ValueError("it is a safetensors file without a graph. Weights go in InitContext(named_data=...)")
+        raise ValueError(
+            "it is a safetensors file without a graph. "
+            "If these weights are a torch model's, give the module to qe.compile_torch. "
+            "A program's go in InitContext(named_data=...)"
+        )
     if metadata.get("version") != VERSION:
         raise ValueError(f"it has format version {metadata.get('version')}, and this release reads {VERSION}: upgrade")
     if sign(_field(metadata, "graphs", str)) != metadata.get("signature"):

@@ -57,6 +57,10 @@ class Backend:
         return self._handle[0]
 
     @property
+    def log(self) -> Any:
+        return self._log[0]
+
+    @property
     def release(self) -> list[Any]:
         """What a cache key must say of it."""
         return [self.api.backend_id, self.version]

@@ -40,6 +40,10 @@ def find(file: str, beside: str = "") -> str:
     )
 
 
+def find_relay() -> str:
+    return str(_package_file("qnn_exec._relay"))
+
+
 def find_backend(backend: str | os.PathLike[str]) -> str:
     name = os.fspath(backend)
     if name.lower() == "sim":

@@ -50,7 +50,7 @@ def parse_info(pointer: Any) -> BinaryInfo:
 
 
 @functools.cache
-def _system(backend_path: str) -> Any:
+def system_interface(backend_path: str) -> Any:
     path = libraries.find(libraries.SYSTEM, beside=backend_path)
     return libraries.interface(path, "system_interface", "QnnSystemInterface_getProviders")
 
@@ -59,7 +59,7 @@ def read_info(binary: Blob, backend_path: str) -> BinaryInfo:
     """Ask libQnnSystem, which refuses a truncated or foreign file before any backend sees it."""
     if not binary.nbytes:
         raise ValueError(f"{binary.label} is empty, and not a QNN context binary")
-    system = _system(backend_path)
+    system = system_interface(backend_path)
     with ffi.from_buffer(binary.contents()) as memory:
         return _core.library_gate.call(_ask, system, memory, binary.label)
 

@@ -1,0 +1,54 @@
+"""Files that people take for a model that we could run, and what to tell them."""
+
+import re
+from typing import NoReturn
+
+from .._storage.archives import member_names
+from .._storage.blob import Blob
+from .format import Format, Request
+
+_FROM_TORCH = "Load it with torch, and give the module to qe.compile_torch"
+_TO_ONNX = "Export the model to ONNX, and use qe.compile_onnx"
+_FROM_SOURCE = "Give the torch model that it was made from to qe.compile_torch"
+_FROM_LIBRARY = "If it is a QNN model library, make a binary of it with qnn-context-binary-generator"
+_UNPACK = "Unpack it, and load the model inside"
+_DOWNLOAD = "Download the model itself"
+
+# What the file opens with, what that makes it, and what to do.
+_BY_START = (
+    (rb"GGUF", "a GGUF file, which holds weights for llama.cpp and no graph", _FROM_SOURCE),
+    (rb"\x80[\x02-\x05]", "a Python pickle, such as an old torch checkpoint", _FROM_TORCH),
+    (rb"\x89HDF", "an HDF5 file, such as a Keras model", _TO_ONNX),
+    (rb"\x93NUMPY", "a numpy array, and not a model", "Pass it as an input"),
+    (rb"....ORTM", "a model in onnxruntime's own .ort format", "Give its .onnx source to qe.compile_onnx"),
+    (rb"....FT\d\d", "an ExecuTorch .ptd file, which holds only weights", "Load the .pte file"),
+    (rb"LITERTLM", "a LiteRT-LM bundle", "Load the precompiled .tflite files that it was made from"),
+    (rb"\x7fELF", "native code, and not a QNN context binary", _FROM_LIBRARY),
+    (rb"\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar", "an archive", _UNPACK),
+    (rb"version https://git-lfs", "a Git LFS pointer", f"{_DOWNLOAD} with `git lfs pull`"),
+    (rb"(?i)\s*<(!doctype html|html)", "a web page", _DOWNLOAD),
+    (rb"<\?xml.{0,80}<net\b", "an OpenVINO model", _TO_ONNX),
+)  # fmt: skip
+# The same for zip archives, by a member's name.
+_BY_MEMBER = (
+    (r"(.*/)?(archive_format|serialized_exported_program\.json)", "a torch.export archive", _FROM_TORCH),
+    (r"(.*/)?data\.pkl", "a torch checkpoint or a TorchScript model", _FROM_TORCH),
+    (r"model\.weights\.h5", "a Keras model", _TO_ONNX),
+    (r".*\.npy", "a numpy archive, and not a model", "Pass it as the inputs"),
+    (r".*", "a zip archive", _UNPACK),
+)
+
+
+def _verdict(file: Blob) -> str | None:
+    if names := member_names(file):
+        rows = (row for row in _BY_MEMBER if any(re.fullmatch(row[0], name, re.DOTALL) for name in names))
+        return next(f"{what}. {advice}" for _, what, advice in rows)
+    start = file.read(0, 512)
+    return next((f"{what}. {advice}" for mark, what, advice in _BY_START if re.match(mark, start, re.DOTALL)), None)
+
+
+def _refuse(file: Blob, request: Request) -> NoReturn:
+    raise ValueError(f"{file.label} is {_verdict(file)}")
+
+
+FORMAT = Format("foreign file", lambda file: _verdict(file) is not None, _refuse, _refuse)
