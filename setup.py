@@ -9,6 +9,7 @@ from setuptools import Extension, setup
 
 FLAGS = ["-std=c11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter"]
 SIM_SOURCE, RELAY_SOURCE = "qnn_exec/_native/sim.c", "qnn_exec/_native/relay.c"
+CONVERT_FOLDER = "sharedmem/_native/convert/"
 
 
 def native_files(package: str, suffix: str) -> list[str]:
@@ -27,6 +28,15 @@ def extension(name: str, sources: list[str]) -> Extension:
     )
 
 
+def convert_extension() -> Extension:
+    kernels = extension("sharedmem._convert", glob(f"{CONVERT_FOLDER}*.c"))
+    kernels.depends = sorted(glob(f"{CONVERT_FOLDER}*.h"))
+    # A fused multiply-add would round differently from numpy, and from one processor to another.
+    kernels.extra_compile_args += ["-O3", "-ffp-contract=off", "-fno-math-errno"]
+    kernels.libraries = ["m"]
+    return kernels
+
+
 # Parsing the declarations at run time would take longer than loading a model.
 declarations = cffi.FFI()
 declarations.cdef(Path("qnn_exec/_native/declarations.cdef").read_text())
@@ -35,7 +45,10 @@ declarations.emit_python_code("qnn_exec/_declarations.py")
 
 setup(
     ext_modules=[
-        extension("sharedmem._core", native_files("sharedmem", "c")),
+        extension(
+            "sharedmem._core", [source for source in native_files("sharedmem", "c") if CONVERT_FOLDER not in source]
+        ),
+        convert_extension(),
         extension(
             "qnn_exec._core",
             [source for source in native_files("qnn_exec", "c") if source not in (SIM_SOURCE, RELAY_SOURCE)],

@@ -11,6 +11,7 @@ from ._memory.arena import Arena
 from ._memory.arrays import Location, asarray, empty_like, is_shared, locate, numpy_allocator
 from ._memory.buffer import Buffer, Tensor
 from ._memory.buffer import SharedRegion as _SharedRegion
+from ._memory.conversion import convert
 from ._memory.manager import CustomMemTensorInfo, SharedBuffer
 from ._memory.settings import Stats, configure, stats, trim
 from ._profiling.debug_mode import debug_report
@@ -31,6 +32,7 @@ __all__ = [
     "Tensor",
     "asarray",
     "configure",
+    "convert",
     "debug_report",
     "empty",
     "empty_like",

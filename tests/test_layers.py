@@ -11,6 +11,7 @@ from support import PROJECT
 LAYERS = {
     "sharedmem": [
         "_core",
+        "_convert",
         "_text",
         "_fork",
         "_scope",

@@ -1,0 +1,103 @@
+/* The path for x86-64 with AVX2 and F16C. Only the marked functions use them, so the library loads anywhere. */
+#include "kernels.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define TARGETED __attribute__((target("avx2,f16c")))
+enum { LANES = 8, UNROLL = 4 };
+typedef __m256 vector, nan_marks;
+
+bool avx2_is_usable(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+TARGETED ALWAYS_INLINE vector splat(float x) { return _mm256_set1_ps(x); }
+TARGETED ALWAYS_INLINE vector add(vector a, vector b) { return _mm256_add_ps(a, b); }
+TARGETED ALWAYS_INLINE vector subtract(vector a, vector b) { return _mm256_sub_ps(a, b); }
+TARGETED ALWAYS_INLINE vector multiply(vector a, vector b) { return _mm256_mul_ps(a, b); }
+TARGETED ALWAYS_INLINE vector divide(vector a, vector b) { return _mm256_div_ps(a, b); }
+TARGETED ALWAYS_INLINE vector round_even(vector x) {
+    return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+TARGETED ALWAYS_INLINE nan_marks no_nans(void) { return _mm256_setzero_ps(); }
+TARGETED ALWAYS_INLINE nan_marks mark_nans(nan_marks marks, vector a, vector b) {
+    return _mm256_or_ps(marks, _mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+}
+TARGETED ALWAYS_INLINE bool any_nan(nan_marks marks) { return _mm256_movemask_ps(marks); }
+
+TARGETED ALWAYS_INLINE __m128i load_8(const char *in) { return _mm_loadl_epi64((const __m128i_u *)in); }
+TARGETED ALWAYS_INLINE __m128i load_16(const void *in) { return _mm_loadu_si128((const __m128i_u *)in); }
+TARGETED ALWAYS_INLINE void store_32(char *out, __m256i bytes) { _mm256_storeu_si256((__m256i_u *)out, bytes); }
+
+TARGETED ALWAYS_INLINE vector load(item_type type, const char *in) {
+    switch (type) {
+    case U8: return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load_8(in)));
+    case I8: return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_8(in)));
+    case U16: return _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(load_16(in)));
+    case I16: return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(load_16(in)));
+    case F16: return _mm256_cvtph_ps(load_16(in));
+    case BF16: return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16(in)), 16));
+    default: return _mm256_castsi256_ps(_mm256_loadu_si256((const __m256i_u *)in));
+    }
+}
+
+/* Whatever int32 cannot hold becomes its lowest value, which is right only for negative numbers. Packing saturates
+   the rest. */
+TARGETED ALWAYS_INLINE __m256i to_integers(vector x) { return _mm256_cvtps_epi32(_mm256_min_ps(x, splat(65536))); }
+
+TARGETED ALWAYS_INLINE __m256i to_bfloat16(vector x) {
+    __m256i bits = _mm256_castps_si256(x), top = _mm256_srli_epi32(bits, 16);
+    __m256i half = _mm256_add_epi32(_mm256_and_si256(top, _mm256_set1_epi32(1)), _mm256_set1_epi32(0x7FFF));
+    __m256i nan = _mm256_or_si256(_mm256_and_si256(top, _mm256_set1_epi32(0x8000)), _mm256_set1_epi32(0x7FC0));
+    return _mm256_blendv_epi8(_mm256_srli_epi32(_mm256_add_epi32(bits, half), 16), nan,
+                              _mm256_castps_si256(_mm256_cmp_ps(x, x, _CMP_UNORD_Q)));
+}
+
+/* Packing works within each half of a register, so its results have to be put in order. */
+TARGETED ALWAYS_INLINE __m256i pack_16(item_type type, vector a, vector b) {
+    if (type == BF16) return _mm256_packus_epi32(to_bfloat16(a), to_bfloat16(b));
+    if (type == U16) return _mm256_packus_epi32(to_integers(a), to_integers(b));
+    return _mm256_packs_epi32(to_integers(a), to_integers(b));
+}
+
+TARGETED ALWAYS_INLINE void store(item_type type, char *out, const vector *x) {
+    if (type == U8 || type == I8) {
+        __m256i low = pack_16(I16, x[0], x[1]), high = pack_16(I16, x[2], x[3]);
+        __m256i bytes = type == U8 ? _mm256_packus_epi16(low, high) : _mm256_packs_epi16(low, high);
+        store_32(out, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    } else if (type == F32) {
+        for (int i = 0; i < UNROLL; i++) store_32(out + 32 * i, _mm256_castps_si256(x[i]));
+    } else if (type == F16) {
+        for (int i = 0; i < UNROLL; i++)
+            _mm_storeu_si128((__m128i_u *)(out + 16 * i), _mm256_cvtps_ph(x[i], _MM_FROUND_TO_NEAREST_INT));
+    } else {
+        for (int i = 0; i < UNROLL; i += 2)
+            store_32(out + 16 * i, _mm256_permute4x64_epi64(pack_16(type, x[i], x[i + 1]), _MM_SHUFFLE(3, 1, 2, 0)));
+    }
+}
+
+TARGETED static void stream(char *out, const char *in, size_t nbytes) {
+    size_t at = -(uintptr_t)out % CACHE_LINE;
+    if (at > nbytes) at = nbytes;
+    if (at) memcpy(out, in, at);
+    for (; at + CACHE_LINE <= nbytes; at += CACHE_LINE) {
+        _mm256_stream_si256((__m256i *)(out + at), _mm256_loadu_si256((const __m256i_u *)(in + at)));
+        _mm256_stream_si256((__m256i *)(out + at + 32), _mm256_loadu_si256((const __m256i_u *)(in + at + 32)));
+    }
+    if (at < nbytes) memcpy(out + at, in + at, nbytes - at);
+}
+
+static void fence(void) { _mm_sfence(); }
+
+typedef __m128i bytes16;
+TARGETED ALWAYS_INLINE bytes16 pick(bytes16 from, bytes16 picks) { return _mm_shuffle_epi8(from, picks); }
+TARGETED ALWAYS_INLINE bytes16 join(bytes16 a, bytes16 b) { return _mm_or_si128(a, b); }
+
+#include "vector_kernels.h"
+#include "vector_shuffle.h"
+
+const convert_path avx2_path = {.name = "avx2", PATH_KERNELS, .shuffle = run_shuffle, .stream = stream, .fence = fence};
+#endif

@@ -1,0 +1,110 @@
+/* The path for aarch64, where every processor has NEON and its float16 conversions. */
+#include "kernels.h"
+
+#ifdef __AARCH64EL__
+#include <arm_neon.h>
+
+#define TARGETED
+enum { LANES = 8, UNROLL = 2 };
+/* Two registers, so that eight bytes widen in one load. */
+typedef struct {
+    float32x4_t low, high;
+} vector;
+/* The greatest value so far, which a NaN replaces for good. */
+typedef float32x4_t nan_marks;
+
+ALWAYS_INLINE vector splat(float x) { return (vector){vdupq_n_f32(x), vdupq_n_f32(x)}; }
+ALWAYS_INLINE vector add(vector a, vector b) { return (vector){vaddq_f32(a.low, b.low), vaddq_f32(a.high, b.high)}; }
+ALWAYS_INLINE vector subtract(vector a, vector b) {
+    return (vector){vsubq_f32(a.low, b.low), vsubq_f32(a.high, b.high)};
+}
+ALWAYS_INLINE vector multiply(vector a, vector b) {
+    return (vector){vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high)};
+}
+ALWAYS_INLINE vector divide(vector a, vector b) { return (vector){vdivq_f32(a.low, b.low), vdivq_f32(a.high, b.high)}; }
+ALWAYS_INLINE vector round_even(vector x) { return (vector){vrndnq_f32(x.low), vrndnq_f32(x.high)}; }
+ALWAYS_INLINE nan_marks no_nans(void) { return vdupq_n_f32(0); }
+ALWAYS_INLINE nan_marks mark_nans(nan_marks marks, vector a, vector b) {
+    return vmaxq_f32(marks, vmaxq_f32(vmaxq_f32(a.low, a.high), vmaxq_f32(b.low, b.high)));
+}
+ALWAYS_INLINE bool any_nan(nan_marks marks) { return !vminvq_u32(vceqq_f32(marks, marks)); }
+
+/* Memory is read and written as bytes, which need no alignment. */
+typedef uint8x16_t bytes16;
+ALWAYS_INLINE bytes16 load_16(const char *in) { return vld1q_u8((const uint8_t *)in); }
+ALWAYS_INLINE void store_16(char *out, bytes16 bytes) { vst1q_u8((uint8_t *)out, bytes); }
+ALWAYS_INLINE bytes16 pick(bytes16 from, bytes16 picks) { return vqtbl1q_u8(from, picks); }
+ALWAYS_INLINE bytes16 join(bytes16 a, bytes16 b) { return vorrq_u8(a, b); }
+
+ALWAYS_INLINE vector from_unsigned(uint16x8_t x) {
+    return (vector){vcvtq_f32_u32(vmovl_u16(vget_low_u16(x))), vcvtq_f32_u32(vmovl_high_u16(x))};
+}
+
+ALWAYS_INLINE vector from_signed(int16x8_t x) {
+    return (vector){vcvtq_f32_s32(vmovl_s16(vget_low_s16(x))), vcvtq_f32_s32(vmovl_high_s16(x))};
+}
+
+ALWAYS_INLINE vector from_float16(float16x8_t x) { return (vector){vcvt_f32_f16(vget_low_f16(x)), vcvt_high_f32_f16(x)}; }
+
+ALWAYS_INLINE vector from_bfloat16(uint16x8_t x) {
+    return (vector){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(x), 16)),
+                    vreinterpretq_f32_u32(vshll_high_n_u16(x, 16))};
+}
+
+ALWAYS_INLINE vector load(item_type type, const char *in) {
+    switch (type) {
+    case U8: return from_unsigned(vmovl_u8(vld1_u8((const uint8_t *)in)));
+    case I8: return from_signed(vmovl_s8(vld1_s8((const int8_t *)in)));
+    case U16: return from_unsigned(vreinterpretq_u16_u8(load_16(in)));
+    case I16: return from_signed(vreinterpretq_s16_u8(load_16(in)));
+    case F16: return from_float16(vreinterpretq_f16_u8(load_16(in)));
+    case BF16: return from_bfloat16(vreinterpretq_u16_u8(load_16(in)));
+    default: return (vector){vreinterpretq_f32_u8(load_16(in)), vreinterpretq_f32_u8(load_16(in + 16))};
+    }
+}
+
+/* Both the rounding and the narrowing saturate. */
+ALWAYS_INLINE uint16x8_t to_unsigned(vector x) {
+    return vqmovn_high_u32(vqmovn_u32(vcvtnq_u32_f32(x.low)), vcvtnq_u32_f32(x.high));
+}
+
+ALWAYS_INLINE int16x8_t to_signed(vector x) {
+    return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x.low)), vcvtnq_s32_f32(x.high));
+}
+
+ALWAYS_INLINE uint16x4_t to_bfloat16(float32x4_t x) {
+    uint32x4_t bits = vreinterpretq_u32_f32(x);
+    uint32x4_t half = vaddq_u32(vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1)), vdupq_n_u32(0x7FFF));
+    uint32x4_t nan = vorrq_u32(vandq_u32(bits, vdupq_n_u32(0x80000000)), vdupq_n_u32(0x7FC00000));
+    return vshrn_n_u32(vbslq_u32(vceqq_f32(x, x), vaddq_u32(bits, half), nan), 16);
+}
+
+ALWAYS_INLINE bytes16 pack_16(item_type type, vector x) {
+    switch (type) {
+    case U16: return vreinterpretq_u8_u16(to_unsigned(x));
+    case I16: return vreinterpretq_u8_s16(to_signed(x));
+    case F16: return vreinterpretq_u8_f16(vcvt_high_f16_f32(vcvt_f16_f32(x.low), x.high));
+    default: return vreinterpretq_u8_u16(vcombine_u16(to_bfloat16(x.low), to_bfloat16(x.high)));
+    }
+}
+
+ALWAYS_INLINE void store(item_type type, char *out, const vector *x) {
+    if (type == U8) {
+        store_16(out, vqmovn_high_u16(vqmovn_u16(to_unsigned(x[0])), to_unsigned(x[1])));
+    } else if (type == I8) {
+        store_16(out, vreinterpretq_u8_s8(vqmovn_high_s16(vqmovn_s16(to_signed(x[0])), to_signed(x[1]))));
+    } else if (type == F32) {
+        for (int i = 0; i < UNROLL; i++) {
+            store_16(out + 32 * i, vreinterpretq_u8_f32(x[i].low));
+            store_16(out + 32 * i + 16, vreinterpretq_u8_f32(x[i].high));
+        }
+    } else {
+        for (int i = 0; i < UNROLL; i++) store_16(out + 16 * i, pack_16(type, x[i]));
+    }
+}
+
+#include "vector_kernels.h"
+#include "vector_shuffle.h"
+
+const convert_path neon_path = {.name = "neon", PATH_KERNELS, .shuffle = run_shuffle};
+#endif

@@ -1,0 +1,90 @@
+/* The path for any processor, one item at a time. The others also use it for lines shorter than their stride. */
+#include <fenv.h>
+#include <math.h>
+
+#include "kernels.h"
+
+#define TARGETED
+enum { LANES = 1, UNROLL = 1 };
+typedef float vector;
+typedef bool nan_marks;
+
+ALWAYS_INLINE uint32_t bits_of(float x) { return (union { float x; uint32_t bits; }){.x = x}.bits; }
+ALWAYS_INLINE float float_of(uint32_t bits) { return (union { float x; uint32_t bits; }){.bits = bits}.x; }
+
+ALWAYS_INLINE vector splat(float x) { return x; }
+ALWAYS_INLINE vector add(vector a, vector b) { return a + b; }
+ALWAYS_INLINE vector subtract(vector a, vector b) { return a - b; }
+ALWAYS_INLINE vector multiply(vector a, vector b) { return a * b; }
+ALWAYS_INLINE vector divide(vector a, vector b) { return a / b; }
+ALWAYS_INLINE vector round_even(vector x) { return rintf(x); }
+ALWAYS_INLINE nan_marks no_nans(void) { return false; }
+ALWAYS_INLINE nan_marks mark_nans(nan_marks marks, vector a, vector b) { return marks | isunordered(a, b); }
+ALWAYS_INLINE bool any_nan(nan_marks marks) { return marks; }
+
+ALWAYS_INLINE float widen_float16(uint32_t half) {
+    uint32_t sign = (half & 0x8000) << 16, rest = half & 0x7FFF;
+    if (rest < 0x400) return float_of(sign | bits_of((float)rest * 0x1p-24f));
+    if (rest < 0x7C00) return float_of(sign | ((rest << 13) + ((127 - 15) << 23)));
+    if (rest > 0x7C00 && rest < 0x7E00) feraiseexcept(FE_INVALID), rest |= 0x200;
+    return float_of(sign | 0x7F800000 | rest << 13);
+}
+
+/* This raises the same floating-point exceptions as the processors' own instructions. */
+static uint16_t narrow_to_float16(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000, rest = bits_of(x) & 0x7FFFFFFF;
+    if (rest < bits_of(0x1p-14f)) {
+        /* Floats near a half are as far apart as float16's subnormals, so the addition rounds. */
+        uint32_t steps = bits_of(float_of(rest) + 0.5f) - bits_of(0.5f);
+        if ((float)steps * 0x1p-24f != float_of(rest) && !fetestexcept(FE_UNDERFLOW)) feraiseexcept(FE_UNDERFLOW);
+        return (uint16_t)(sign | steps);
+    }
+    if (rest < bits_of(65520.0f)) return (uint16_t)(sign | (rest - ((127 - 15) << 23) + 0xFFF + (rest >> 13 & 1)) >> 13);
+    if (rest < 0x7F800000) feraiseexcept(FE_OVERFLOW);
+    if (rest <= 0x7F800000) return (uint16_t)(sign | 0x7C00);
+    if (rest < 0x7FC00000) feraiseexcept(FE_INVALID);
+    return (uint16_t)(sign | 0x7E00 | (rest >> 13 & 0x3FF));
+}
+
+ALWAYS_INLINE uint16_t narrow_to_bfloat16(float x) {
+    uint32_t bits = bits_of(x);
+    return (uint16_t)(x != x ? (bits >> 16 & 0x8000) | 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+ALWAYS_INLINE int32_t saturate(float x, float lowest, float highest) {
+    x = x > lowest ? x : lowest;
+    /* Floats near 1.5 * 2^23 are whole numbers, so the addition rounds. */
+    return (int32_t)bits_of((x < highest ? x : highest) + 0x1.8p23f) - (int32_t)bits_of(0x1.8p23f);
+}
+
+ALWAYS_INLINE vector load(item_type type, const char *in) {
+    union { uint8_t u8; int8_t i8; uint16_t u16; int16_t i16; float f32; } item;
+    memcpy(&item, in, (size_t)size_of(type));
+    switch (type) {
+    case U8: return item.u8;
+    case I8: return item.i8;
+    case U16: return item.u16;
+    case I16: return item.i16;
+    case F16: return widen_float16(item.u16);
+    case BF16: return float_of((uint32_t)item.u16 << 16);
+    default: return item.f32;
+    }
+}
+
+ALWAYS_INLINE void store(item_type type, char *out, const vector *x) {
+    union { uint8_t u8; uint16_t u16; float f32; } item;
+    switch (type) {
+    case U8: item.u8 = (uint8_t)saturate(*x, 0, UINT8_MAX); break;
+    case I8: item.u8 = (uint8_t)saturate(*x, INT8_MIN, INT8_MAX); break;
+    case U16: item.u16 = (uint16_t)saturate(*x, 0, UINT16_MAX); break;
+    case I16: item.u16 = (uint16_t)saturate(*x, INT16_MIN, INT16_MAX); break;
+    case F16: item.u16 = narrow_to_float16(*x); break;
+    case BF16: item.u16 = narrow_to_bfloat16(*x); break;
+    default: item.f32 = *x;
+    }
+    memcpy(out, &item, (size_t)size_of(type));
+}
+
+#include "vector_kernels.h"
+
+const convert_path portable_path = {.name = "portable", PATH_KERNELS};

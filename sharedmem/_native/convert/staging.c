@@ -1,0 +1,89 @@
+/* Moving a tile between an operand's own layout and adjacent items, which is all that kernels take. */
+#include "kernels.h"
+
+static bool is_adjacent(const line_layout *line) {
+    return line->pixel_stride == line->width * line->item_size &&
+           (line->width == 1 || line->item_stride == line->item_size);
+}
+
+bool staging_is_needed(const line_layout *line) { return line->is_swapped || !is_adjacent(line); }
+
+/* Serves whatever keeps its items close together: one channel of a frame, reversed channels, a mirrored row. */
+void staging_plan_shuffle(line_layout *line) {
+    ptrdiff_t pixel_size = line->width * line->item_size, pixels = SHUFFLE_BYTES / pixel_size;
+    ptrdiff_t across = (line->width - 1) * line->item_stride, span = 0;
+    if (!line->pixel_stride) return;
+    for (; pixels > 0; pixels--) {
+        span = (pixels - 1) * magnitude(line->pixel_stride) + magnitude(across) + line->item_size;
+        if (span <= SHUFFLE_MAX_LOADS * SHUFFLE_BYTES) break;
+    }
+    /* With so few items a turn, moving them singly is as fast. */
+    if (pixels * line->width < 3 || magnitude(line->pixel_stride) > SHUFFLE_MAX_LOADS * SHUFFLE_BYTES) return;
+
+    shuffle *how = &line->shuffle;
+    how->loads = (int)((span + SHUFFLE_BYTES - 1) / SHUFFLE_BYTES);
+    how->in_step = pixels * line->pixel_stride;
+    how->out_step = pixels * pixel_size;
+    /* A window's excess lies ahead, over the pixels to come, so that no byte outside the line is read. */
+    ptrdiff_t excess = how->loads * SHUFFLE_BYTES - span;
+    line->turn_pixels = pixels;
+    line->spare_pixels = (excess + magnitude(line->pixel_stride) - 1) / magnitude(line->pixel_stride);
+    line->window_offset = (across < 0 ? across : 0) + (line->pixel_stride < 0 ? (pixels - 1) * line->pixel_stride - excess : 0);
+    memset(how->picks, SHUFFLE_SKIP, sizeof how->picks);
+    ptrdiff_t to = 0;
+    for (ptrdiff_t pixel = 0; pixel < pixels; pixel++)
+        for (ptrdiff_t item = 0; item < line->width; item++)
+            for (ptrdiff_t byte = 0; byte < line->item_size; byte++) {
+                ptrdiff_t from = pixel * line->pixel_stride + item * line->item_stride + byte - line->window_offset;
+                how->picks[from / SHUFFLE_BYTES][to++] = (uint8_t)(from % SHUFFLE_BYTES);
+            }
+}
+
+ALWAYS_INLINE void move_sized(size_t size, const char *in, ptrdiff_t in_stride, char *out, ptrdiff_t out_stride,
+                              ptrdiff_t count) {
+#pragma GCC unroll 4
+    for (ptrdiff_t i = 0; i < count; i++) memcpy(out + i * out_stride, in + i * in_stride, size);
+}
+
+static void move(ptrdiff_t size, const char *in, ptrdiff_t in_stride, char *out, ptrdiff_t out_stride, ptrdiff_t count) {
+    switch (size) {
+    case 1: move_sized(1, in, in_stride, out, out_stride, count); break;
+    case 2: move_sized(2, in, in_stride, out, out_stride, count); break;
+    case 4: move_sized(4, in, in_stride, out, out_stride, count); break;
+    default: move_sized(8, in, in_stride, out, out_stride, count);
+    }
+}
+
+static void swap_bytes(char *items, ptrdiff_t size, ptrdiff_t count) {
+    for (char *item = items; item < items + count * size; item += size)
+        for (char *low = item, *high = item + size - 1; low < high; low++, high--) {
+            char kept = *low;
+            *low = *high;
+            *high = kept;
+        }
+}
+
+void staging_gather(const convert_path *path, const line_layout *line, const char *in, char *tile, ptrdiff_t pixels,
+                    ptrdiff_t readable) {
+    ptrdiff_t size = line->item_size, pixel_size = line->width * size, done = 0;
+    if (is_adjacent(line)) {
+        memcpy(tile, in, (size_t)(pixels * pixel_size));
+        done = pixels;
+    } else if (path->shuffle && line->turn_pixels && readable > line->spare_pixels) {
+        ptrdiff_t wanted = pixels + line->turn_pixels - 1, safe = readable - line->spare_pixels;
+        ptrdiff_t turns = (wanted < safe ? wanted : safe) / line->turn_pixels;
+        path->shuffle(in + line->window_offset, tile, turns, &line->shuffle);
+        done = turns * line->turn_pixels;
+    }
+    for (ptrdiff_t item = 0; done < pixels && item < line->width; item++)
+        move(size, in + done * line->pixel_stride + item * line->item_stride, line->pixel_stride,
+             tile + done * pixel_size + item * size, pixel_size, pixels - done);
+    if (line->is_swapped) swap_bytes(tile, size, pixels * line->width);
+}
+
+void staging_scatter(const line_layout *line, char *tile, char *out, ptrdiff_t pixels) {
+    ptrdiff_t size = line->item_size;
+    if (line->is_swapped) swap_bytes(tile, size, pixels * line->width);
+    for (ptrdiff_t item = 0; item < line->width; item++)
+        move(size, tile + item * size, line->width * size, out + item * line->item_stride, line->pixel_stride, pixels);
+}
