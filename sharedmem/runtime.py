@@ -4,6 +4,7 @@ from ._core import PROVIDER_HEAP_PATH, Lease, Pin, address_of, block_around, lay
 from ._interop.torch_memory import hold_memory as hold_torch_memory
 from ._interop.torch_memory import is_tensor as is_torch_tensor
 from ._interop.views import as_numpy, resolve_dtype, view_of
+from ._memory.conversion import cast_into, try_dequantize, try_quantize
 from ._memory.manager import described_tensors
 from ._memory.pins import is_dma_buf, lease_of, on_retirement
 from ._memory.providers import NAMES as PROVIDERS
@@ -22,6 +23,7 @@ __all__ = [
     "address_of",
     "as_numpy",
     "block_around",
+    "cast_into",
     "columns",
     "described_tensors",
     "events",
@@ -39,5 +41,7 @@ __all__ = [
     "report_format_of",
     "resolve_dtype",
     "retired_regions",
+    "try_dequantize",
+    "try_quantize",
     "view_of",
 ]

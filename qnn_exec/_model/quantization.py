@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedmem.runtime import events
+from sharedmem.runtime import events, try_dequantize, try_quantize
 
 QUANTIZATION = "quantization"
 events.add_reasons(
@@ -36,6 +36,9 @@ class Quantization:
             object.__setattr__(self, field, tuple(values.tolist()) if scale.ndim else values.item())
         object.__setattr__(self, "axis", None if self.axis is None else operator.index(self.axis))
 
+    def _for_kernels(self, rank: int) -> tuple[Any, Any]:
+        return (self.scale, self.zero_point) if self.axis is None else self._broadcast(rank, np.float64)
+
     def _broadcast(self, rank: int, dtype: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         shape = [1] * rank
         if self.axis is not None:
@@ -48,8 +51,14 @@ def _working_type(stored: np.dtype[Any]) -> type:
     return np.float32 if stored.itemsize <= 2 else np.float64
 
 
-def quantize_into(target: NDArray[Any], source: NDArray[Any], quantization: Quantization | None, name: str) -> None:
+def quantize_into(
+    target: NDArray[Any], source: NDArray[Any], quantization: Quantization | None, name: str, is_scratch: bool = True
+) -> None:
+    """A NaN is refused. That leaves the target untouched, unless it `is_scratch`, which saves a pass."""
     assert quantization is not None
+    if target.size and try_quantize(target, source, *quantization._for_kernels(target.ndim), is_scratch):
+        return
+    # numpy takes what the kernels leave: NaN, overlap and unusual types.
     working = _working_type(target.dtype)
     scale, zero_point = quantization._broadcast(target.ndim, working)
     with np.errstate(over="ignore"):
@@ -66,6 +75,9 @@ def dequantize_into(
     target: NDArray[Any], source: NDArray[Any], stored: np.dtype[Any], quantization: Quantization | None
 ) -> None:
     assert quantization is not None
+    is_kernels_precision = source.dtype is stored or _working_type(source.dtype) is _working_type(stored)
+    if is_kernels_precision and try_dequantize(target, source, *quantization._for_kernels(target.ndim)):
+        return
     working = _working_type(stored)
     scale, zero_point = quantization._broadcast(target.ndim, working)
     np.multiply(np.subtract(source, zero_point, dtype=working), scale, out=target, casting="unsafe")

@@ -1,5 +1,6 @@
 """What a graph's tensors look like."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -18,6 +19,7 @@ PLAIN_TYPES = {
     "float16": 0x216, "bfloat16": 0x226, "float32": 0x232, "float64": 0x264, "bool": 0x508,
 }  # fmt: skip
 QUANTIZED_TYPES = {"int8": 0x308, "int16": 0x316, "int32": 0x332, "uint8": 0x408, "uint16": 0x416, "uint32": 0x432}
+_UNWATCHED = contextlib.nullcontext()
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -43,23 +45,28 @@ class TensorSpec:
         source, target = self._operands(values, out, self.dtype)
         if target.dtype != self.dtype:
             raise TypeError(f"out must be {self.dtype} for {self.name!r}, not {target.dtype}")
-        with events.copying(self.name, target.nbytes, QUANTIZATION):
-            quantize_into(target, source, self.quantization, self.name)
+        with self._as_a_copy(target):
+            quantize_into(target, source, self.quantization, self.name, is_scratch=out is None)
         return target
 
     def dequantize(self, values: Any, out: Any = None) -> NDArray[Any]:
         """The real numbers that stored values stand for, in `out` or a new shared float32 array."""
-        source, target = self._operands(values, out, np.dtype(np.float32))
+        source, target = self._operands(values, out, np.float32)
         if source.dtype.kind not in "iu" or not is_float(target.dtype):
             raise TypeError(f"dequantize turns integers into floats, not {source.dtype} into {target.dtype}")
-        with events.copying(self.name, target.nbytes, QUANTIZATION):
+        with self._as_a_copy(target):
             dequantize_into(target, source, self.dtype, self.quantization)
         return target
 
-    def _operands(self, values: Any, out: Any, dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _as_a_copy(self, target: NDArray[Any]) -> contextlib.AbstractContextManager[None]:
+        # For a small frame, an event that nobody hears would add a tenth to the time.
+        return events.copying(self.name, target.nbytes, QUANTIZATION) if events.watchers else _UNWATCHED
+
+    def _operands(self, values: Any, out: Any, dtype: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         if self.quantization is None:
             raise ValueError(f"{self.name!r} is not quantized")
-        source, target = as_numpy(values), sm.empty(self.shape, dtype) if out is None else view_of(out)
+        source = values if type(values) is np.ndarray else as_numpy(values)
+        target = sm.empty(self.shape, dtype) if out is None else view_of(out)
         if target is None or not target.flags.writeable:
             raise ValueError("out must be a writable array")
         if not source.shape == target.shape == self.shape:

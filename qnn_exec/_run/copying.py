@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sharedmem.runtime import cast_into
+
 from .._model.quantization import QUANTIZATION, dequantize_into, quantize_into
 from .arguments import Argument
 
@@ -14,7 +16,7 @@ def transfer(argument: Argument, staging: NDArray[Any]) -> None:
     target, source = (argument.given, staging) if argument.is_output else (staging, argument.given)
     if argument.reason != QUANTIZATION:
         _check_range(argument, source, target.dtype)
-        np.copyto(target, source, casting="unsafe")
+        cast_into(target, source)
     elif argument.is_output:
         dequantize_into(target, source, spec.dtype, spec.quantization)
     else:

@@ -11,6 +11,7 @@ from .._profiling import events
 from .._scope import Scope
 from . import settings
 from .arena import Arena
+from .conversion import cast_into
 
 
 class Location(NamedTuple):
@@ -67,7 +68,7 @@ def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[An
         raise events.copy_error("the argument of asarray", nbytes, reason)
     with events.copying("asarray", nbytes, reason):
         result = _core.empty(shape, wanted)
-        np.copyto(result, source, casting="unsafe")
+        cast_into(result, source)
     return result
 
 
