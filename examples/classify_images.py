@@ -14,9 +14,9 @@ import qnn_exec as qe
 import sharedmem as sm
 
 MODEL, SIDE = "microsoft/resnet-50", 224
-MEAN, DEVIATION = (
-    np.array(values, np.float32).reshape(3, 1, 1) * 255 for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-)
+MEAN, DEVIATION = np.reshape([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], (2, 3, 1, 1))
+# (pixel / 255 - MEAN) / DEVIATION, as one multiplication and one addition.
+SCALE, BIAS = 1 / (255 * DEVIATION), -MEAN / DEVIATION
 
 
 def camera(paths: list[str], frames: list[sm.Tensor], channel) -> None:
@@ -61,8 +61,7 @@ def main() -> None:
         pixels = step.inputs["pixels"]
         for number, path in enumerate(arguments.images):
             index = channel.recv()
-            np.subtract(frames[index].numpy().transpose(2, 0, 1), MEAN, out=pixels[0])
-            pixels /= DEVIATION
+            sm.convert(frames[index].numpy().transpose(2, 0, 1), pixels[0], SCALE, BIAS)
             if number + len(frames) < len(arguments.images):
                 channel.send(index)
             on_qnn, on_torch = step.run()["logits"].argmax(), model(torch.from_numpy(pixels)).logits.argmax()

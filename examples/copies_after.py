@@ -1,15 +1,20 @@
-"""copies_before.py with the profile's two fixes. `no_copies` keeps it that way."""
+"""copies_before.py in one pass, from the camera's buffer into the graph's input. `no_copies` keeps the run that way."""
 
 import numpy as np
-from blend_graph import blend, frames
+from camera import frames, light_meter
 
 import qnn_exec as qe
 import sharedmem as sm
 
-with qe.compile([blend()], backend="sim") as context, sm.no_copies():
-    step = context.graph().bind()
-    step.inputs["background"][...] = 0.5
-    for frame in frames():
-        np.divide(frame, np.float32(255), out=step.inputs["frame"])
-        blended = step.run()["blended"]
-    print(f"mean of the last frame: {blended.mean():.3f}")
+
+def prepare(frame: np.ndarray, pixels: np.ndarray) -> None:
+    sm.convert(frame.transpose(2, 0, 1), pixels[0], scale=1 / 255)
+
+
+if __name__ == "__main__":
+    with qe.compile([light_meter()], backend="sim") as context, sm.no_copies():
+        step = context.graph().bind()
+        for frame in frames():
+            prepare(frame, step.inputs["pixels"])
+            colour = step.run()["colour"]
+        print("colour of the last frame:", *(f"{level:.2f}" for level in colour[0]))

@@ -1,14 +1,22 @@
-"""A loop that looks zero-copy, and is not. Run it with `qnn-exec profile examples/copies_before.py`."""
+"""A camera loop as it is often written. See what it copies with `qnn-exec profile examples/copies_before.py`."""
 
 import numpy as np
-from blend_graph import SHAPE, blend, frames
+import torch
+from camera import frames, light_meter
 
 import qnn_exec as qe
 
-with qe.compile([blend()], backend="sim") as context:
-    graph = context.graph()
-    background = np.full(SHAPE, 0.5, np.float32)
-    for frame in frames():
-        scaled = frame / 255
-        blended = graph.run({"frame": scaled, "background": background})["blended"]
-    print(f"mean of the last frame: {blended.mean():.3f}")
+
+def prepare(frame: np.ndarray) -> torch.Tensor:
+    image = frame.copy()
+    image = image / 255
+    image = image.astype(np.float32)
+    return torch.from_numpy(image).permute(2, 0, 1).contiguous()[None]
+
+
+if __name__ == "__main__":
+    with qe.compile([light_meter()], backend="sim") as context:
+        graph = context.graph()
+        for frame in frames():
+            colour = graph.run({"pixels": prepare(frame)})["colour"]
+        print("colour of the last frame:", *(f"{level:.2f}" for level in colour[0]))

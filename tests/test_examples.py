@@ -36,12 +36,12 @@ def test_before_and_after():
         run(sys.executable, "-m", "qnn_exec", "profile", "--json", EXAMPLES / f"copies_{name}.py")
         for name in ("before", "after")
     )
-    assert before.stderr == after.stderr != ""
+    assert before.stderr == after.stderr == "colour of the last frame: 0.71 0.40 0.20\n"
     reasons = [
         {row["tensor"]: row["reason"] for row in json.loads(result.stdout)["tensors"] if row["reason"]}
         for result in (before, after)
     ]
-    assert reasons == [{"frame": "dtype", "background": "ordinary memory"}, {}]
+    assert reasons == [{"pixels": "dtype"}, {}]
 
 
 def test_a_data_loaders_workers_return_shared_batches():
