@@ -4,7 +4,7 @@ import argparse
 import compileall
 from pathlib import Path
 
-from . import copies, growth, harness, memory, processes, report, runs
+from . import conversion, copies, growth, harness, memory, processes, report, runs
 
 GROUPS = {
     "allocation": memory.allocation,
@@ -19,6 +19,7 @@ GROUPS = {
     "handover": processes.handover,
     "import": processes.importing,
     "copies": copies.copies,
+    "conversion": conversion.conversion,
 }
 
 
