@@ -4,13 +4,14 @@ import argparse
 import compileall
 from pathlib import Path
 
-from . import conversion, copies, growth, harness, memory, processes, report, runs
+from . import conversion, copies, growth, harness, memory, processes, report, runs, torch_allocator
 
 GROUPS = {
     "allocation": memory.allocation,
     "pages": memory.pages,
     "dlpack": memory.dlpack,
     "numpy": memory.numpy_allocator,
+    "torch": torch_allocator.torch_allocator,
     "scale": memory.scale,
     "trace": memory.trace,
     "growth": growth.growth,

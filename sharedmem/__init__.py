@@ -8,7 +8,7 @@ from ._ipc.processes import teach_multiprocessing as _teach_multiprocessing
 from ._ipc.sockets import recv, send
 from ._memory import hooks
 from ._memory.arena import Arena
-from ._memory.arrays import Location, asarray, empty_like, is_shared, locate, numpy_allocator
+from ._memory.arrays import Location, asarray, empty_like, is_shared, locate, numpy_allocator, torch_allocator
 from ._memory.buffer import Buffer, Tensor
 from ._memory.buffer import SharedRegion as _SharedRegion
 from ._memory.conversion import convert
@@ -44,6 +44,7 @@ __all__ = [
     "recv",
     "send",
     "stats",
+    "torch_allocator",
     "trim",
     "zeros",
 ]

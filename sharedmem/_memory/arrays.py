@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
+from .._interop.torch_allocator import install as hook_torch
 from .._interop.views import as_numpy, peek, resolve_dtype, view_of
 from .._profiling import events
 from .._scope import Scope
@@ -89,3 +90,21 @@ class _NumpyAllocator(Scope[None]):
 def numpy_allocator() -> Scope[None]:
     """In this thread or task, numpy makes its arrays in shared memory. They stay valid afterwards."""
     return _NumpyAllocator()
+
+
+class _TorchAllocator(Scope[None]):
+    def __init__(self) -> None:
+        self._block = _core.TorchBlock()
+
+    def _open(self) -> None:
+        hook_torch()
+        settings.start()
+        self._block.open()
+
+    def _close(self) -> None:
+        self._block.close()
+
+
+def torch_allocator() -> Scope[None]:
+    """In this thread, torch makes its CPU tensors in shared memory. They stay valid afterwards."""
+    return _TorchAllocator()

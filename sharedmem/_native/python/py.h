@@ -117,6 +117,11 @@ int py_scope_start(PyObject *module);
 int py_pin_start(PyObject *module);
 int py_numpy_allocator_start(PyObject *module);
 
+/* torch_allocator.c: once torch is hooked, the observer hears of each of its allocations, shared or not. It is called
+   in any thread, mostly without the GIL and perhaps under one of torch's locks. */
+extern void (*_Atomic py_torch_observer)(size_t nbytes);
+int py_torch_allocator_start(PyObject *module);
+
 /* Adds the type to the module and returns a reference that lives as long as the process. */
 static inline PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
