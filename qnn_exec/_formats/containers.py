@@ -51,9 +51,9 @@ def spans_of(file: Blob, places: Sequence[tuple[int, int]]) -> tuple[Blob, ...]:
     return spans
 
 
-def graph_called(name: str, info: BinaryInfo) -> GraphInfo:
-    """Older files give a binary's only graph no name, or another."""
-    if name not in info.graphs and len(info.graphs) != 1:
+def graph_called(name: str, info: BinaryInfo, takes_any: bool) -> GraphInfo:
+    """With `takes_any`, a binary's only graph will do whatever its name."""
+    if name not in info.graphs and not (takes_any and len(info.graphs) == 1):
         raise ValueError(f"it calls the graph {name!r}, but its binary has {list(info.graphs)}")
     return info.graphs.get(name) or next(iter(info.graphs.values()))
 

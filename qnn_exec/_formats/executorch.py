@@ -50,13 +50,17 @@ def _arguments(call: DelegateCall, graph: GraphInfo) -> tuple[dict[Port, int], d
     return paired(inputs, call.arguments[: len(inputs)]), paired(outputs, call.arguments[len(inputs) :])
 
 
-def _plan(method: Method, infos: Sequence[BinaryInfo], places: list[tuple[int, int]]) -> GraphPlan:
+def _plan(
+    method: Method, others: list[Method], infos: Sequence[BinaryInfo], places: list[tuple[int, int]]
+) -> GraphPlan:
     tensors, state, calls = dict(method.tensors), dict(method.state), []
     names = {index: f"output_{position}" for position, index in enumerate(method.outputs)}
     names.update((index, f"input_{position}") for position, index in enumerate(method.inputs))
     for call in method.calls:
         binary = places.index(call.place)
-        graph = graph_called(method.name, infos[binary])
+        # Older releases name a graph otherwise. But online prepare may leave out all but the first method's.
+        is_own = all(other.place != call.place for rival in others for other in rival.calls)
+        graph = graph_called(method.name, infos[binary], takes_any=is_own)
         inputs, outputs = _arguments(call, graph)
         for port, index in [*inputs.items(), *outputs.items()]:
             if call.is_from_binary:
@@ -88,7 +92,7 @@ def _read(
 
     def plans(infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
         with reading(file, KIND):
-            return [_plan(method, infos, places) for method in methods]
+            return [_plan(method, [m for m in program.methods if m is not method], infos, places) for method in methods]
 
     with reading(file, KIND):
         return [_unwrapped(data) for data in spans_of(file, places)], plans, program.facts

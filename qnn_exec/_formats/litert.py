@@ -122,7 +122,7 @@ def _plan(signature: _Signature, infos: Sequence[BinaryInfo], places: list[tuple
     calls = []
     for op in signature.dispatches:
         binary = places.index(op.place)
-        graph = graph_called(op.graph, infos[binary])
+        graph = graph_called(op.graph, infos[binary], takes_any=not op.graph)
         # LiteRT passes tensors in the binary's order, leaving out those that were added for debugging.
         results = [port for port in graph.outputs if not port.spec.name.endswith("_dump")]
         calls.append(Call(binary, graph, paired(graph.inputs, op.inputs), paired(results, op.outputs)))

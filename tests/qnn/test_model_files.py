@@ -133,6 +133,11 @@ def test_a_ptes_methods_are_graphs():
         qe.load(SAMPLES / "methods.pte", init=qe.InitContext(method_name="cube"))
 
 
+def test_a_method_whose_graph_is_missing_does_not_get_anothers():
+    with pytest.raises(ValueError, match=r"calls the graph 'square', but its binary has \['double'\]"):
+        qe.load(SAMPLES / "online-methods.pte")
+
+
 def test_a_pte_keeps_the_names_of_keywords_and_of_a_returned_dict():
     outputs = qe.load(SAMPLES / "named.pte").graph().run({"ids": np.int32([3, 0]), "gain": noise(2, 3)})
     rows = np.arange(12).reshape(4, 3)[[3, 0]]

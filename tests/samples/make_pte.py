@@ -79,9 +79,9 @@ def lower(module, inputs, compiler_spec=None, **options):
     return qualcomm.to_edge_transform_and_lower_to_qnn(module, inputs, compiler_spec or spec(), **options)
 
 
-def methods():
+def methods(**options):
     modules, inputs = {"double": Double(), "square": Square()}, {"double": examples(1), "square": (torch.ones(5),)}
-    return lower(modules, inputs, dict.fromkeys(modules, spec()), constant_methods={"get_size": 5}).to_executorch()
+    return lower(modules, inputs, dict.fromkeys(modules, spec(**options)), constant_methods={"get_size": 5}).to_executorch()
 
 
 def named():
@@ -131,6 +131,7 @@ SAMPLES = {
         ExecutorchBackendConfig(extract_delegate_segments=False)
     ),
     "methods": methods,
+    "online-methods": lambda: methods(online_prepare=True),
     "named": named,
     "quantized": quantized,
     "chained": chained,
