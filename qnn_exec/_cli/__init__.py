@@ -1,6 +1,7 @@
 """The `qnn-exec` command. Each module here adds its own arguments and runs its own command."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "inputs" not in arguments or any(word.startswith("-") for word in left_over):
             parser.error(f"unrecognized arguments: {' '.join(left_over)}")
         arguments.inputs = [*arguments.inputs, *left_over]
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() in ("ascii", "ansi_x3.4-1968"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An accented name must not cost the whole report.
     if arguments.verbose:
         logging.basicConfig(level=logging.DEBUG, format="%(name)s: %(message)s")
     try:

@@ -1,14 +1,18 @@
 """qnn-net-run's input lists: one run a line, with `name:=file` pairs, or files in the order of the inputs."""
 
 import codecs
+import contextlib
 import os
 import re
 import shlex
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 _TYPOGRAPHIC_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
+# A quote counts only around a whole path, so that John's/cat.raw needs none.
+_WORD = re.compile(r"""(\S*?=|)["\u201c](.*?)["\u201d](?!\S)|(\S*?=|)['\u2018](.*?)['\u2019](?!\S)|(\S+)""")
 
 
 class InputList(NamedTuple):
@@ -27,18 +31,31 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252")
 
 
-def _words(line: str) -> list[str]:
-    line = re.sub(r"\s*:=\s*", ":=", re.sub(r"\s", " ", line.translate(_TYPOGRAPHIC_QUOTES)))
-    lexer = shlex.shlex(re.sub(r" #(?: .*)?$", "", line), posix=True)
+def _tidied(line: str) -> str:
+    return re.sub(r" #(?: .*)?$", "", re.sub(r"\s*:=\s*", ":=", re.sub(r"\s", " ", line)))
+
+
+def _shell_words(line: str) -> list[str]:
+    lexer = shlex.shlex(line.translate(_TYPOGRAPHIC_QUOTES), posix=True)
     # A backslash separates folders on Windows, and # may be part of a name.
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
     return list(lexer)
 
 
+def _spellings(file: str) -> Iterator[str]:
+    """The name on disk may be in another encoding than the locale's, and its accents composed or not."""
+    for text in (file, file.replace("\\", "/")):
+        for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
+            yield form
+            for encoding in ("utf-8", "cp1252"):
+                with contextlib.suppress(UnicodeError):
+                    yield os.fsdecode(form.encode(encoding, "surrogateescape"))
+
+
 def _find(file: str, folder: Path) -> Path | None:
     """qnn-net-run looks in the working folder. A list that was moved with its files is found by its own."""
-    spellings = dict.fromkeys(Path(os.path.expanduser(text)) for text in (file, file.replace("\\", "/")))
-    return next((path for base in (Path(), folder) for s in spellings if os.path.isfile(path := base / s)), None)
+    paths = (base / os.path.expanduser(text) for base in (Path(), folder) for text in _spellings(file))
+    return next(filter(os.path.isfile, paths), None)
 
 
 def assign(words: Sequence[str], names: Sequence[str], folder: Path) -> dict[str, Path]:
@@ -76,7 +93,15 @@ def assign(words: Sequence[str], names: Sequence[str], folder: Path) -> dict[str
 def _run_of(line: str, inputs: Sequence[str], folder: Path) -> dict[str, Path]:
     if len(inputs) == 1 and (path := _find(line.removeprefix(f"{inputs[0]}:="), folder)):
         return {inputs[0]: path}  # A lone path needs no quotes around its spaces.
-    return assign(_words(line), inputs, folder)
+    line = _tidied(line)
+    words = ["".join(pieces) for pieces in _WORD.findall(line)]
+    try:
+        return assign(words, inputs, folder)
+    except ValueError:
+        if not any(re.search(r"""["\u201c]|^['\u2018]|'.*'""", word) for word in words):
+            raise
+    # Quotes may also cover only a part of a word, as in a shell.
+    return assign(_shell_words(line), inputs, folder)
 
 
 def read(path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> InputList:

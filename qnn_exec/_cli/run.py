@@ -1,7 +1,10 @@
 """`qnn-exec run`."""
 
 import argparse
+import hashlib
+import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,9 @@ from sharedmem.runtime import columns
 
 from .._run.graph import Graph
 from . import common, input_files, input_list
+
+# Under the 255 that file systems allow a name, with room for a digest and an extension.
+_LONGEST_STEM_BYTES = 200
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def files_of(words: list[str], graph: Graph) -> dict[str, Path]:
     if len(words) == 1 and words[0].lower().endswith(".npz") and Path(words[0]).is_file():
         return dict.fromkeys(graph.inputs, Path(words[0]))
+    if sys.getfilesystemencoding() == "ascii":  # Accented names of inputs then arrive undecoded.
+        words = [os.fsencode(word).decode(errors="surrogateescape") for word in words]
     return input_list.assign(words, list(graph.inputs), Path())
 
 
@@ -57,11 +65,18 @@ def read_inputs(files: dict[str, Path], graph: Graph, raw_format: str | None) ->
 def _file_names(names: Iterable[str]) -> dict[str, str]:
     """A tensor's name may hold a slash, and must not choose the folder."""
     chosen: dict[str, str] = {}
+    taken: set[bytes] = set()
     for name in names:
-        stem = re.sub(r"[^\w.-]|^\.", "_", name)[:50]
-        while stem in chosen.values():
-            stem += "_"
-        chosen[name] = stem
+        stem = re.sub(r"[^\w.-]|^\.", "_", name).encode()
+        digest = hashlib.sha256(name.encode()).hexdigest()[:8].encode()
+        if len(stem) > _LONGEST_STEM_BYTES:
+            half = _LONGEST_STEM_BYTES // 2
+            stem = b"-".join([stem[:half], digest, stem[-half:]]).decode(errors="ignore").encode()
+        # A memory card's file system ignores case.
+        while stem.lower() in taken:
+            stem += b"-" + digest
+        taken.add(stem.lower())
+        chosen[name] = os.fsdecode(stem)
     return chosen
 
 
