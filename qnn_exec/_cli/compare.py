@@ -1,7 +1,6 @@
 """`qnn-exec compare`."""
 
 import argparse
-import statistics
 import time
 
 import numpy as np
@@ -36,13 +35,13 @@ def _interleaved(bindings: dict[str, Binding], rounds: int) -> dict[str, list[fl
 def _verdict(times: dict[str, list[float]], takes_handles: bool) -> str:
     if not takes_handles:
         return "This backend takes no memory handles, so both went by address."
-    gains = [
-        ordinary / registered - 1 for ordinary, registered in zip(times["ordinary"], times["registered"], strict=True)
-    ]
-    # A sign test at about two standard deviations.
-    if abs(sum(gain > 0 for gain in gains) - len(gains) / 2) <= len(gains) ** 0.5:
+    ordinary, registered = np.array(times["ordinary"]), np.array(times["registered"])
+    # A sign test at 3.5 standard deviations, which takes 13 runs to pass.
+    is_steady = abs(np.sign(ordinary - registered).sum()) > 3.5 * len(ordinary) ** 0.5
+    lows, medians, highs = np.percentile([ordinary, registered], [25, 50, 75], axis=1)
+    if not is_steady or lows.max() <= highs.min():
         return "The difference is within the noise."
-    gain = statistics.median(gains)
+    gain = medians[0] / medians[1] - 1
     return f"Ordinary arrays took {abs(gain):.1%} {'more' if gain > 0 else 'less'} time than registered ones."
 
 
