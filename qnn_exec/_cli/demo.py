@@ -3,32 +3,53 @@
 import argparse
 
 import numpy as np
+from numpy.typing import NDArray
 
 import qnn_exec as qe
 import sharedmem as sm
 from sharedmem.runtime import columns
 
+from .._qnn import socs
 from . import common
 
 _WIDTH, _TOLERANCE = 64, 0.02
+# The weights are multiples of this, so that eight bits hold them exactly.
+_WEIGHT_STEP = 1 / 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_backend_argument(parser, None)
+    parser.add_argument("--soc", help="to compile for: a name or number (default: this device's, or SM8650)")
     common.add_json_argument(parser)
+
+
+def _graph(weights: NDArray[np.float32], is_quantized: bool) -> qe.GraphBuilder:
+    """y = relu(x @ w), from floats to floats, whatever it computes in."""
+    builder, shape = qe.GraphBuilder(), (1, _WIDTH)
+    x = builder.input("x", shape, "float32")
+    if not is_quantized:
+        product = builder.op("MatMul", [x, builder.constant("w", weights)], shape)
+        builder.output(builder.op("Relu", [product], shape, name="y"))
+        return builder
+    up_to_1, up_to_8 = qe.Quantization(1 / 32767, 32768), qe.Quantization(8 / 32767, 32768)
+    w = builder.constant("w", weights, dtype="int8", quantization=qe.Quantization(_WEIGHT_STEP))
+    stored = builder.op("Quantize", [x], shape, "uint16", quantization=up_to_1)
+    product = builder.op("MatMul", [stored, w], shape, quantization=up_to_8)
+    active = builder.op("Relu", [product], shape, quantization=up_to_8)
+    builder.output(builder.op("Dequantize", [active], shape, "float32", name="y"))
+    return builder
 
 
 def demo(arguments: argparse.Namespace) -> int:
     """Run a small graph on shared memory, check it against numpy, and show each tensor's route."""
     backend, random = common.backend_of(arguments), np.random.default_rng(0)
-    weights = random.uniform(-0.5, 0.5, (_WIDTH, _WIDTH)).astype(np.float32)
-    builder, shape = qe.GraphBuilder(), (1, _WIDTH)
-    product = builder.op("MatMul", [builder.input("x", shape, "float32"), builder.constant("w", weights)], shape)
-    builder.output(builder.op("Relu", [product], shape, name="y"))
+    weights, shape = (random.integers(-127, 128, (_WIDTH, _WIDTH)) * _WEIGHT_STEP).astype(np.float32), (1, _WIDTH)
+    soc = backend.target_soc(arguments.soc)
+    is_quantized = backend.is_htp and socs.lacks_floats(soc)
 
     values = random.uniform(-1, 1, shape)
     expected, runs = np.maximum(values @ weights, 0), []
-    with qe.compile([builder], backend=backend.path) as context:
+    with qe.compile([_graph(weights, is_quantized)], soc, backend.path) as context:
         arena = sm.Arena({"x": (shape, "float32"), "y": (shape, "float32")})
         context.register(arena)
         arena["x"].numpy()[...] = values
@@ -44,7 +65,7 @@ def demo(arguments: argparse.Namespace) -> int:
     lines = [
         f"backend   {backend.description}",
         f"provider  {sm.stats().provider}",
-        "graph     y = relu(x @ w)",
+        "graph     y = relu(x @ w)" + (f", quantized because the {socs.name_of(soc)} runs no floats" * is_quantized),
         "",
         *columns([["x given as", "route of x", "route of y", "error against numpy"], *cells]),
         "",

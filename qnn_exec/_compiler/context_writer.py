@@ -61,7 +61,7 @@ class ContextWriter:
         if status & 0xFFFF == abi.OUT_OF_MEMORY:
             advice += (
                 ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
-                "its VTCM. Float models need a newer soc, such as SM8650; or raise vtcm_mb, or quantize"
+                "its VTCM. Raise vtcm_mb, quantize the model, or choose a newer soc"
             )
         if not status:
             self.check_vtcm()

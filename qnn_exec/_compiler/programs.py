@@ -5,10 +5,11 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 
-from .._log import logger
+from .._log import logger, warn_user
 from .._model.builder import Definition
 from .._model.init_context import InitContext
 from .._model.program import Program, with_named_data
+from .._qnn import socs
 from .._qnn.backend import Backend
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
@@ -41,8 +42,11 @@ def program_binary(
 ) -> Blob:
     plain = CompileOptions(backend.target_soc(soc), vtcm_mb, optimization, bool(io_handles))
     graphs = with_named_data(program._dumping(dump)._graphs.values(), init.named_data)
-    is_worth_sharing = _repeated_bytes(graphs) >= _LEAST_WORTH_SHARING if weight_sharing is None else weight_sharing
-    options = dataclasses.replace(plain, weight_sharing=bool(is_worth_sharing and backend.is_htp))
+    is_worth_sharing = socs.shares_weights(plain.soc) and _repeated_bytes(graphs) >= _LEAST_WORTH_SHARING
+    is_shared = bool(backend.is_htp and (is_worth_sharing if weight_sharing is None else weight_sharing))
+    if is_shared and socs.find(plain.soc) and not socs.shares_weights(plain.soc):
+        warn_user(f"shared weights need HTP v73 or later, so the {socs.name_of(plain.soc)} may refuse this binary")
+    options = dataclasses.replace(plain, weight_sharing=is_shared)
     make_plain = functools.partial(jobs.make, "compile", backend.path, plain, graphs)
 
     def make() -> Blob:

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from support import run
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec._cli import input_files, input_list, main
+from qnn_exec._cli import compare, input_files, input_list, main
 from qnn_exec._model.specs import make_spec
 
 
@@ -50,6 +51,12 @@ def test_demo(cli):
         "by address (ordinary memory)",
         "copied (dtype)",
     ]
+
+
+def test_the_demo_is_quantized_for_an_soc_without_floats(cli):
+    assert "quantized because the QCS6490" in cli("demo", "--soc", "QCS6490")
+    report = cli("demo", "--soc", "QCS6490", "--json")
+    assert report["ok"] and report["runs"][0]["routes"] == {"x": "registered", "y": "registered"}
 
 
 def test_doctor():
@@ -149,6 +156,57 @@ def test_paths_with_spaces(listed):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "John's/cat.raw Ann\u2019s/cat.raw",
+        "a:=John's/cat.raw b:=Ann\u2019s/cat.raw",
+        '"John\'s/cat.raw" \u2018Ann\u2019s/cat.raw\u2019',
+        "a:='John's/cat.raw' b:=\u201cAnn\u2019s/cat.raw\u201d",
+    ],
+)
+def test_an_apostrophe_in_a_path_opens_no_quotation(listed, text):
+    for folder in ("set/John's", "set/Ann\u2019s"):
+        Path(folder).mkdir(), Path(folder, "cat.raw").touch()
+    assert listed(text) == [["set/John's/cat.raw", "set/Ann\u2019s/cat.raw"]]
+
+
+def test_partial_quotes_and_decomposed_accents(listed):
+    assert listed("'my data'/e\u0301.raw b.raw")[0][0] == "set/my data/é.raw"
+
+
+def test_accents_under_an_ascii_locale():
+    b = qe.GraphBuilder()
+    b.output(b.op("Relu", [b.input("entrée", 64, "float32")], 64, name="sortié"))
+    qe.compile(b).save("m.bin"), noise(64).tofile("café.raw"), Path("list.txt").write_text("café.raw", "utf-8")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    for folder, inputs in (("listed", ["--input_list", "list.txt"]), ("named", ["entrée=café.raw"])):
+        assert "sorti" in command("run", "m.bin", *inputs, "-o", folder, env=ascii_locale).stdout
+        assert_close(np.load(f"{folder}/Result_0/sortié.npy"), np.maximum(noise(64), 0))
+
+
+def test_long_and_clashing_output_names_get_files_that_tell_them_apart(cli):
+    layers, b = "/model/decoder/layers.11/self_attention/output_projection/", qe.GraphBuilder()
+    names = [f"{layers}key", f"{layers}value", *(f"{'é' * 200}{n}{'x' * 200}end" for n in range(2)), "y", "Y"]
+    names += [f"a{chr(0x2190 + n)}" for n in range(260)]
+    x = b.input("x", 1, "int32")
+    b.output(*(b.op("ElementWiseAdd", [x, b.constant(f"c{n}", [n])], 1, name=name) for n, name in enumerate(names)))
+    qe.Program(b).save("m.qnnp"), np.save("x.npy", np.zeros(1, "int32"))
+    (result,) = cli("run", "m.qnnp", "x.npy", "-o", "out", "--json")["runs"]
+    files = [result[name]["file"] for name in names]
+    assert [np.load(file).item() for file in files] == list(range(len(names)))
+    assert len({file.lower() for file in files}) == len(names)
+    assert files[1].endswith("/_model_decoder_layers.11_self_attention_output_projection_value.npy")
+    assert "/ééé" in files[2] and files[2].endswith("xxend.npy")
+
+
+def test_a_model_from_a_pipe(adder_file):
+    qe.Program(adder()).save("m.qnnp"), dense("m.onnx", noise(64, 8), batch=1), noise(64).tofile("x.raw")
+    for model, inputs in ((adder_file, 2), ("m.qnnp", 2), ("m.onnx", 1)):
+        with subprocess.Popen(["cat", model], stdout=subprocess.PIPE) as pipe:
+            assert "float32[" in command("run", "/dev/stdin", *["x.raw"] * inputs, stdin=pipe.stdout).stdout
+
+
+@pytest.mark.parametrize(
     ("text", "said"),
     [
         ("a.raw b.raw\na.raw", "line 2: 1 files for the 2 inputs"),
@@ -205,6 +263,18 @@ def test_compare(cli, adder_file):
         and "simulation" in report["backend"]
     )
     assert "both went by address" in cli("compare", adder_file, "--backend", "htp")
+
+
+def test_compare_claims_nothing_within_the_noise():
+    def verdict(ordinary, registered):
+        return compare._verdict({"ordinary": list(ordinary), "registered": list(registered)}, True)
+
+    random, drifting = np.random.default_rng(0), np.linspace(1, 3, 30)
+    assert "noise" in verdict(drifting * 1.182, drifting)  # Every pair agrees, but the quartiles overlap.
+    for runs in (1, 5, 10, 30):
+        assert all("noise" in verdict(*random.lognormal(0, 0.3, (2, runs))) for _ in range(100))
+    steady = random.normal(1, 0.01, 30)
+    assert "20.0% more time" in verdict(steady * 1.2, steady) and "20.0% less" in verdict(steady * 0.8, steady)
 
 
 def test_profile_runs_an_unchanged_script():
