@@ -12,7 +12,7 @@ from ._compiler.options import CompileOptions
 from ._compiler.programs import program_binary
 from ._formats import onnx, table
 from ._formats.format import Request
-from ._formats.program import open_program
+from ._formats.program import model_of, open_program
 from ._model.init_context import InitContext
 from ._model.plan import Model, chosen_graphs
 from ._model.program import GraphSource, Program, definitions_in
@@ -119,7 +119,7 @@ def compile(
     soc: a name or QNN's number; by default the device's own, and SM8650 on a host.
     vtcm_mb, optimization: the on-chip memory to use, and the effort from 1 to 3; by default QNN's choice.
     io_handles: mark inputs and outputs as registered memory, so that a device reserves no staging for them.
-    weight_sharing: store equal weights once; by default on when graphs have 64 KiB or more in common.
+    weight_sharing: store equal weights once; by default on from HTP v73, when graphs have 64 KiB in common.
     dump: names of intermediate tensors to return as further outputs, or True for all.
     """
     program, init, library = Program(graphs), _checked(init), backends.get(backend)
@@ -136,7 +136,7 @@ def compile(
         dump=dump,
         cache=cache,
     )
-    return Context(library, Model((binary,), is_compiled_here=True), init)
+    return Context(library, model_of(program, binary), init)
 
 
 def compile_onnx(

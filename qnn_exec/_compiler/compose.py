@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._model.builder import Definition, Node
-from .._model.specs import PLAIN_TYPES, TensorSpec, make_spec
-from .._qnn import abi
+from .._model.specs import PLAIN_TYPES, TensorSpec, is_float, make_spec
+from .._qnn import abi, socs
 from .._qnn.abi import Structs, ffi
 from .._qnn.backend import Backend
 from .._qnn.errors import check, code_name, complaints, forward_log
 from .._qnn.tensors import describe_tensor, type_code
 from .context_writer import ContextWriter
+from .lowering import Lowering
 from .options import CompileOptions
 
 
@@ -23,8 +24,10 @@ class _Composer:
     def __init__(self, backend: Backend, graph: Definition, io_handles: bool = False, handle: Any = None) -> None:
         self._api, self._graph, self._handle = backend.api, graph, handle
         self._structs = Structs()
-        self._tensors, outputs = [], set(graph.outputs)
-        for value in graph.values:
+        self._tensors, outputs, lowering = [], set(graph.outputs), Lowering(graph, backend.is_htp)
+        self._lowered = {node.outputs: lowering.nodes_for(node) for node in graph.nodes}
+        self._values = lowering.values
+        for value in self._values:
             role = abi.INPUT if value._is_input else abi.INTERMEDIATE if value._is_computed else abi.STATIC
             role = abi.OUTPUT if value._index in outputs else role
             # Only `check` meets a named constant without its data.
@@ -44,9 +47,18 @@ class _Composer:
         return tensor[0]
 
     def name_of(self, node: Node) -> str:
-        return self._graph.values[node.outputs[0]].name
+        return self._values[node.outputs[0]].name
 
-    def op_config(self, node: Node) -> Any:
+    def float_advice(self, node: Node, soc: int) -> str:
+        """For a node that was refused, if its floats explain that."""
+        has_floats = any(is_float(self._values[i].dtype) for i in (*node.inputs, *node.outputs) if i is not None)
+        return socs.quantized_model_advice(soc, is_onnx=False) if has_floats and socs.lacks_floats(soc) else ""
+
+    def op_configs(self, node: Node) -> list[Any]:
+        """What QNN is given for one of the graph's nodes."""
+        return [self._op_config(lowered) for lowered in self._lowered[node.outputs]]
+
+    def _op_config(self, node: Node) -> Any:
         structs, name = self._structs, self.name_of(node)
         parameters = structs.new("parameter[]", len(node.parameters))
         for parameter, (key, array) in zip(parameters, node.parameters.items(), strict=True):
@@ -80,8 +92,11 @@ def verdicts(
         composer = _Composer(backend, graph)
         for node in graph.nodes:
             forward_log()
-            code = backend.api.backendValidateOpConfig(backend.handle, composer.op_config(node)) & 0xFFFF
-            reason = "; ".join([f"{code} ({code_name(code)})", *complaints(forward_log())]) if code else ""
+            statuses = (backend.api.backendValidateOpConfig(backend.handle, op) for op in composer.op_configs(node))
+            reason = ""
+            if code := next(filter(None, statuses), 0) & 0xFFFF:
+                advice = composer.float_advice(node, options.soc) if backend.is_htp else ""
+                reason = "; ".join(filter(None, [f"{code} ({code_name(code)})", advice, *complaints(forward_log())]))
             yield graph.name, composer.name_of(node), node.op, reason
 
 
@@ -92,9 +107,10 @@ def add_graphs(context: ContextWriter, graphs: list[Definition], report: Callabl
         handle = context.create_graph(graph.name)
         composer = context.keep(_Composer(backend, graph, context.options.io_handles, handle))
         for node in graph.nodes:
-            config = composer.op_config(node)
+            floats = composer.float_advice(node, context.options.soc) if backend.is_htp else ""
             advice = f"The node is {composer.name_of(node)!r} ({node.op}) in graph {graph.name!r}"
-            advice += ": qe.check lists every refusal"
-            check(api.backendValidateOpConfig(backend.handle, config), "backendValidateOpConfig", advice)
-            check(api.graphAddNode(handle, config), "graphAddNode", advice)
+            advice += f". {floats}" if floats else ": qe.check lists every refusal"
+            for config in composer.op_configs(node):
+                check(api.backendValidateOpConfig(backend.handle, config), "backendValidateOpConfig", advice)
+                check(api.graphAddNode(handle, config), "graphAddNode", advice)
         context.finalize(handle, graph.name)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sharedmem import runtime
 from sharedmem.runtime import as_numpy
 
+from .._log import warn_user
 from .quantization import Quantization, quantize_into
 from .specs import (
     PLAIN_TYPES,
@@ -139,6 +140,12 @@ def _parameter(op: str, name: str, given: Any) -> NDArray[Any]:
     return array.copy(order="C")
 
 
+def _warn_of_top_bit(source: Value, result: Value) -> None:
+    """Only for an input: what ops compute in uint32 is an index."""
+    if source._is_input and source.dtype == np.uint32 and result.dtype.name in ("int64", "float32"):
+        warn_user(f"cast to {result.dtype} on the NPU, values of {source.name!r} from 2**31 up come out negative")
+
+
 class GraphBuilder:
     """A graph of QNN ops. A call that raises leaves it as it was."""
 
@@ -242,6 +249,8 @@ class GraphBuilder:
                 kind = next((value.dtype for value in inputs if value is not None), None)
             label = self._unused_name(f"{op}_{index}") if label is None else label
             results.append(Value(_checked_spec(label, wanted.get("shape"), kind, wanted.get("quantization")), index))
+        if op == "Cast" and inputs and inputs[0] is not None:
+            _warn_of_top_bit(inputs[0], results[0])
         self._add(results)
         self._nodes.append(Node(op, package, positions, tuple(value._index for value in results), parameters))
         return results[0] if outputs is None else results
