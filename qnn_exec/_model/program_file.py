@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from .quantization import Quantization
 from .specs import PLAIN_TYPES, make_spec
 
 FORMAT, VERSION = "qnn-exec-program", "1"
+
+# Says what a file is instead, or ''. The table of formats, which knows, lies above this layer and fills it in.
+name_other_kind: Callable[[Blob], str] | None = None
 
 
 def _tensor_entry(value: Value) -> dict[str, Any]:
@@ -156,4 +159,6 @@ def read(file: Blob) -> list[Definition]:
     try:
         return list(_read(TensorFile(file)))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        if name_other_kind and (other := name_other_kind(file)):
+            raise ValueError(f"{file.label} is not a qnn_exec program: {other}") from None
         raise ValueError(f"{file.label} is damaged or not a qnn_exec program: {error}") from None

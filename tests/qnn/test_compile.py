@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from graphs import adder, assert_close, noise, projector
 from numpy.lib.stride_tricks import sliding_window_view
+from onnx_models import dense
 from support import TESTS
 
 import qnn_exec as qe
@@ -190,3 +191,15 @@ def test_progress_shows_on_a_terminal_and_is_wiped():
     subprocess.run([sys.executable, "-c", code], cwd=TESTS, stderr=terminal, check=True)
     shown = os.read(screen, 10_000).decode()
     assert "compiling, 0 s: " in shown and shown.endswith("\r\x1b[K")
+
+
+def test_a_model_of_another_kind_is_named_where_a_program_is_wanted(adder_file, tmp_path):
+    model = dense(tmp_path / "m.onnx", noise(4, 4))
+    for call in (qe.check, qe.Program):
+        for source, said in (
+            (model, "an ONNX model"),
+            (model.read_bytes(), "an ONNX model"),
+            (adder_file, "a context"),
+        ):
+            with pytest.raises(ValueError, match=f"is not a qnn_exec program: it is {said}"):
+                call([source])
