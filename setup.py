@@ -9,6 +9,7 @@ from setuptools import Extension, setup
 
 FLAGS = ["-std=c11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter"]
 SIM_SOURCE, RELAY_SOURCE = "qnn_exec/_native/sim.c", "qnn_exec/_native/relay.c"
+ALIAS_SOURCE = "qnn_exec/_native/cdsprpc_alias.c"
 CONVERT_FOLDER = "sharedmem/_native/convert/"
 
 
@@ -51,11 +52,18 @@ setup(
         convert_extension(),
         extension(
             "qnn_exec._core",
-            [source for source in native_files("qnn_exec", "c") if source not in (SIM_SOURCE, RELAY_SOURCE)],
+            [source for source in native_files("qnn_exec", "c") if source not in (SIM_SOURCE, RELAY_SOURCE, ALIAS_SOURCE)],
         ),
         # QNN backend libraries, not modules: this is the plainest way to have them built and shipped.
         extension("qnn_exec._sim", [SIM_SOURCE]),
         extension("qnn_exec._relay", [RELAY_SOURCE]),
+        # Unlike a dependency, a filter needs no such library on the machine that builds it.
+        Extension(
+            "qnn_exec._cdsprpc_alias",
+            [ALIAS_SOURCE],
+            py_limited_api=True,
+            extra_link_args=["-Wl,-soname,libcdsprpc.so", "-Wl,--filter=libcdsprpc.so.1"],
+        ),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -7,12 +7,16 @@ from typing import Any
 import sharedmem as sm
 
 from .. import _core
+from .._log import warn_user
 from .._model.binary_info import BinaryInfo
 from .._storage.blob import Blob
 from .._weak import WeakSet
-from . import abi, memory, socs
+from . import abi, fastrpc, memory, socs
 from .abi import Structs, ffi
-from .errors import QnnError, check, warn_on_failure
+from .errors import QnnError, check, failure, forward_log, warn_on_failure
+
+# As a flag, its first byte is true. As a device's number, it names none.
+_TRUE_OR_NO_DEVICE = 0x7FFFFF01
 
 
 class Backend:
@@ -102,9 +106,16 @@ class Backend:
         return soc or None
 
     def target_soc(self, soc: str | int | None) -> int:
-        if soc is not None:
-            return socs.number_of(soc)
-        return self.own_soc() or socs.number_of(socs.HOST_DEFAULT)
+        """The SoC that compiling here, for this one, will be for."""
+        own, wanted = self.own_soc(), None if soc is None else socs.number_of(soc)
+        if own and wanted not in (None, own):
+            warn_user(
+                f"QNN on a device compiles only for its own SoC, so this is for the {socs.name_of(own)}. "
+                f"To compile for {socs.name_of(wanted or own)}, use an x86-64 host"
+            )
+        elif not own and wanted and self.is_htp and not socs.find(wanted):
+            self.device(wanted)  # Refuses an unknown number before a converter can blame the model.
+        return own or wanted or socs.number_of(socs.HOST_DEFAULT)
 
     def device(self, soc: int) -> Any:
         """The device handle for an SoC's number; 0 leaves the choice to the library."""
@@ -117,12 +128,38 @@ class Backend:
         # Releases read the number at different offsets, and all accept it at both.
         choice = {"option": abi.HTP_SOC_OPTION, "soc_at_4": soc, "soc_at_8": soc}
         options = [structs.custom_option("htp_device_option", choice)] if soc else []
-        if status := self.api.deviceCreate(self._log[0], structs.option_list(options), handle):
-            handle[0] = ffi.NULL
-        if status != abi.NOT_SUPPORTED or self.is_htp:
-            advice = f"QNN {self.version} may not know SoC {socs.name_of(soc)}. " if soc else ""
-            check(status, "deviceCreate", advice + "Run `qnn-exec doctor`")
+        if not self.is_htp or not fastrpc.wants_signed_domain():
+            self._create_device(soc, structs.option_list(options), handle)
+            return handle[0]
+        # This option moves between releases too, but its two layouts overlap. A release that has the second
+        # takes the first for a device that does not exist, and says so.
+        signed = {"option": abi.HTP_SIGNED_DOMAIN_OPTION, "is_signed": _TRUE_OR_NO_DEVICE}
+        first, second = (structs.custom_option(f"htp_domain_option_at_{offset}", signed) for offset in (4, 8))
+        try:
+            self._create_device(soc, structs.option_list([*options, first]), handle)
+        except QnnError as error:
+            if not any(str(_TRUE_OR_NO_DEVICE) in line for line in error.log):
+                raise
+        if not handle[0]:
+            self._create_device(soc, structs.option_list([*options, second]), handle)
         return handle[0]
+
+    def _create_device(self, soc: int, options: Any, handle: Any) -> None:
+        if status := self.api.deviceCreate(self._log[0], options, handle):
+            handle[0] = ffi.NULL
+        if status and (self.is_htp or status != abi.NOT_SUPPORTED):
+            raise failure(status, "deviceCreate", self._device_advice(soc))
+        forward_log()
+
+    def _device_advice(self, soc: int) -> str:
+        if not soc or self.own_soc():
+            return "QNN cannot reach the DSP: run `qnn-exec doctor`"
+        if socs.find(soc):
+            return f"QNN {self.version} may be too old for the {socs.name_of(soc)}: upgrade onnxruntime-qnn"
+        return (
+            f"QNN {self.version} knows no SoC number {soc}. Its numbers are not the kernel's soc_id: "
+            "give the SoC's name, which a board has in /sys/devices/soc0/machine"
+        )
 
     def new_gate(self) -> _core.Gate:
         """The gate for a new context, or for a group of them."""

@@ -14,7 +14,7 @@ from .abi import Structs, ffi
 from .backend import Backend
 from .errors import check, failure
 from .memory import Form
-from .power import PowerClient
+from .power import PowerClient, priority_options
 from .tensors import describe_tensor
 
 
@@ -72,7 +72,7 @@ class QnnContext:
         check(status, call, advice)
 
     def _options(self, structs: Structs, names: Any) -> Any:
-        options = []
+        options = priority_options(structs) if self.backend.is_htp else []
         if len(self._names) < len(self.info.graphs) and self.backend.can(abi.CAN_ENABLE_GRAPHS):
             options.append(structs.new("config *", (abi.ENABLE_GRAPHS_OPTION, names)))
         if self._spill_fill_size:

@@ -22,6 +22,7 @@ _CODE_NAMES = {
     1008: "incompatible binaries",
     1009: "loading binaries",
     1010: "resource unavailable",
+    1011: "fatal system communication",
     1100: "general error",
     3110: "op validation failure",
     4000: "backend cannot initialize",
@@ -52,6 +53,12 @@ _CODE_NAMES = {
     8005: "unsupported memory type",
     14001: "invalid device configuration",
     14002: "hardware unavailable",
+}
+
+# These say nothing about the call that met them.
+_DSP_ADVICE = {
+    abi.DSP_RESTARTED: "The DSP restarted and every handle is stale: close the context and load it again",
+    abi.DSP_LOST: "The DSP restarted and QNN could not recover: start this process again, and if need be the board",
 }
 
 LogLine = tuple[int, str]  # a level of `logging`, and the text
@@ -94,8 +101,7 @@ def complaints(lines: Iterable[LogLine]) -> list[str]:
 
 def failure(status: int, call: str, advice: str = "") -> QnnError:
     code = status & 0xFFFF
-    if code == abi.DSP_RESTARTED:
-        advice = "The DSP restarted and every handle is stale: close the context and load it again"
+    advice = _DSP_ADVICE.get(code, advice)
     log = complaints(forward_log())
     message = f"{call} failed with {code} ({code_name(code)})" + (f". {advice}" if advice else "")
     return QnnError("\n  QNN: ".join([message, *log[:_LINES_IN_A_MESSAGE]]), call, code, log)

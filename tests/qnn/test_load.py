@@ -132,7 +132,7 @@ def test_the_skeleton_path_keeps_the_users_folders(tmp_path, monkeypatch, variab
     (tmp_path / "libQnnHtpV73Skel.so").touch()
     monkeypatch.setenv(variable, "/mine")
     for _ in range(2):
-        libraries.add_skeleton_path(str(tmp_path / "libQnnHtp.so"))
+        libraries.prepare_fastrpc(str(tmp_path / "libQnnHtp.so"))
     assert os.environ[variable] == f"{tmp_path};/mine"
 
 
