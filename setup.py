@@ -52,7 +52,11 @@ setup(
         convert_extension(),
         extension(
             "qnn_exec._core",
-            [source for source in native_files("qnn_exec", "c") if source not in (SIM_SOURCE, RELAY_SOURCE, ALIAS_SOURCE)],
+            [
+                source
+                for source in native_files("qnn_exec", "c")
+                if source not in (SIM_SOURCE, RELAY_SOURCE, ALIAS_SOURCE)
+            ],
         ),
         # QNN backend libraries, not modules: this is the plainest way to have them built and shipped.
         extension("qnn_exec._sim", [SIM_SOURCE]),

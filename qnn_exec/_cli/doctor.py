@@ -1,14 +1,14 @@
 """`qnn-exec doctor`."""
 
 import argparse
+import contextlib
 import functools
 import glob
 import importlib.metadata
 import os
 import platform
 import resource
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from sharedmem.runtime import columns, format_size
 
 from .._qnn import backends, libraries, socs
 from .._storage import cache
-from . import common
+from . import board_checks, common
+from .findings import Finding, Lack, examine
 
 _INSTALL = "pip install onnxruntime-qnn onnx (the [qnn] extra)"
 _HEAP_ADVICE = "use a kernel with CONFIG_DMABUF_HEAPS_SYSTEM, and give your user access to the heap; a host needs none"
 _PROVIDER_ADVICE = {
-    "rpcmem": "on a board, install its FastRPC package (libcdsprpc), or set SHAREDMEM_LIBCDSPRPC; a host needs none",
+    "rpcmem": "on a board, install libfastrpc1 or set SHAREDMEM_LIBCDSPRPC, and see to the heap; a host needs none",
     "dma_heap": _HEAP_ADVICE,
     "memfd": "allow memfd_create in this sandbox",
 }
@@ -33,36 +34,17 @@ _SELFTEST_OFFSETS = (0, 256, 4096, 4096 + 256, 1 << 20)
 _SELFTEST_WIDTH = 64
 
 
-class Finding(NamedTuple):
-    check: str
-    ok: bool
-    detail: str
-    advice: str
-    required: bool
-
-
-class _Lack(Exception):
-    pass
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--selftest", action="store_true", help="also allocate, register, run and check the numbers")
     common.add_backend_argument(parser, None)
     common.add_json_argument(parser)
 
 
-def _examine(check: str, probe: Callable[[], str], advice: str, required: bool = False) -> Finding:
-    try:
-        return Finding(check, True, probe(), "", required)
-    except (_Lack, OSError, ValueError, RuntimeError, MemoryError, ImportError) as lack:
-        return Finding(check, False, " ".join(str(lack).split()), advice, required)
-
-
 def _provider(name: str) -> str:
     try:
         runtime.probe_provider(name)
     except runtime.ProviderUnavailable as reason:
-        raise _Lack(reason) from None
+        raise Lack(reason) from None
     return "allocates"
 
 
@@ -75,38 +57,66 @@ def _device_node(pattern: str, access: int) -> str:
     nodes = sorted(glob.glob(pattern))
     if usable := [node for node in nodes if os.access(node, access)]:
         return ", ".join(usable)
-    raise _Lack(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
+    raise Lack(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
 
 
 def _backend_library(name: str) -> str:
-    backend = backends.get(name)
+    try:
+        backend = backends.get(name)
+    except qe.QnnError as error:
+        if error.call == "dlopen":
+            raise Lack(error, libraries.advice_for(str(error))) from None
+        raise Lack(error, "QNN loads but does not start: use a Snapdragon, and a release that knows it") from None
     return f"QNN {backend.version} at {backend.path}"
 
 
 def _system_library(backend: str) -> str:
     path = libraries.find(libraries.SYSTEM, beside=libraries.find_backend(backend))
-    libraries.load(path)
+    try:
+        libraries.load(path)
+    except qe.QnnError as error:
+        raise Lack(error, libraries.advice_for(str(error))) from None
     return path
 
 
 def _registration(name: str) -> str:
     if not backends.get(name).takes_handles:
-        raise _Lack(f"{name} takes no memory handles here")
+        raise Lack(f"{name} takes no memory handles here")
     if not runtime.is_dma_buf(sm.Buffer(1)) and not backends.get(name).is_emulated:
-        raise _Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only dma-bufs")
+        raise Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only dma-bufs")
     return f"{name} takes memory handles"
 
 
 def _own_soc() -> str:
-    if soc := backends.get("htp").own_soc():
-        return f"{socs.name_of(soc)} (number {soc})"
-    raise _Lack("no Snapdragon NPU found")
+    if not (number := backends.get("htp").own_soc()):
+        raise Lack("no Snapdragon NPU found")
+    if not (soc := socs.find(number)):
+        return f"number {number}, which this release knows nothing about"
+    models = "float and quantized models" if soc.runs_floats else "quantized models only"
+    return f"{soc.names[0]} (number {number}): HTP v{soc.htp}, {models}"
+
+
+def _dsp_session(name: str) -> str:
+    backends.get(name).device(0)
+    return "opened"
+
+
+def _board_findings(name: str) -> Iterator[Finding]:
+    path, soc = name, None
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # The backend's own line has said why.
+        path = libraries.find_backend(name)
+        if not (backend := backends.get(name)).is_htp:
+            return
+        soc = backend.own_soc()
+    yield from board_checks.dsp_findings(path, soc)
+    advice = "see to the lacks above; `dmesg` shows whether the cDSP's firmware started"
+    yield examine("DSP session", lambda: _dsp_session(name), advice, required=True)
 
 
 def _cache_folder() -> str:
     existing = next(folder for folder in (cache.folder(), *cache.folder().absolute().parents) if folder.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise _Lack(f"cannot write to {cache.folder()}")
+        raise Lack(f"cannot write to {cache.folder()}")
     return str(cache.folder())
 
 
@@ -127,9 +137,9 @@ def _selftest(arguments: argparse.Namespace) -> str:
                 x_place[...] = random.integers(1, 128, shape)
                 step.run()
                 if not np.allclose(y_place, 2.0 * x_place, atol=1):
-                    raise _Lack(f"wrong numbers at offset {offset} on {backend.name}")
+                    raise Lack(f"wrong numbers at offset {offset} on {backend.name}")
     if profile.copies:
-        raise _Lack(f"the numbers are right on {backend.name}, but nothing was registered: {profile.copies[0].reason}")
+        raise Lack(f"the numbers are right on {backend.name}, but nothing was registered: {profile.copies[0].reason}")
     return (
         f"right numbers at offsets {list(_SELFTEST_OFFSETS)} of {sm.stats().provider} memory, on {backend.description}"
     )
@@ -138,23 +148,27 @@ def _selftest(arguments: argparse.Namespace) -> str:
 def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     name = arguments.backend or "htp"
     yield Finding("python", True, f"{platform.python_version()} on {platform.system()} {platform.machine()}", "", False)
+    if is_board := platform.machine() == "aarch64":
+        yield from board_checks.system_findings()
     for package in ("qnn-sharedmem", "numpy", "onnxruntime-qnn", "onnx"):
-        yield _examine(package, functools.partial(importlib.metadata.version, package), _INSTALL)
+        yield examine(package, functools.partial(importlib.metadata.version, package), _INSTALL)
     for provider in runtime.PROVIDERS:
-        yield _examine(f"provider {provider}", functools.partial(_provider, provider), _PROVIDER_ADVICE[provider])
-    yield _examine("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
-    yield _examine("dma-buf heap", lambda: _device_node(runtime.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
-    advice = "on a board, start the cDSP and join the group that owns the node; a host has none"
-    yield _examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
-    yield _examine(f"backend {name}", lambda: _backend_library(name), f"{_INSTALL}, or set QNN_SDK_ROOT", required=True)
-    yield _examine("libQnnSystem", lambda: _system_library(name), "put it beside the backend", required=True)
+        yield examine(f"provider {provider}", functools.partial(_provider, provider), _PROVIDER_ADVICE[provider])
+    yield examine("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
+    yield examine("dma-buf heap", lambda: _device_node(runtime.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
+    advice = "on a board, start the cDSP and join the node's group (fastrpc, from fastrpc-support); a host has none"
+    yield examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
+    yield examine(f"backend {name}", lambda: _backend_library(name), f"{_INSTALL}, or set QNN_SDK_ROOT", required=True)
+    yield examine("libQnnSystem", lambda: _system_library(name), "put it beside the backend", required=True)
+    if is_board:
+        yield from _board_findings(name)
     advice = "on a host, use the sim backend to follow a device's path; on a board, get rpcmem or dma_heap working"
-    yield _examine("registration", lambda: _registration(name), advice)
-    yield _examine("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {socs.HOST_DEFAULT}")
-    yield _examine("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")
+    yield examine("registration", lambda: _registration(name), advice)
+    yield examine("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {socs.HOST_DEFAULT}")
+    yield examine("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")
     if arguments.selftest:
         advice = "see to the lacks above; `qnn-exec -v doctor --selftest` shows QNN's log"
-        yield _examine("selftest", lambda: _selftest(arguments), advice, required=True)
+        yield examine("selftest", lambda: _selftest(arguments), advice, required=True)
 
 
 def doctor(arguments: argparse.Namespace) -> int:
