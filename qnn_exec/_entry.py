@@ -140,7 +140,7 @@ def compile(
 
 
 def compile_onnx(
-    path: PathLike,
+    path: Any,
     soc: str | int | None = None,
     shapes: Mapping[str, Any] | None = None,
     backend: PathLike = "htp",
@@ -148,15 +148,28 @@ def compile_onnx(
     init: InitContext | None = None,
     vtcm_mb: int | None = None,
     optimization: int | None = None,
+    io_handles: bool = False,
+    cpu_fallback: bool = False,
+    quantized_io: bool = False,
     cache: bool = True,
 ) -> Context:
-    """Compile an ONNX file into one graph with onnxruntime-qnn's converter. `shapes` fixes dynamic inputs."""
-    options = {"vtcm_mb": vtcm_mb, "optimization": optimization, "cache": cache}
-    request = Request(backend, _checked(init), soc, shapes or {}, options)
-    library, model = request.backend, onnx.FORMAT.open(Blob.open(path), request)
-    if not model.is_compiled_here:
-        raise ValueError(f"{path} is compiled already: use qe.load")
-    return Context(library, model, request.init)
+    """Compile an ONNX model, given as a path, bytes or a `ModelProto`, into one graph with the same interface.
+
+    shapes: fixes dynamic inputs, by inputs' names with shapes and by dimensions' names with sizes.
+    cpu_fallback: run the nodes that QNN cannot on onnxruntime's CPU provider, in place of refusing the model.
+    quantized_io: give a quantized model's float inputs and outputs their stored type.
+    The other options are those of `compile`.
+    """
+    options = {
+        "vtcm_mb": vtcm_mb,
+        "optimization": optimization,
+        "io_handles": io_handles,
+        "cpu_fallback": cpu_fallback,
+        "quantized_io": quantized_io,
+        "cache": cache,
+    }
+    request, source = Request(backend, _checked(init), soc, shapes, options), onnx.blob_of(path)
+    return Context(request.backend, onnx.compile_model(source, onnx.read_source(source), request), request.init)
 
 
 def check(

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from .._formats import table
+from .._formats import onnx, table
 from .._formats.format import Request
 from .._model.init_context import InitContext
 from .._model.plan import Model
@@ -14,6 +14,8 @@ from .._qnn import backends
 from .._qnn.backend import Backend
 from .._run.context import Context
 from .._storage.blob import Blob
+
+MODEL_HELP = "a context binary, a program, or an ONNX, DLC, .pte or .tflite file"
 
 
 def positive(text: str) -> int:
@@ -40,12 +42,25 @@ def add_backend_argument(parser: argparse.ArgumentParser, default: str | None) -
     )
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, backend: str | None = "htp") -> None:
-    parser.add_argument("model", metavar="MODEL", help="a context binary, a program or an ONNX file")
-    add_backend_argument(parser, backend)
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--soc", help="to compile for: a name or number (default: this device's, or SM8650)")
     parser.add_argument(
-        "--shape", action="append", type=_named_shape, default=[], metavar="NAME=1,16", help="fix an ONNX input's shape"
+        "--shape",
+        action="append",
+        type=_named_shape,
+        default=[],
+        metavar="NAME=1,16",
+        help="fix the shape of an ONNX input, or the size of a named dimension",
+    )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, backend: str | None = "htp") -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_backend_argument(parser, backend)
+    add_target_arguments(parser)
+    parser.add_argument("--cpu-fallback", action="store_true", help="run the ONNX nodes that QNN cannot on the CPU")
+    parser.add_argument(
+        "--quantized-io", action="store_true", help="give a quantized ONNX model's inputs and outputs their stored type"
     )
     parser.add_argument("--named-data", metavar="FILE", help="a safetensors file with a program's named constants")
     parser.add_argument("--graph", help="use only the graph of this name")
@@ -61,8 +76,14 @@ def backend_of(arguments: argparse.Namespace) -> Backend:
 
 def model_of(arguments: argparse.Namespace, **options: Any) -> Model:
     init = InitContext(method_name=arguments.graph, named_data=arguments.named_data)
-    request = Request(backend_of(arguments).path, init, arguments.soc, dict(arguments.shape), options)
-    return table.open_model(Blob.open(arguments.model), request)
+    file = Blob.open(arguments.model)
+    if for_onnx := {name: True for name in ("cpu_fallback", "quantized_io") if getattr(arguments, name)}:
+        if table.recognise(file) is not onnx.FORMAT:
+            raise ValueError(f"--cpu-fallback and --quantized-io are for ONNX models, which {file.label} is not")
+        if arguments.quantized_io:
+            onnx.read_source(file)  # Refuses one that is compiled already, whose interface is settled.
+    request = Request(backend_of(arguments).path, init, arguments.soc, dict(arguments.shape), options | for_onnx)
+    return table.open_model(file, request)
 
 
 def context_of(arguments: argparse.Namespace) -> Context:

@@ -10,6 +10,7 @@ from sharedmem.runtime import columns, format_size, printable
 from .._formats import saving, table
 from .._formats.descriptions import describe_infos
 from .._formats.format import Request
+from .._model.onnx_nodes import listed
 from .._qnn.system import read_info
 from .._storage.blob import Blob
 from . import common
@@ -34,10 +35,12 @@ def _lines(model: dict[str, Any]) -> Iterator[str]:
                 for t in graph[kind]
             ]
         )
+        if len(parts := graph.get("parts", ())) > 1 or any(part["nodes"] for part in parts):
+            yield from columns([[f"  part {i}", part["device"], listed(part["nodes"])] for i, part in enumerate(parts)])
 
 
 def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a context binary, a program or an ONNX file")
+    parser.add_argument("model", metavar="MODEL", help=common.MODEL_HELP)
     common.add_backend_argument(parser, "htp")
     common.add_json_argument(parser)
 
@@ -51,7 +54,13 @@ def inspect(arguments: argparse.Namespace) -> int:
 
 def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the context binary to write")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="OUT",
+        help="the context binary to write, or OUT.onnx for an EPContext model",
+    )
     parser.add_argument("--vtcm-mb", type=common.positive, help="on-chip memory to use")
     parser.add_argument("--optimization", type=int, choices=(1, 2, 3))
     parser.add_argument("--io-handles", action="store_true", help="mark inputs and outputs as registered memory")
@@ -59,7 +68,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compile(arguments: argparse.Namespace) -> int:
-    """Compile a program or an ONNX file into a context binary."""
+    """Compile a program or an ONNX file into a context binary or an EPContext model."""
     if os.path.exists(arguments.output) and os.path.samefile(arguments.model, arguments.output):
         raise ValueError("the output would replace the model: choose another name")
     options = {name: getattr(arguments, name) for name in ("vtcm_mb", "optimization", "io_handles")}
@@ -69,5 +78,6 @@ def compile(arguments: argparse.Namespace) -> int:
     infos = [read_info(binary, common.backend_of(arguments).path) for binary in model.binaries]
     saving.save(model, model.plans(infos), infos, arguments.output)
     details = {"output": arguments.output, **describe_infos(model, infos)}
-    common.show(arguments, details, [f"wrote {arguments.output}: {format_size(details['bytes'])} for {details['soc']}"])
+    target = f"{format_size(details['bytes'])} for {details['soc']}" if infos else "no part for the NPU"
+    common.show(arguments, details, [f"wrote {arguments.output}: {target}"])
     return 0

@@ -34,11 +34,9 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
 
     options = CompileOptions(**job["options"])
     if job["task"] == "onnx":
-        from .onnx_convert import convert
+        from .onnx.convert import convert_job
 
-        return convert(
-            folder / jobs.INPUTS / job["model"], job["label"], job["shapes"], job["backend"], options, folder, report
-        )
+        return convert_job(job["model"], job["backend"], options, folder, report)
     backend = backends.get(job["backend"])
     if job["task"] in ("dlc", "list dlc"):
         context, path = ContextWriter(backend, options), folder / jobs.INPUTS / job["model"]

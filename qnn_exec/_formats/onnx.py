@@ -1,11 +1,20 @@
 """An ONNX model: compiled already, with EPContext nodes, or to be compiled when it is opened."""
 
+import contextlib
+import dataclasses
+import os
 from typing import Any
 
-from .._compiler.onnx_models import onnx_binary
-from .._model import onnx_files
+from .._compiler.onnx.job import compile_file
+from .._log import warn_user
+from .._model import onnx_files, onnx_storage, onnx_types
+from .._model.onnx_nodes import listed
+from .._model.onnx_notes import Notes
+from .._model.onnx_storage import OnnxFile
 from .._model.plan import Model
+from .._qnn import socs
 from .._storage.blob import Blob
+from . import ep_context
 from .binary import has_known_start
 from .descriptions import describe_model
 from .format import Format, Request
@@ -17,34 +26,62 @@ def _recognises(file: Blob) -> bool:
 
 
 def _describe_source(graph: Any) -> dict[str, Any]:
-    import onnx
-
     def tensor(value: Any) -> dict[str, Any]:
         declared = value.type.tensor_type
-        dtype = str(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)) if declared.elem_type else "?"
+        dtype = onnx_types.dtype_of(value.type).name if declared.elem_type else "?"
         return {"name": value.name, "shape": onnx_files.declared_shape(declared), "dtype": dtype}
 
     inputs, outputs = map(tensor, onnx_files.inputs_of(graph)), map(tensor, graph.output)
     return {"name": graph.name, "nodes": len(graph.node), "inputs": list(inputs), "outputs": list(outputs)}
 
 
-def _open_compiled(model: Any, file: Blob) -> Model:
-    return Model((onnx_files.context_binary(model, file.label, file.folder),))
+def blob_of(source: Any) -> Blob:
+    """From a path, bytes or a `ModelProto`."""
+    if type(source).__name__ != "ModelProto":
+        if not isinstance(source, Blob | str | os.PathLike | bytes | bytearray | memoryview):
+            raise TypeError(f"expected an ONNX model as a path, bytes or a ModelProto, not a {type(source).__name__}")
+        return Blob.of(source)
+    from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
+
+    with contextlib.suppress(EncodeError, ValueError):
+        if len(data := source.SerializeToString(deterministic=True)) <= onnx_storage.LARGEST_FILE:
+            return Blob.of(data, "the given model")
+    raise ValueError("the given model is over 2 GiB: save it with save_as_external_data=True, and pass its path")
 
 
-def _describe(file: Blob, request: Request) -> dict[str, Any]:
-    model = onnx_files.parse(file)
-    if onnx_files.is_compiled(model):
-        return {"kind": "EPContext ONNX model", **describe_model(_open_compiled(model, file), request)}
-    return {"graphs": [_describe_source(model.graph)]}
+def read_source(blob: Blob) -> OnnxFile:
+    """A model that has yet to be compiled."""
+    if onnx_files.is_compiled((file := onnx_storage.read(blob)).model):
+        raise ValueError(f"{blob.label} is compiled already: use qe.load")
+    return file
 
 
-def _open(file: Blob, request: Request) -> Model:
-    model = onnx_files.parse(file)
-    if request.shapes is None or onnx_files.is_compiled(model):
-        return _open_compiled(model, file)
-    binary = onnx_binary(file, model, request.backend, request.init, request.soc, request.shapes, **request.options)
-    return Model((binary,), is_compiled_here=True)
+def compile_model(blob: Blob, file: OnnxFile, request: Request) -> Model:
+    compiled = compile_file(blob, file, request.backend, request.init, request.soc, request.shapes, **request.options)
+    notes = Notes.of(compiled.model)
+    if request.options.get("quantized_io") and not notes.quantization:
+        warn_user(f"quantized_io changes nothing: {blob.label} quantizes no input and dequantizes no output")
+    if not (model := ep_context.open_model(compiled)).binaries:
+        nodes = list(dict.fromkeys(label for labels in notes.nodes.values() for label in labels))
+        where = f"the CPU runs {listed(nodes)}" if nodes else "its outputs are constants or inputs"
+        soc = socs.number_of(request.soc) if request.soc is not None else request.backend.target_soc(None)
+        advice = f". {socs.quantized_model_advice(soc, is_onnx=True)}" if nodes and socs.lacks_floats(soc) else ""
+        warn_user(f"no part of {blob.label} runs on the NPU: {where}{advice}")
+    return dataclasses.replace(model, is_compiled_here=True)
+
+
+def _describe(blob: Blob, request: Request) -> dict[str, Any]:
+    if onnx_files.is_compiled((file := onnx_storage.read(blob)).model):
+        return {"kind": "EPContext ONNX model", **describe_model(ep_context.open_model(file), request)}
+    return {"graphs": [_describe_source(file.model.graph)]}
+
+
+def _open(blob: Blob, request: Request) -> Model:
+    if onnx_files.is_compiled((file := onnx_storage.read(blob)).model):
+        return ep_context.open_model(file)
+    if request.shapes is None:
+        raise ValueError(f"{blob.label} is an ONNX model that has not been compiled: use qe.compile_onnx")
+    return compile_model(blob, file, request)
 
 
 FORMAT = Format("ONNX model", _recognises, _describe, _open)

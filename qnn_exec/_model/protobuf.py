@@ -1,12 +1,17 @@
-"""The outline of a protobuf message, found without reading its payloads."""
+"""The outline of a protobuf message, read and written without copying its payloads."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from .._storage.blob import Blob
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LONGEST_VARINT = 10
+_LARGE = 1 << 16
+# A field takes microseconds here and nanoseconds in protobuf's own parser, which gets the rest.
+_MOST_SKIMMED = 100_000
 
 
 def _varint(message: Blob, offset: int) -> tuple[int, int]:
@@ -18,12 +23,10 @@ def _varint(message: Blob, offset: int) -> tuple[int, int]:
     raise ValueError("a number in it has no end")
 
 
-def fields(message: Blob, most: int) -> Iterator[tuple[int, Blob | None]]:
-    """The number of each of the first fields, with its payload if it is a string or a message."""
+def _spans(message: Blob) -> Iterator[tuple[int, int, int, Blob | None]]:
+    """Each field's number, start and end, with its payload if it is a string or a message."""
     offset = 0
-    for _ in range(most):
-        if offset == message.nbytes:
-            return
+    while (start := offset) < message.nbytes:
         tag, offset = _varint(message, offset)
         number, kind = tag >> 3, tag & 7
         if not number or kind not in (_VARINT, _LENGTH_DELIMITED, *_FIXED_BYTES):
@@ -31,4 +34,45 @@ def fields(message: Blob, most: int) -> Iterator[tuple[int, Blob | None]]:
         value, offset = (_FIXED_BYTES[kind], offset) if kind in _FIXED_BYTES else _varint(message, offset)
         payload = message.span(offset, 0 if kind == _VARINT else value)
         offset += payload.nbytes
-        yield number, payload if kind == _LENGTH_DELIMITED else None
+        yield number, start, offset, payload if kind == _LENGTH_DELIMITED else None
+
+
+def fields(message: Blob, most: int) -> Iterator[tuple[int, Blob | None]]:
+    """The number of each of the first fields, with its payload if it is a string or a message."""
+    return ((number, payload) for number, _, _, payload in itertools.islice(_spans(message), most))
+
+
+def _encoded(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+
+
+def size(pieces: list[bytes | Blob]) -> int:
+    return sum(piece.nbytes if isinstance(piece, Blob) else len(piece) for piece in pieces)
+
+
+def field(number: int, pieces: list[bytes | Blob]) -> list[bytes | Blob]:
+    """A string or message that consists of these pieces."""
+    return [_encoded(number << 3 | _LENGTH_DELIMITED) + _encoded(size(pieces)), *pieces]
+
+
+def without_large_fields(message: Blob, replacements: Mapping[int, Any]) -> bytes:
+    """The message, in which some large fields are left unread.
+
+    By field number, `replacements` has a function from such a field's payload to the fields that take its
+    place, or else the replacements for the message inside it.
+    """
+    pieces, copied = [], 0
+    for number, start, end, payload in itertools.islice(_spans(message), _MOST_SKIMMED):
+        if message.nbytes - start < _LARGE:
+            break
+        if payload is None or payload.nbytes < _LARGE or (replace := replacements.get(number)) is None:
+            continue
+        pieces.append(message.read(copied, start - copied))
+        if callable(replace):
+            pieces.append(replace(payload))
+        else:
+            inner = without_large_fields(payload, replace)
+            pieces += [_encoded(number << 3 | _LENGTH_DELIMITED), _encoded(len(inner)), inner]
+        copied = end
+    return b"".join([*pieces, message.span(copied, message.nbytes - copied).contents()])

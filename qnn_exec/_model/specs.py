@@ -78,7 +78,7 @@ class TensorSpec:
 
 def has_fixed_shape(spec: TensorSpec) -> bool:
     """An extent of -1 depends on the data. Such a tensor has 0 for `nbytes`, and no buffer is planned for it."""
-    return -1 not in spec.shape
+    return -1 not in spec.shape and not spec.dtype.hasobject
 
 
 def make_spec(name: str, shape: tuple[int, ...], dtype: Any, quantization: Quantization | None) -> TensorSpec:

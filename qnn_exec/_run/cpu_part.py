@@ -1,77 +1,146 @@
 """A part that onnxruntime's CPU provider runs, in place on the graph's buffers."""
 
+import ctypes
+import os
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sharedmem.runtime import address_of
+from sharedmem.runtime import address_of, as_numpy
 
+from .._model.onnx_nodes import listed
+from .._model.onnx_types import is_packed
 from .._model.plan import CpuPart
 from .._model.specs import TensorSpec, has_fixed_shape
 
 
-def new_session(part: CpuPart) -> Any:
-    """What all the runs of a part share."""
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise ImportError("this model has parts for the CPU, which need `pip install onnxruntime-qnn`") from error
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Failures become exceptions.
-    # Its threads would spin on the cores that the next part needs.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        return onnxruntime.InferenceSession(part.model, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's exceptions have no base of their own.
-        raise ValueError(f"onnxruntime cannot run {', '.join(part.nodes)} on the CPU: {error}") from None
-
-
-def _bind(bind: Any, name: str, array: Any) -> None:
+def _code_of(dtype: np.dtype[Any]) -> int:
     from onnx.helper import np_dtype_to_tensor_dtype
 
-    bind(name, "cpu", 0, np_dtype_to_tensor_dtype(array.dtype), array.shape, address_of(array))
+    return int(np_dtype_to_tensor_dtype(dtype))
+
+
+def _bind(bind: Any, name: str, array: NDArray[Any], memory: NDArray[Any] | None = None) -> None:
+    bind(name, "cpu", 0, _code_of(array.dtype), array.shape, address_of(array if memory is None else memory))
+
+
+def _packed(array: NDArray[Any]) -> NDArray[Any]:
+    from onnx.numpy_helper import from_array
+
+    return np.frombuffer(from_array(array).raw_data, np.uint8)
+
+
+def _array_of(value: Any) -> NDArray[Any]:
+    """From one of onnxruntime's tensors, whose own `numpy` knows only numpy's built-in types."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    if np.dtype(helper.tensor_dtype_to_np_dtype(value.element_type())).isbuiltin == 1:
+        return np.asarray(value.numpy())
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()) if all(value.shape()) else b""
+    return numpy_helper.to_array(TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=data))
+
+
+def _as_given(value: Any, kind: str) -> Any:
+    """What onnxruntime's `run` takes for an input of this type."""
+    if value is None or "map(" in kind:
+        return value
+    if "seq(" in kind:
+        return [_as_given(item, kind.partition("seq(")[2]) for item in value]
+    return np.asarray(value, object) if "string" in kind else as_numpy(value)
+
+
+class CpuSession:
+    """What all the runs of a part share. `what` names it in messages."""
+
+    def __init__(self, model: bytes | os.PathLike[str], what: str, is_optimized: bool = True) -> None:
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise ImportError("this model has parts for the CPU, which need `pip install onnxruntime-qnn`") from error
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Failures become exceptions.
+        # Its threads would spin on the cores that the next part needs.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Without it, products of 8-bit integers can saturate on x86.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        if not is_optimized:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # onnxruntime's exceptions have no base of their own.
+            raise ValueError(f"onnxruntime cannot run {what} on the CPU: {error}") from None
+        self._what = what
+        self._inputs = {value.name: value.type for value in self._session.get_inputs()}
+        self._outputs = {value.name: value.type for value in self._session.get_outputs()}
+        kinds = (*self._inputs.values(), *self._outputs.values())
+        # Strings, sequences, maps and optional values cannot be bound.
+        self.can_bind = all(kind.startswith("tensor(") and kind != "tensor(string)" for kind in kinds)
+
+    def new_binding(self) -> Any:
+        return self._session.io_binding()
+
+    def run_bound(self, binding: Any) -> None:
+        try:
+            self._session.run_with_iobinding(binding)
+        except RuntimeError as error:
+            raise ValueError(f"onnxruntime failed in {self._what}: {error}") from None
+
+    def run(self, inputs: Mapping[str, Any], in_place: Mapping[str, NDArray[Any]] | None = None) -> dict[str, Any]:
+        """For values of any type. It returns the outputs that it did not write in place."""
+        if not self.can_bind:
+            try:
+                given = {name: _as_given(inputs[name], kind) for name, kind in self._inputs.items()}
+                return dict(zip(self._outputs, self._session.run(None, given), strict=True))
+            except Exception as error:
+                raise ValueError(f"onnxruntime failed in {self._what}: {error}") from None
+        binding, in_place = self.new_binding(), in_place or {}
+        arrays = {name: np.require(as_numpy(inputs[name]), requirements=("C", "A")) for name in self._inputs}
+        memories = {name: _packed(array) for name, array in arrays.items() if is_packed(array.dtype)}
+        for name, array in arrays.items():
+            _bind(binding.bind_input, name, array, memories.get(name))
+        for name in self._outputs:
+            _bind(binding.bind_output, name, in_place[name]) if name in in_place else binding.bind_output(name)
+        self.run_bound(binding)
+        results = zip(self._outputs, binding.get_outputs(), strict=True)
+        return {name: _array_of(value) for name, value in results if name not in in_place}
+
+
+def new_session(part: CpuPart) -> CpuSession:
+    return CpuSession(part.model, listed(part.nodes) or "a part")
 
 
 class CpuRunner:
     """It keeps addresses and no arrays, so whoever points it at some must keep those alive."""
 
-    def __init__(self, part: CpuPart, session: Any, specs: Mapping[str, TensorSpec]) -> None:
-        self._part, self._session, self._binding = part, session, session.io_binding()
-        self._unfixed = {name for name, spec in specs.items() if not has_fixed_shape(spec)}
-        self._is_fixed = self._unfixed.isdisjoint([*part.inputs.values(), *part.outputs.values()])
+    def __init__(self, part: CpuPart, session: CpuSession, specs: Mapping[str, TensorSpec]) -> None:
+        self._part, self._session = part, session
+        used = [specs[name] for name in (*part.inputs.values(), *part.outputs.values()) if name in specs]
+        self._unfixed = {spec.name for spec in used if not has_fixed_shape(spec)}
+        self._unbound = self._unfixed | {spec.name for spec in used if is_packed(spec.dtype)}
+        self._binding = session.new_binding() if session.can_bind and not self._unbound else None
 
     def point_at(self, tensors: Mapping[str, Any]) -> None:
-        for ports, bind in (
-            (self._part.inputs, self._binding.bind_input),
-            (self._part.outputs, self._binding.bind_output),
-        ):
-            for port, name in ports.items():
-                if name not in self._unfixed:
-                    _bind(bind, port, tensors[name])
-                elif ports is self._part.outputs:
-                    bind(port)
+        if self._binding is not None:
+            for port, name in self._part.inputs.items():
+                _bind(self._binding.bind_input, port, tensors[name])
+            for port, name in self._part.outputs.items():
+                _bind(self._binding.bind_output, port, tensors[name])
 
     def execute(self, tensors: MutableMapping[str, Any]) -> None:
         """Results whose shape depends on the data are put in `tensors`."""
-        if self._is_fixed:
-            self._run()
+        if self._binding is not None:
+            self._session.run_bound(self._binding)
             return
-        given = {
-            port: np.asarray(tensors[name], order="C")
-            for port, name in self._part.inputs.items()
-            if name in self._unfixed
-        }
-        for port, array in given.items():
-            _bind(self._binding.bind_input, port, array)
-        self.point_at(tensors)  # Lets go of the last run's results.
-        self._run()
-        for name, value in zip(self._part.outputs.values(), self._binding.get_outputs(), strict=True):
-            if name in self._unfixed:
-                tensors[name] = value.numpy()
-
-    def _run(self) -> None:
-        try:
-            self._session.run_with_iobinding(self._binding)
-        except RuntimeError as error:
-            raise ValueError(f"onnxruntime failed in {', '.join(self._part.nodes)}: {error}") from None
+        inputs, outputs = self._part.inputs, self._part.outputs
+        in_place = {port: tensors[name] for port, name in outputs.items() if name not in self._unbound}
+        for port, value in self._session.run({port: tensors[name] for port, name in inputs.items()}, in_place).items():
+            if (name := outputs[port]) in self._unfixed:
+                tensors[name] = value
+            elif value.shape == tensors[name].shape:
+                tensors[name][...] = value
+            else:
+                raise ValueError(f"the model gives {name!r} the shape {tensors[name].shape}, but it has {value.shape}")

@@ -1,5 +1,6 @@
 import pytest
 from graphs import SimCounts, adder, wrapped_api
+from warm_compiler import warm_compiler
 
 import qnn_exec as qe
 from qnn_exec._qnn import backends
@@ -53,3 +54,10 @@ def spy(monkeypatch):
         monkeypatch.setattr(library, "api", wrapped_api(library.api, **wrappers))
 
     return install
+
+
+@pytest.fixture(scope="module")
+def warm():
+    """For a module that compiles many small ONNX models."""
+    with warm_compiler():
+        yield

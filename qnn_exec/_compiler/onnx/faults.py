@@ -1,0 +1,165 @@
+"""The one table of nodes that QNN or its converter takes and then gets wrong, by op and attribute.
+
+Each row was seen with QNN 2.51 on x86-64, and has a case in tests/onnx_nodes/ that is wrong without it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection
+
+from ..._model import onnx_nodes
+from . import ranges, rewrites, windows
+from .site import Site
+from .windows import Pool
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """`ops` is empty for any op. Without a rewrite, or where that has no form, the node is kept from the NPU."""
+
+    name: str
+    ops: str
+    reason: str
+    applies: Callable[[Site], object]
+    rewrite: Callable[[Site], object] | None = None
+
+
+def _tensors(site: Site) -> list[str]:
+    return [*onnx_nodes.reads(site.node), *filter(None, site.node.output)]
+
+
+def _has_unknown_shape(site: Site) -> bool:
+    return any(site.graph.shape(name) is None or site.graph.dtype(name).hasobject for name in _tensors(site))
+
+
+def _has_empty_tensor(site: Site) -> bool:
+    # An empty weight is how older models leave out an optional input.
+    names = (name for name in _tensors(site) if name not in site.graph.weights or name == site.inputs[0])
+    return any(0 in (site.graph.shape(name) or ()) for name in names)
+
+
+def _hides_nodes(site: Site) -> bool:
+    """The converter takes a plain If, and its branches are then beyond this table's reach."""
+    inner = {node.op_type for node in onnx_nodes.nested([site.node])}
+    return bool(onnx_nodes.subgraphs(site.node)) and not inner <= {"If", "Constant", "Identity", "Add", "Sub", "Mul"}
+
+
+def _casts(sources: str, targets: str) -> Callable[[Site], bool]:
+    return lambda site: site.dtype().name in sources.split() and site.output_dtype.name in targets.split()
+
+
+def _undoes_a_cast(site: Site) -> bool:
+    """From an integer that a Cast made from a float, with nothing computed in between."""
+    maker = site.maker()
+    while maker and maker.op_type in ranges.MOVING and site.graph.dtype(maker.input[0]).kind in "iu":
+        maker = site.graph.makers.get(maker.input[0])
+    is_from_float = maker and maker.op_type == "Cast" and site.graph.dtype(maker.input[0]).kind == "f"
+    return bool(is_from_float) and site.dtype().kind in "iu" and site.output_dtype.kind == "f"
+
+
+def _pads_uneven_tiles(site: Site) -> bool:
+    is_padded = any(site.attributes.get("output_padding", ())) or "output_shape" in site.attributes
+    steps = zip(site.shape(1)[2:], site.attributes.get("strides", ()), strict=False)
+    return is_padded and {kernel == stride > 1 for kernel, stride in steps} == {True, False}
+
+
+def _has_even_kernel_after_padding(site: Site) -> bool:
+    pool = Pool(site)
+    return any(pool.before) and any(kernel % 2 == 0 for kernel in pool.kernel)
+
+
+def _normalizes_one_element(site: Site) -> bool:
+    axis = site.attributes.get("axis", -1 if site.opset >= 13 else 1)
+    return set(site.shape()[axis:][: 1 if site.opset >= 13 else None]) == {1}
+
+
+# fmt: off
+TABLE = (
+    Fault("unknown shape", "", "the NPU takes only tensors of numbers whose shapes are known ahead",
+          _has_unknown_shape),
+    Fault("empty Concat", "Concat", "QNN has no empty tensors",
+          lambda site: any(0 in site.shape(position) for position in range(len(site.inputs))),
+          rewrites.without_empty_inputs),
+    Fault("empty tensor", "", "the converter can crash on an empty tensor",
+          _has_empty_tensor),
+    Fault("subgraph", "", "the nodes inside it cannot be checked",
+          _hides_nodes),
+    Fault("wide integer", "", "the NPU's integers have 32 bits, and a constant needs more",
+          lambda site: site.is_among(ranges.with_wide_integers)),
+    Fault("huge float", "", f"the NPU's floats end at {ranges.LARGEST_HALF}, and a larger constant shapes an output",
+          lambda site: site.is_among(ranges.with_huge_floats)),
+    Fault("infinity", "", "the NPU has no infinity, and the model tests for one",
+          lambda site: site.is_among(ranges.testing_for_infinity)),
+    Fault("computed scale", "", "a scale in half precision would quantize to other integers",
+          lambda site: site.is_among(ranges.computing_scales)),
+    Fault("IsNaN", "IsNaN", "QNN takes infinity and large numbers for NaN, which only a Softmax rules out",
+          lambda site: not site.maker() or site.maker().op_type != "Softmax"),
+    Fault("NonZero", "NonZero", "QNN pads the result to the largest size that it could have",
+          lambda site: True),
+
+    Fault("Cast from uint8", "Cast", "QNN turns every byte but 0 into 1.0",
+          _casts("uint8", "float32"), rewrites.cast_through_int32),
+    Fault("Cast to bool", "Cast", "QNN makes negative integers false, and keeps the value of a byte",
+          _casts("uint8 int32 uint32 int64", "bool"), rewrites.compare_with_zero),
+    Fault("Cast to uint8", "Cast", "QNN saturates integers where ONNX wraps them",
+          _casts("int32 uint32 int64", "uint8"), rewrites.wrap_then_cast),
+    Fault("Cast from uint32", "Cast", "QNN reads values from 2**31 on as negative",
+          _casts("uint32", "int64 float32")),
+    Fault("Cast and back", "Cast", "QNN merges a float's cast to an integer with the cast back, and keeps the fraction",
+          _undoes_a_cast, rewrites.keep_casts_apart),
+
+    Fault("Mod", "Mod", "QNN divides in half precision, even integers",
+          lambda site: True, rewrites.remainder_by_division),
+    Fault("Clip of integers", "Clip", "QNN rounds the bounds to floats",
+          lambda site: site.dtype().name in ("int32", "int64"), rewrites.clip_by_comparing),
+    Fault("Pow", "Pow", "QNN makes 0 to the power of 0 zero",
+          lambda site: site.value(1) is None and not site.is_quantized, rewrites.one_for_a_power_of_zero),
+    Fault("Gather", "Gather", "QNN reads the first row's indices for every row of a result with five axes",
+          lambda site: len(site.output_shape) > 4 and len(site.shape(1)) > 1, rewrites.gather_by_flat_indices),
+    Fault("negative index", "GatherElements ScatterElements ScatterND", "QNN skips indices that count from the end",
+          lambda site: site.value(1) is None, rewrites.count_indices_from_the_start),
+    Fault("Softplus", "Softplus", "QNN's approximation is up to 9% off",
+          lambda site: not site.is_quantized, rewrites.softplus_by_logarithm),
+    Fault("Tan", "Tan", "QNN divides by a cosine that is too coarse near the poles",
+          lambda site: True),
+    Fault("LogSoftmax", "LogSoftmax", "QNN gives large negative numbers along an axis of one element",
+          _normalizes_one_element, rewrites.zeros),
+
+    Fault("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
+          lambda site: Pool(site).overhangs and not Pool(site).is_centred, windows.average_by_convolution),
+    Fault("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
+          lambda site: Pool(site).overhangs, windows.padded_first),
+    Fault("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",
+          _has_even_kernel_after_padding, windows.padded_first),
+    Fault("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter miscounts the windows",
+          lambda site: site.attributes.get("ceil_mode") and not Pool(site).is_dilated, windows.with_explicit_pads),
+    Fault("ConvTranspose", "ConvTranspose", "QNN misplaces the output's padding if just one stride is the kernel's",
+          _pads_uneven_tiles),
+    Fault("Pad", "Pad", "QNN pads floats with zeros along the last axis in the mode 'edge'",
+          lambda site: site.attributes.get("mode") == "edge" and not site.is_quantized, windows.pad_by_indices),
+
+    Fault("Resize by an input", "Resize Upsample", "QNN ignores scales that are not constant",
+          windows.has_unknown_scales),
+    Fault("nearest Resize", "Resize Upsample", "QNN picks other neighbours, except in a plain repeat",
+          lambda site: windows.is_nearest(site) and not windows.repeats_plainly(site), windows.resize_by_indices),
+    Fault("Resize by a fraction", "Resize Upsample", "QNN takes the ratio of the sizes for the scale",
+          windows.has_other_scales),
+    Fault("Resize to one", "Resize", "QNN samples the middle where pytorch_half_pixel takes the first element",
+          windows.shrinks_to_one),
+    Fault("exclude_outside", "Resize", "QNN ignores exclude_outside",
+          lambda site: site.attributes.get("exclude_outside") and site.attributes.get("mode") == "cubic"),
+    Fault("GridSample", "GridSample", "QNN rounds to other neighbours in the mode 'nearest'",
+          lambda site: site.attributes.get("mode") == "nearest"),
+
+    Fault("Attention", "Attention", "the converter ignores left_window_size and right_window_size",
+          lambda site: any(site.attributes.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))),
+    Fault("SpaceToDepth", "SpaceToDepth", "the converter ignores the mode 'CRD'",
+          lambda site: site.attributes.get("mode") == "CRD"),
+)
+# fmt: on
+
+
+def find(site: Site, mended: Collection[Fault]) -> Fault | None:
+    """The first row that applies, leaving out those whose rewrites made this node."""
+    op = site.node.op_type if not site.node.domain else None
+    rows = (row for row in TABLE if row not in mended and (not row.ops or op in row.ops.split()))
+    return next((row for row in rows if row.applies(site)), None)

@@ -1,0 +1,90 @@
+"""One ONNX model to be compiled, as the caller's process describes it to the worker."""
+
+import dataclasses
+import functools
+import importlib.metadata
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..._model import onnx_files, onnx_storage
+from ..._model.init_context import InitContext
+from ..._model.onnx_storage import OnnxFile
+from ..._qnn import libraries
+from ..._qnn.backend import Backend
+from ..._storage.blob import Blob
+from .. import jobs
+from ..caching import compiled
+from ..options import CompileOptions
+
+# Beside the model's external data, whose names it must not take.
+_SOURCE_NAME = "qnn-exec-source.onnx"
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxJob:
+    """All of it is JSON. `source` is the model's name among the job's files, or in the worker its path."""
+
+    source: str
+    label: str
+    shapes: dict[str, list[int]]
+    cpu_fallback: bool
+    quantized_io: bool
+
+    @property
+    def path(self) -> Path:
+        return Path(self.source)
+
+    def inside(self, folder: Path) -> "OnnxJob":
+        return dataclasses.replace(self, source=str(folder / self.source))
+
+
+def job_for(
+    source: Blob, file: OnnxFile, shapes: Mapping[str, Any], cpu_fallback: bool, quantized_io: bool, folder: str = "."
+) -> tuple[OnnxJob, dict[str, Blob]]:
+    """The job, and the files that the worker needs under `folder`. `file` is what `source` reads as."""
+    files = {**file.external_files(), _SOURCE_NAME: source}
+    fixed = onnx_files.fixed_shapes(file.model, shapes)
+    job = OnnxJob(str(Path(folder, _SOURCE_NAME)), source.label, fixed, bool(cpu_fallback), bool(quantized_io))
+    return job, {str(Path(folder, name)): blob for name, blob in files.items()}
+
+
+def key_of(job: OnnxJob, files: Mapping[str, Blob]) -> list[Any]:
+    try:
+        converter = [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime", "onnx")]
+    except importlib.metadata.PackageNotFoundError as error:
+        raise ImportError("compiling ONNX needs `pip install onnxruntime-qnn` (the [qnn] extra)") from error
+    signatures = {name: file.signature for name, file in files.items()}
+    return [signatures, dataclasses.asdict(dataclasses.replace(job, label="")), converter]
+
+
+def converter_library(backend: Backend) -> str:
+    if not backend.is_htp:
+        raise ValueError(f"onnxruntime-qnn writes context binaries for htp and sim, not for {backend.name}")
+    # The converter drives the library itself, so it gets the one that sim wraps.
+    return libraries.find(libraries.HTP) if backend.name == "sim" else backend.path
+
+
+def compile_file(
+    source: Blob,
+    file: OnnxFile,
+    backend: Backend,
+    init: InitContext,
+    soc: str | int | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    *,
+    vtcm_mb: int | None = None,
+    optimization: int | None = None,
+    io_handles: bool = False,
+    cpu_fallback: bool = False,
+    quantized_io: bool = False,
+    cache: bool = True,
+) -> OnnxFile:
+    """An EPContext model with the source's own interface, through the cache."""
+    library = converter_library(backend)
+    options = CompileOptions(backend.target_soc(soc), vtcm_mb, optimization, bool(io_handles))
+    job, files = job_for(source, file, {} if shapes is None else shapes, cpu_fallback, quantized_io)
+    key = [*key_of(job, files), dataclasses.asdict(options)] if cache else None
+    make = functools.partial(jobs.make, "onnx", library, options, files=files, model=dataclasses.asdict(job))
+    result = compiled(make, key, backend, init)
+    return onnx_storage.read(result.span(0, result.nbytes, source.label), any_size=True)

@@ -1,0 +1,48 @@
+"""What our EPContext models say about themselves that ONNX has no field for. See docs/formats.md."""
+
+import dataclasses
+import json
+from typing import Any
+
+from .quantization import Quantization
+
+_KEY = "qnn_exec"
+
+
+@dataclasses.dataclass
+class Notes:
+    graph: str = ""
+    # The source model's nodes that each node stands for, by its name.
+    nodes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    quantization: dict[str, Quantization] = dataclasses.field(default_factory=dict)
+    float_edges: list[str] = dataclasses.field(default_factory=list)
+    # Inputs that are the model's own state, each with the output that follows it.
+    state: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The files beside this one that hold the context's other graphs.
+    more_graphs: list[str] = dataclasses.field(default_factory=list)
+
+    def add_to(self, model: Any) -> None:
+        others = [(entry.key, entry.value) for entry in model.metadata_props if entry.key != _KEY]
+        model.ClearField("metadata_props")
+        for key, value in (*others, (_KEY, json.dumps(dataclasses.asdict(self)))):
+            model.metadata_props.add(key=key, value=value)
+
+    @staticmethod
+    def are_in(model: Any) -> bool:
+        return any(entry.key == _KEY for entry in model.metadata_props)
+
+    @staticmethod
+    def of(model: Any) -> "Notes":
+        text = next((entry.value for entry in model.metadata_props if entry.key == _KEY), "{}")
+        try:
+            given = json.loads(text)
+            return Notes(
+                str(given.get("graph", "")),
+                {name: list(map(str, labels)) for name, labels in given.get("nodes", {}).items()},
+                {name: Quantization(**fields) for name, fields in given.get("quantization", {}).items()},
+                list(map(str, given.get("float_edges", ()))),
+                {name: str(following) for name, following in given.get("state", {}).items()},
+                list(map(str, given.get("more_graphs", ()))),
+            )
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"its metadata {_KEY!r} is damaged: {error}") from None
