@@ -13,6 +13,7 @@ from ._qnn.errors import QnnError
 from ._run.binding import Binding
 from ._run.context import Context
 from ._run.graph import Graph
+from ._verify.verify import verify
 
 _old_pickles.install(_sys.modules[__name__])
 
@@ -33,4 +34,5 @@ __all__ = [
     "compile_onnx",
     "load",
     "load_group",
+    "verify",
 ]

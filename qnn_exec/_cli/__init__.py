@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from sharedmem.runtime import printable
 
-from . import compare, demo, doctor, models, profile, run
+from . import compare, demo, doctor, models, profile, run, verify
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         ("inspect", models.add_inspect_arguments, models.inspect),
         ("compile", models.add_compile_arguments, models.compile),
         ("run", run.add_arguments, run.run),
+        ("verify", verify.add_arguments, verify.verify),
         ("compare", compare.add_arguments, compare.compare),
         ("profile", profile.add_arguments, profile.profile),
     ):

@@ -1,0 +1,71 @@
+"""`qnn-exec verify`."""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._formats import onnx
+from .._model import onnx_files, onnx_types
+from .._model.specs import make_spec
+from .._storage.blob import Blob
+from .._verify.verify import verify as verify_model
+from . import common, input_files, input_list, run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX model that has not been compiled")
+    run.add_input_arguments(parser)
+    common.add_backend_argument(parser, "htp")
+    common.add_target_arguments(parser)
+    # Every command that compiles takes it. Here the report lists what fell back, so it is always on.
+    parser.add_argument("--cpu-fallback", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--tolerance", type=float, help="as a share of a row's largest value (default: 0.03, or 0.1 if quantized)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for the inputs that are made up when none are given")
+    common.add_json_argument(parser)
+
+
+def _shape_in(path: Path, name: str) -> tuple[int, ...] | None:
+    """None for a raw file. A damaged one is reported when it is read."""
+    with contextlib.suppress(ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        if isinstance(loaded := np.load(path, mmap_mode="r"), np.ndarray):
+            return tuple(loaded.shape)
+        with loaded:
+            return tuple(loaded[loaded.files[0] if len(loaded.files) == 1 else name].shape)
+    return None
+
+
+def _read_inputs(model: Any, shapes: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    """The files' own shapes fix the model's dynamic ones."""
+    types, words = {value.name: value.type for value in onnx_files.inputs_of(model.graph)}, arguments.inputs
+    is_archive = len(words) == 1 and words[0].lower().endswith(".npz") and Path(words[0]).is_file()
+    files = dict.fromkeys(types, Path(words[0])) if is_archive else input_list.assign(words, list(types), Path())
+    found = {name: _shape_in(path, name) for name, path in files.items()}
+    fixed = onnx_files.fixed_shapes(model, {name: shape for name, shape in found.items() if shape is not None} | shapes)
+    specs = (make_spec(name, tuple(shape), onnx_types.dtype_of(types[name]), None) for name, shape in fixed.items())
+    return {spec.name: input_files.read(files[spec.name], spec, arguments.raw, len(files) == 1) for spec in specs}
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_for_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def verify(arguments: argparse.Namespace) -> int:
+    """Compare an ONNX model's outputs with those of onnxruntime's CPU provider, and name the node that diverges."""
+    source, shapes = Blob.open(arguments.model), dict(arguments.shape)
+    inputs = _read_inputs(onnx.read_source(source).model, shapes, arguments) if arguments.inputs else None
+    options = {"tolerance": arguments.tolerance, "seed": arguments.seed}
+    report = verify_model(source, inputs, arguments.soc, shapes, arguments.backend, **options)
+    common.show(arguments, {"ok": report.ok, **_for_json(dataclasses.asdict(report))}, [str(report)])
+    return 0 if report.ok else 1

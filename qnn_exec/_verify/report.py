@@ -1,0 +1,113 @@
+"""How far a result is from its reference, row by row."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedmem.runtime import columns, printable
+
+from .._model.specs import is_float, is_number
+
+# Shares of a row's largest value. Half precision keeps 3 digits and a deep model loses one; 8 bits keep 2.
+FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.1
+# Below this, half precision's own steps are as large as the values.
+_SMALLEST_SCALE = 1e-3
+_ROWS_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputReport:
+    """For each row of the batch: its largest difference, and its error.
+
+    The error is that difference over the row's largest value. For what must be exact, such as indices, it is
+    the share of elements that differ, and the tolerance is 0.
+    """
+
+    name: str
+    differences: tuple[float, ...]
+    errors: tuple[float, ...]
+    tolerance: float
+
+    @property
+    def ok(self) -> bool:
+        return all(error <= self.tolerance for error in self.errors)
+
+    def _rows(self) -> Iterator[list[str]]:
+        worst = sorted(range(len(self.errors)), key=lambda row: -self.errors[row])[:_ROWS_SHOWN]
+        for row in sorted(worst):
+            verdict = "ok" if self.errors[row] <= self.tolerance else "MISMATCH"
+            figures = f"{self.differences[row]:.3g}", f"{self.errors[row]:.2%}", f"{self.tolerance:.2%}"
+            yield [self.name, f"row {row}", *figures, verdict]
+        if hidden := len(self.errors) - len(worst):
+            yield [self.name, f"{hidden} more", "", "no worse", "", ""]
+
+
+@dataclasses.dataclass(frozen=True)
+class VerifyReport:
+    """`node` and `op` name the first node that diverges, if any output does. Print it for a table."""
+
+    model: str
+    backend: str
+    outputs: dict[str, OutputReport]
+    cpu_nodes: tuple[str, ...]
+    node: str | None = None
+    op: str | None = None
+    hint: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return all(output.ok for output in self.outputs.values())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        heading = ["output", "", "difference", "error", "tolerance", ""]
+        lines = [f"{self.model} on {self.backend}, against onnxruntime's CPU provider"]
+        lines += columns([heading, *(row for output in self.outputs.values() for row in output._rows())])
+        if self.cpu_nodes:
+            shown = ", ".join(self.cpu_nodes[:_ROWS_SHOWN]) + ", ..." * (len(self.cpu_nodes) > _ROWS_SHOWN)
+            lines.append(f"These nodes ran on the CPU, and need cpu_fallback=True: {shown}")
+        lines.append("Every output agrees." if self.ok else "The outputs do not agree.")
+        if self.node is not None:
+            lines.append(f"The first node that diverges is {self.node!r} ({self.op}). {self.hint}")
+        return "\n".join(printable(line.rstrip()) for line in lines)
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    return bool(np.array_equal(np.asarray(ours, object), np.asarray(theirs, object)))
+
+
+def _by_rows(array: NDArray[Any], batch: int | None) -> NDArray[np.float64]:
+    has_rows = array.size and (array.ndim > 1 or array.shape == (batch,))
+    return array.astype(np.float64).reshape(len(array) if has_rows else 1, array.size // len(array) if has_rows else -1)
+
+
+def compare(name: str, ours: Any, theirs: Any, tolerance: float, batch: int | None, is_stored: bool) -> OutputReport:
+    """`is_stored` says that integers stand for quantized reals, and need not be exact."""
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        items = [compare(name, *pair, tolerance, None, False) for pair in zip(ours, theirs, strict=True)]
+        differences, errors = (tuple(max(getattr(item, key)) for item in items) for key in ("differences", "errors"))
+        return OutputReport(name, differences, errors, min((item.tolerance for item in items), default=0))
+    if not all(isinstance(value, np.ndarray) and is_number(value.dtype) for value in (ours, theirs)):
+        error = float(not _is_same(ours, theirs))
+        return OutputReport(name, (error,), (error,), 0)
+    if ours.shape != theirs.shape:
+        return OutputReport(name, (np.inf,), (np.inf,), tolerance)
+
+    found, wanted = _by_rows(ours, batch), _by_rows(theirs, batch)
+    with np.errstate(invalid="ignore"):
+        is_equal = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+        difference = np.nan_to_num(np.where(is_equal, 0, np.abs(found - wanted)), nan=np.inf, posinf=np.inf)
+    largest = difference.max(axis=1, initial=0)
+    if not is_float(theirs.dtype) and not is_stored:
+        shares = _by_rows(ours != theirs, batch).sum(axis=1) / max(wanted.shape[1], 1)
+        return OutputReport(name, tuple(largest.tolist()), tuple(shares.tolist()), 0)
+    sizes = np.abs(np.where(np.isfinite(wanted), wanted, 0))
+    # A row that happens to lie near zero is judged by the size of a typical row.
+    peaks = sizes.max(axis=1, initial=0)
+    scales = np.maximum(peaks, max(float(np.median(peaks)), _SMALLEST_SCALE))
+    return OutputReport(name, tuple(largest.tolist()), tuple((largest / scales).tolist()), tolerance)
