@@ -46,8 +46,9 @@ class Call:
         owner: object,
         input_count: int,
         forms: tuple[Any, ...],
+        narrows_integers: bool,
         now: Callable[[], int],
-        raise_failure: Callable[[int], NoReturn],
+        raise_failure: Callable[..., NoReturn],
         /,
     ) -> Self: ...
     def point_at(self, addresses: list[int], /) -> list[bool]: ...

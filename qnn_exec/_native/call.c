@@ -9,8 +9,8 @@ static PyObject *call_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     Call *self = (Call *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!KKOIO!OO", Context_Type, &self->context, &graph, &tensors, &owner, &self->input_count,
-                          &PyTuple_Type, &forms, &self->now, &self->raise_failure)) {
+    if (!PyArg_ParseTuple(args, "O!KKOIO!pOO", Context_Type, &self->context, &graph, &tensors, &owner, &self->input_count,
+                          &PyTuple_Type, &forms, &self->narrows_integers, &self->now, &self->raise_failure)) {
         Py_DECREF(self);
         return NULL;
     }
@@ -65,9 +65,24 @@ static PyObject *point_at(Call *self, PyObject *addresses) {
 
 static bool is_current(const Call *self) { return self->epoch == self->context->epoch && self->context->handle && !self->context->closed; }
 
+/* The HTP takes 64-bit integers, and keeps their lower halves. */
+static bool inputs_fit_32_bits(Call *self) {
+    for (uint32_t port = 0; port < self->input_count; port++) {
+        if (self->tensors[port].data_type != QNN_INT64) continue;
+        const int64_t *values = (const int64_t *)self->ports[port].address;
+        for (size_t i = 0; i < self->tensors[port].nbytes / sizeof *values; i++) {
+            if (values[i] >= INT32_MIN && values[i] <= INT32_MAX) continue;
+            Py_XDECREF(PyObject_CallFunction(self->raise_failure, "iIL", 0, port, (long long)values[i]));
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool execute(Call *self, void *profile) {
     qnn_execute run = self->context->api->functions[QNN_GRAPH_EXECUTE];
     qnn_status status;
+    if (self->narrows_integers && !inputs_fit_32_bits(self)) return false;
     Py_BEGIN_ALLOW_THREADS
     status = run(*self->graph, self->tensors, self->input_count, self->tensors + self->input_count,
                  self->count - self->input_count, profile, NULL);

@@ -73,6 +73,7 @@ typedef struct {
     call_port *ports;
     uint32_t input_count, count;
     uint64_t epoch; /* the context's, when every port was last pointed somewhere; else 0 */
+    int narrows_integers;
     PyObject *now, *raise_failure;
     PyObject *arguments; /* owns everything that the fields above borrow */
 } Call;

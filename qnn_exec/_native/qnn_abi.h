@@ -8,6 +8,7 @@
 typedef uint64_t qnn_status;
 
 enum { QNN_RAW_MEMORY = 0, QNN_HANDLE_MEMORY = 1 };
+enum { QNN_INT64 = 0x064 };
 
 typedef struct {
     char identity[32];

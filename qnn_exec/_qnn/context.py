@@ -1,6 +1,7 @@
 """One context binary on a backend. Its handles belong to a C object, which frees them when it is dropped."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -31,8 +32,13 @@ def form_of(port: Port) -> Form:
     return Form(port.spec.shape, port.data_type, port.spec.nbytes)
 
 
-def _raise_failure(status: int) -> NoReturn:
-    raise failure(status, "graphExecute")
+def _raise_failure(names: Sequence[str], status: int, port: int = 0, value: int = 0) -> NoReturn:
+    if status:
+        raise failure(status, "graphExecute")
+    raise ValueError(
+        f"{names[port]!r} holds {value}, which is out of range: the NPU computes int64 in 32 bits "
+        f"({-(2**31)} to {2**31 - 1})"
+    )
 
 
 class QnnContext:
@@ -85,8 +91,8 @@ class QnnContext:
         """Points to where the handle is kept, since each load gives a new one."""
         return self._graphs + self._names.index(name)
 
-    def new_call(self, name: str) -> tuple[_core.Call, Any]:
-        """A graph's execute call, and the tensor structs that it passes."""
+    def new_call(self, name: str, tensor_names: Sequence[str]) -> tuple[_core.Call, Any]:
+        """A graph's execute call, and the tensor structs that it passes. Errors use these names for its ports."""
         graph, structs = self.info.graphs[name], Structs()
         ports = (*graph.inputs, *graph.outputs)
         tensors = structs.new("tensor[]", len(ports))
@@ -96,7 +102,15 @@ class QnnContext:
         structs.keep(self._graphs)
         handle, forms = abi.address(self.graph_handle(name)), tuple(map(form_of, ports))
         call = _core.Call(
-            self.native, handle, abi.address(tensors), structs, len(graph.inputs), forms, events.now, _raise_failure
+            self.native,
+            handle,
+            abi.address(tensors),
+            structs,
+            len(graph.inputs),
+            forms,
+            self.backend.is_htp,
+            events.now,
+            functools.partial(_raise_failure, tensor_names),
         )
         return call, tensors
 

@@ -22,7 +22,7 @@ class NpuRunner:
     def __init__(self, part: NpuPart, binary: LoadedBinary) -> None:
         self.binary = binary
         self.ports = [(name, form_of(port)) for name, port in part.ports(binary.context.info)]
-        self.call, self.structs = binary.context.new_call(part.graph)
+        self.call, self.structs = binary.context.new_call(part.graph, [name for name, _ in self.ports])
 
     def execute(self, tensors: object) -> None:
         self.call.execute(0)

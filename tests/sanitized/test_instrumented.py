@@ -8,7 +8,8 @@ def test_qnn_exec_is_instrumented():
         from qnn_exec import _core
         from qnn_exec._qnn import abi
         too_short = abi.ffi.new("char[]", 90)
-        call = _core.Call(_core.Context(0, _core.Gate(), None), 0, abi.address(too_short), None, 1, (None,), None, None)
+        context = _core.Context(0, _core.Gate(), None)
+        call = _core.Call(context, 0, abi.address(too_short), None, 1, (None,), False, None, None)
         call.point_at([1])
     """
     report = python(code, status=1).stderr
