@@ -75,10 +75,22 @@ class Argument:
             return "" if array.flags.c_contiguous and array.flags.aligned else events.LAYOUT
         if spec.quantization and is_float(array.dtype):
             return QUANTIZATION
+        if not self.is_output and _is_ambiguous(array.dtype, spec):
+            raise TypeError(
+                f"{self} is quantized and stored as {spec.dtype}, so {array.dtype} could mean two things. For real "
+                f"numbers pass floats, as with .astype('float32'); for stored values pass .astype('{spec.dtype}')"
+            )
         source, target = (spec.dtype, array.dtype) if self.is_output else (array.dtype, spec.dtype)
         if is_float(source) and not is_float(target):
             raise TypeError(f"{self}: converting {source} to {target} would lose data. Round and cast it yourself")
         return events.DTYPE
+
+
+def _is_ambiguous(given: np.dtype[Any], spec: TensorSpec) -> bool:
+    """Whether these integers differ in meaning as real numbers and as stored values."""
+    if spec.quantization is None or given.newbyteorder("=") == spec.dtype:
+        return False
+    return bool(np.any(np.not_equal(spec.quantization.scale, 1)) or np.any(spec.quantization.zero_point))
 
 
 def _fix(array: NDArray[Any], spec: TensorSpec) -> str:

@@ -22,3 +22,20 @@ def test_int64_values_beyond_32_bits_are_refused(backend):
                 run()
         x[-1] = -5
         assert np.array_equal(run()["y"].ravel(), x)
+
+
+def test_integers_of_another_type_for_a_quantized_input():
+    def doubling(steps):
+        b = qe.GraphBuilder()
+        x = b.input("x", (4,), "uint16", steps)
+        b.output(b.op("ElementWiseAdd", [x, x], (4,), name="y", quantization=qe.Quantization(2 * steps.scale)))
+        graph = qe.compile(b).graph()
+        return lambda values: graph.outputs["y"].dequantize(graph.run({"x": values})["y"]).round().tolist()
+
+    pixels, run = np.array([0, 64, 128, 255], "uint8"), doubling(qe.Quantization(255 / 65535))
+    for ambiguous in (pixels, pixels.tolist(), pixels > 0):
+        with pytest.raises(TypeError, match=r"real numbers.*float32.*stored values.*uint16"):
+            run(ambiguous)
+    stored = pixels.astype("uint16") * 257
+    assert run(pixels.astype("float32")) == run(stored) == run(stored.astype(">u2")) == [0, 128, 256, 510]
+    assert doubling(qe.Quantization(1.0))(pixels // 2 * 2) == [0, 128, 256, 508]
