@@ -1,6 +1,7 @@
 """Checking what the user gives for a graph's inputs and outputs."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -94,9 +95,20 @@ def _is_ambiguous(given: np.dtype[Any], spec: TensorSpec) -> bool:
 
 
 def _fix(array: NDArray[Any], spec: TensorSpec) -> str:
-    if array.size * spec.dtype.itemsize == spec.nbytes:
+    if array.size != math.prod(spec.shape):
+        return "a graph's shapes are fixed when it is compiled"
+    given, wanted = ([extent for extent in shape if extent != 1] for shape in (array.shape, spec.shape))
+    if given == wanted or sorted(given) != sorted(wanted):
         return "reshape it"
-    return "a graph's shapes are fixed when it is compiled"
+    # Equal extents keep their order, as height and width do between NHWC and NCHW.
+    shape = (1,) * (len(spec.shape) - array.ndim) + array.shape
+    axes: list[int] = []
+    for extent in spec.shape:
+        axes.append(next(axis for axis, size in enumerate(shape) if size == extent and axis not in axes))
+    example = (
+        f", as in x{'[None]' * (len(shape) - array.ndim)}.transpose{tuple(axes)}" if len(axes) == len(shape) else ""
+    )
+    return f"its axes are in another order, so transpose it{example}"
 
 
 def _overlaps_itself(array: NDArray[Any]) -> bool:

@@ -39,3 +39,20 @@ def test_integers_of_another_type_for_a_quantized_input():
     stored = pixels.astype("uint16") * 257
     assert run(pixels.astype("float32")) == run(stored) == run(stored.astype(">u2")) == [0, 128, 256, 510]
     assert doubling(qe.Quantization(1.0))(pixels // 2 * 2) == [0, 128, 256, 508]
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [
+        ((1, 8, 8, 3), "transpose it, as in x.transpose(0, 3, 1, 2)"),
+        ((8, 8, 3), "transpose it, as in x[None].transpose(0, 3, 1, 2)"),
+        ((1, 1, 8, 8, 3), "transpose it"),
+        ((3, 8, 8), "reshape it"),
+        ((192,), "reshape it"),
+        ((1, 3, 8, 9), "fixed when it is compiled"),
+    ],
+)
+def test_the_advice_for_another_shape(shape, advice):
+    with pytest.raises(ValueError) as caught:
+        qe.compile(doubler(shape=(1, 3, 8, 8))).graph().run({"x0": sm.empty(shape, "float32")})
+    assert str(caught.value).endswith(advice)
