@@ -38,7 +38,9 @@ def generate(prompt: list[int], new_tokens: int, backend: str) -> tuple[list[int
             generated = [int(np.argmax(logits))]
             for index in range(len(prompt), length - 1):
                 token[0], position[0] = generated[-1], index
-                decode.run({"tokens": token, "position": position, **cache}, out={"logits": logits, **slots[index]})
+                inputs = {"tokens": token, "position": position, **cache}
+                # Safe in place: attention masks this position's slot in the cache, whatever it holds meanwhile.
+                decode.run(inputs, out={"logits": logits, **slots[index]}, overlap=True)
                 generated.append(int(np.argmax(logits)))
     return generated, profile
 

@@ -15,8 +15,9 @@ SCRIPTS = [*sorted(path.name for path in RELEASE.glob("snippets_*.py")), "copies
 
 @pytest.mark.parametrize("name", [*SCRIPTS, "data_loader.py"])
 def test_its_scripts_run(name, tmp_path):
-    warnings = run(sys.executable, RELEASE / name, cwd=tmp_path).stderr.splitlines()[::2]
-    assert warnings == []
+    said = run(sys.executable, RELEASE / name, cwd=tmp_path).stderr
+    # That page wrote a slot inside its cache, without saying overlap=True.
+    assert said.count("overlap=True") == 1 if name == "snippets_custom_memory.py" else said == ""
 
 
 def test_its_pickles_open():

@@ -137,21 +137,25 @@ static int by_start(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* `sorted` has room for a copy of the arguments. */
-static bool outputs_overlap(FastRun *self, const argument *arguments, argument *sorted) {
-    uint32_t count = self->count - self->input_count;
-    qsort(memcpy(sorted, arguments + self->input_count, count * sizeof *sorted), count, sizeof *sorted, by_start);
-    for (uint32_t i = 1; i < count; i++)
-        if (sorted[i].start < sorted[i - 1].end) return true;
+/* Whether an output overlaps another, or an input unless `only_outputs`. `sorted` has room for the arguments. */
+static bool outputs_overlap(FastRun *self, const argument *arguments, bool only_outputs, argument *sorted) {
+    uint32_t first = only_outputs ? self->input_count : 0, count = self->count - first;
+    qsort(memcpy(sorted, arguments + first, count * sizeof *sorted), count, sizeof *sorted, by_start);
+    uintptr_t end_of_all = 0, end_of_outputs = 0;
+    for (const argument *next = sorted; next < sorted + count; next++) {
+        if ((uintptr_t)next->start < (next->is_output ? end_of_all : end_of_outputs)) return true;
+        if ((uintptr_t)next->end > end_of_all) end_of_all = (uintptr_t)next->end;
+        if (next->is_output) end_of_outputs = (uintptr_t)next->end;
+    }
     return false;
 }
 
-static bool point_at_arguments(FastRun *self, argument *arguments, bool may_overlap) {
+static bool point_at_arguments(FastRun *self, argument *arguments, bool has_out, bool in_place) {
     Call *call = self->call;
     if (!call->context->handle || call->context->closed) return false;
     for (uint32_t i = 0; i < self->count; i++)
         if (!fits(&arguments[i], &self->specs[i])) return false;
-    if (may_overlap && outputs_overlap(self, arguments, arguments + self->count)) return false;
+    if (has_out && outputs_overlap(self, arguments, in_place, arguments + self->count)) return false;
     call->epoch = 0;
     for (uint32_t port = 0; port < call->count; port++) {
         const argument *taken = &arguments[self->spec_of_port[port]];
@@ -167,7 +171,8 @@ static PyObject *outputs_by_name(FastRun *self, const argument *arguments) {
     return outputs;
 }
 
-static PyObject *run(FastRun *self, PyObject *inputs, PyObject *out, bool needs_shared, PyObject *report, argument *arguments) {
+static PyObject *run(FastRun *self, PyObject *inputs, PyObject *out, bool needs_shared, bool in_place, PyObject *report,
+                     argument *arguments) {
     if (!gather(self, inputs, out, needs_shared, arguments)) {
         /* The careful path meets the same error, and can name the tensor. */
         if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_TypeError) && !PyErr_ExceptionMatches(PyExc_ValueError) &&
@@ -178,19 +183,19 @@ static PyObject *run(FastRun *self, PyObject *inputs, PyObject *out, bool needs_
     }
     Gate *gate = self->call->context->gate;
     if (!gate_enter(gate)) return NULL;
-    if (point_at_arguments(self, arguments, out != Py_None))
+    if (point_at_arguments(self, arguments, out != Py_None, in_place))
         return call_execute_and_leave(self->call, report) ? outputs_by_name(self, arguments) : NULL;
     gate_leave(gate);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-/* Takes inputs, out, whether every array must be shared, and whom to report to. Returns the outputs, or None if
-   it did not run. */
+/* Takes inputs, out, whether every array must be shared, whether outputs may lie inside inputs, and whom to report
+   to. Returns the outputs, or None if it did not run. */
 static PyObject *try_run(FastRun *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 4) return PyErr_Format(PyExc_TypeError, "try_run takes four arguments");
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "try_run takes five arguments");
     argument *arguments = PyMem_Calloc(2 * (size_t)self->count, sizeof *arguments);
     if (!arguments) return PyErr_NoMemory();
-    PyObject *result = run(self, args[0], args[1], args[2] == Py_True, args[3], arguments);
+    PyObject *result = run(self, args[0], args[1], args[2] == Py_True, args[3] == Py_True, args[4], arguments);
     for (uint32_t i = self->count; i > 0; i--) Py_XDECREF((PyObject *)arguments[i - 1].array);
     PyMem_Free(arguments);
     return result;

@@ -1,8 +1,7 @@
 """Checking what the user gives for a graph's inputs and outputs."""
 
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,15 @@ class Argument:
     @property
     def address(self) -> int:
         return runtime.address_of(self.given)
+
+    @property
+    def end(self) -> int:
+        return self.address + self.spec.nbytes
+
+    @property
+    def form(self) -> object:
+        """Equal for arguments that one registration can serve."""
+        return self.spec.shape, self.spec.dtype, self.spec.quantization is None
 
     def refuse_copy(self, also_ordinary: bool) -> None:
         spec = self.spec
@@ -136,12 +144,3 @@ def check_names(given: Any, specs: Mapping[str, TensorSpec], kind: str, all_need
         listed = ", ".join(f"{spec.name!r} ({spec.dtype}{list(spec.shape)})" for spec in missing)
         raise ValueError(f"missing {kind} {listed}: pass every {kind} of the graph")
     return given
-
-
-def check_outputs_apart(arguments: Sequence[Argument]) -> None:
-    outputs = sorted((a for a in arguments if a.is_output and a.spec.nbytes), key=lambda a: a.address)
-    strided = [a for a in outputs if not a.given.flags.c_contiguous]
-    dense = [a for a in outputs if a.given.flags.c_contiguous]
-    for first, second in itertools.chain(itertools.pairwise(dense), itertools.product(strided, outputs)):
-        if first is not second and np.shares_memory(first.given, second.given):
-            raise ValueError(f"{first} and {second} overlap: give each its own memory")

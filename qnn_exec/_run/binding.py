@@ -11,6 +11,7 @@ from sharedmem.runtime import events
 
 from .awaiting import in_thread
 from .holds import Holds
+from .routes import SAME_PLACE
 from .runner import Job, Report, Runner
 from .state import State
 
@@ -41,9 +42,11 @@ class Binding:
         """`jobs` has one for each side of the state."""
         self._runner, self._model, self._jobs, self._state = runner, runner.model, jobs, state
         self._holds = Holds(argument for job in jobs for argument in job.arguments)
-        self._is_all_shared = all(argument.is_shared for argument in jobs[0].arguments)
         self._parts = [runner.new_parts() for _ in jobs]
         self._model.locked(self._register)
+        self._may_be_copied = SAME_PLACE in self._parts[0].reasons.values() or not all(
+            a.is_shared for a in jobs[0].arguments
+        )
         inputs = [{name: job.tensors[name] for name in runner.inputs} for job in jobs]
         self._inputs: Mapping[str, NDArray[Any]] = types.MappingProxyType(inputs[0])
         self._outputs: Mapping[str, NDArray[Any]] = types.MappingProxyType(jobs[0].outputs)
@@ -75,9 +78,10 @@ class Binding:
         return in_thread(self.run, events.user_line())
 
     def _run_watched(self) -> None:
-        if not self._is_all_shared and events.copies_are_banned():
+        if self._may_be_copied and events.copies_are_banned():
             for argument in self._jobs[0].arguments:
                 argument.refuse_copy(also_ordinary=True)
+            self._runner.cautions.warn("bind", [], self._jobs[0].arguments)
         reporter = self._model.reporter
         if self._call is not None and not events.wants_backend_events(reporter.tracer):
             reporter.send()

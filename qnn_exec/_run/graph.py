@@ -17,6 +17,7 @@ from . import routes
 from .awaiting import in_thread
 from .binding import Binding
 from .loaded import LoadedModel
+from .overlap import outputs_in_inputs
 from .runner import Job, Report, Runner
 from .state import State, own_state
 
@@ -43,11 +44,19 @@ class Graph:
         if self._runner.workspace:
             model.locked(self._register_workspace)
 
-    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, copy: bool | None = None) -> Arrays:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None = None,
+        copy: bool | None = None,
+        *,
+        overlap: bool = False,
+    ) -> Arrays:
         """Run once. Outputs that `out` does not give are new shared arrays, the caller's to keep.
 
         `copy=False` raises `CopyError` for any tensor that is not shared, contiguous and of the graph's
-        dtype; `copy=True` copies every input.
+        dtype; `copy=True` copies every input. An output that lies inside an input is copied, unless
+        `overlap=True` says that the graph is safe to run in place.
         """
         if self._fast is not None and not copy:
             reporter, report, needs_shared = self._model.reporter, None, copy is not None
@@ -56,26 +65,39 @@ class Graph:
                 needs_shared = True
                 if reporter.has_listeners:
                     if events.wants_backend_events(reporter.tracer):
-                        return self._run_carefully(inputs, out, copy)
+                        return self._run_carefully(inputs, out, copy, overlap)
                     reporter.send()
                     report = self._report
-            if (outputs := self._fast.try_run(inputs, out, needs_shared, report)) is not None:
+            if (outputs := self._fast.try_run(inputs, out, needs_shared, overlap is True, report)) is not None:
                 return outputs
-        return self._run_carefully(inputs, out, copy)
+        return self._run_carefully(inputs, out, copy, overlap)
 
     def run_async(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, copy: bool | None = None
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None = None,
+        copy: bool | None = None,
+        *,
+        overlap: bool = False,
     ) -> Coroutine[Any, Any, Arrays]:
         """`run` on another thread, to be awaited. Leave its arrays alone until it has finished."""
-        return in_thread(functools.partial(self.run, inputs, out, copy), events.user_line())
+        return in_thread(functools.partial(self.run, inputs, out, copy, overlap=overlap), events.user_line())
 
-    def bind(self, inputs: Mapping[str, Any] | None = None, outputs: Mapping[str, Any] | None = None) -> Binding:
+    def bind(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        overlap: bool = False,
+    ) -> Binding:
         """Fix the arrays of every later run, and register them now. What is not given is allocated, zeroed."""
         runner, model = self._runner, self._model
         model.check_open()
         arguments, unfixed = runner.arguments(inputs, outputs, model.new_array, all_inputs_needed=False)
+        is_strict = events.copies_are_banned()
         for argument in arguments:
-            argument.refuse_copy(also_ordinary=events.copies_are_banned())
+            argument.refuse_copy(also_ordinary=is_strict)
+        runner.cautions.warn("bind", [] if overlap else outputs_in_inputs(arguments), arguments if is_strict else ())
         state = State([], own_state(runner.plan, model.new_array))
         jobs = [runner.job(arguments, {**unfixed, **state.own_tensors(side)}) for side in range(2 if state else 1)]
         return Binding(runner, jobs, state)
@@ -105,13 +127,21 @@ class Graph:
         self._model.make_ready()
         self._parts.register(self._runner.workspace, ahead=True)
 
-    def _run_carefully(self, inputs: Any, out: Any, copy: bool | None) -> Arrays:
+    def _run_carefully(self, inputs: Any, out: Any, copy: bool | None, overlap: bool) -> Arrays:
         runner = self._runner
         self._model.check_open()
         arguments, unfixed = runner.arguments(inputs, out, _new_output, True, bool(copy))
-        if (copy is not None and not copy) or events.copies_are_banned():
+        ban = "copy=False" if copy is not None and not copy else "no_copies()" if events.copies_are_banned() else ""
+        overlaps = outputs_in_inputs(arguments) if out and not overlap else []
+        if ban:
             for argument in arguments:
                 argument.refuse_copy(also_ordinary=True)
+            runner.cautions.warn(ban, overlaps, arguments)
+        else:
+            for output, _ in overlaps:
+                if not self._model.was_asked_ahead(output.given):
+                    output.reason = routes.OVERLAP
+            runner.cautions.warn("registering it ahead", [pair for pair in overlaps if not pair[0].reason])
         job = runner.job(arguments, unfixed)
         runner.send(self._model.locked(self._run, job))
         return job.outputs

@@ -1,5 +1,6 @@
 """A model on a backend: its QNN contexts, their registrations, and the gate around them."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +22,7 @@ from .._qnn.memory import Form, Place, plain_place
 from .._qnn.system import read_info
 from .._storage.blob import Blob
 from .._weak import WeakSet
-from .registrations import Places, Registrations, claim
+from .registrations import MOST_AHEAD, Places, Registrations, claim
 from .reporting import Reporter
 
 Arguments = TypeVarTuple("Arguments")
@@ -62,6 +63,8 @@ class LoadedModel:
         self.reporter = Reporter(backend.description, init.tracer)
         self._allocator = init.allocator or sm.Buffer
         self._is_closed, self._descriptions_seen = False, 0
+        # The block's serial for each address and size that the user asked to have registered, handle or not.
+        self._asked_ahead: collections.OrderedDict[tuple[int, int], int] = collections.OrderedDict()
         read = [_read(binary, backend) for binary in model.binaries]
         self.infos = [info for _, _, info in read]
         self.all_plans = plans = model.plans(self.infos)
@@ -141,6 +144,14 @@ class LoadedModel:
                 if not only_if_useful or (form and place.lease.address not in binary.registrations):
                     claim(places, place._replace(form=form or place.form))
             binary.registrations.acquire(places, ahead=True)
+        self._asked_ahead.update(((lease.address, lease.nbytes), lease.serial) for _, lease, _ in wanted)
+        while len(self._asked_ahead) > 2 * MOST_AHEAD:
+            self._asked_ahead.popitem(last=False)
+
+    def was_asked_ahead(self, array: NDArray[Any]) -> bool:
+        """Whether this very array was given to `register`, and not just an earlier one in its place."""
+        lease = runtime.lease_of(array, "an output")
+        return lease is not None and self._asked_ahead.get((lease.address, lease.nbytes)) == lease.serial
 
     def register_described_tensors(self) -> None:
         """Register what `add_custom_mem_tensor_info` has described, if a graph here could use it. Needs the gate."""

@@ -15,10 +15,11 @@ from sharedmem.runtime import events
 from .._model.plan import CpuPart, GraphPlan
 from .._model.specs import TensorSpec, has_fixed_shape
 from . import routes
-from .arguments import Argument, check_names, check_outputs_apart
+from .arguments import Argument, check_names
 from .copying import transfer
 from .cpu_part import new_session
 from .loaded import LoadedModel
+from .overlap import Cautions, check_outputs_apart
 from .parts import Parts
 from .workspace import new_workspace
 
@@ -58,6 +59,7 @@ class Runner:
         self._unmade_outputs = plan.unmade_outputs
         self._sessions = {i: new_session(part) for i, part in enumerate(plan.parts) if isinstance(part, CpuPart)}
         self.workspace = new_workspace(plan, model.new_buffer)
+        self.cautions = Cautions(model.takes_handles)
         self._staging: dict[tuple[str, bool], NDArray[Any]] = {}
 
     def release(self) -> None:

@@ -70,7 +70,7 @@ def outcome(graph, memory, seed):
         names = names + ["z"] * (choose.random() < 0.03) if choose.random() < 0.97 else names[1:]
         makers = {name: choose.choice(ODD if choose.random() < 0.2 else FITTING) for name in names}
         sides.append({name: make(memory, 2 * len(sides) + (name[-1] == "1")) for name, make in makers.items()})
-    options = {"copy": choose.choice([None, None, None, False, True])}
+    options = {"copy": choose.choice([None, None, None, False, True]), "overlap": choose.random() < 0.3}
     guard = choose.choice([sm.profile, sm.no_copies, warnings.catch_warnings, warnings.catch_warnings])
     with warnings.catch_warnings(action="ignore"), guard() as profile:
         try:

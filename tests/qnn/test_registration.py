@@ -9,14 +9,6 @@ from qnn_exec._qnn import abi, backends
 from qnn_exec._run import registrations
 
 
-def cache_graph(positions):
-    """Sums a cache over its positions, into a slot."""
-    builder = qe.GraphBuilder()
-    cache = builder.input("cache", (positions, 64), "float32")
-    builder.output(builder.op("ReduceSum", [cache], (1, 64), name="slot", params={"axes": [0], "keep_dims": True}))
-    return builder
-
-
 def test_registration_at_first_use_survives_reuse(sim, counts):
     graph = sim.graph()
     for seed in range(5):
@@ -115,19 +107,6 @@ def test_a_region_is_deregistered_and_then_freed(sim, counts):
     assert counts.live_handles == 1
     sm.trim()
     assert (counts.live_handles, counts.mapped_fds, sm.stats().regions) == (0, 0, regions)
-
-
-def test_a_slot_inside_its_cache(counts):
-    cache = sm.zeros((4, 64), "float32")
-    with qe.compile(cache_graph(4), backend="sim") as context:
-        for position, route in ((2, "registered"), (0, "by address")):
-            cache[...] = 1
-            with sm.profile() as profile:
-                context.graph().run({"cache": cache}, {"slot": cache[position : position + 1]})
-            assert_close(cache[:, 0], [4 if row == position else 1 for row in range(4)])
-            assert {row.tensor: row.route for row in profile.tensors} == {"cache": "registered", "slot": route}
-    assert profile.copies[0].reason == "same place as another tensor"
-    assert profile.by_address_bytes == counts.copied_bytes == 256
 
 
 def test_registrations_are_bounded_and_bindings_survive_eviction(sim, counts, monkeypatch):
