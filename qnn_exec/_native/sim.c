@@ -63,7 +63,7 @@ static size_t registration_capacity;
 static uint32_t buckets[BUCKETS], first_free;
 static graph_record *graphs;
 static sim_counters counters;
-static uint64_t mapped_bytes, mappings_until_refusal;
+static uint64_t mapped_bytes, mappings_until_refusal, descriptors_until_refusal;
 
 static uint64_t bytes_of(uint32_t data_type, uint32_t rank, const uint32_t *dimensions) {
     /* A type's low byte spells its width in decimal digits: 0x32 is 32 bits. */
@@ -166,6 +166,7 @@ static qnn_status find_entry_for(const registration *wanted, registration **out)
 }
 
 static qnn_status register_one(void *context, const qnn_descriptor *asked, void **handle) {
+    if (descriptors_until_refusal && !--descriptors_until_refusal) return MAPPING_FAILED;
     bool is_custom = asked->memory_type == CUSTOM;
     if (!is_custom && asked->memory_type != ION) return BAD_MEMORY_TYPE;
     if (is_custom && !asked->custom) return BAD_ARGUMENT;
@@ -416,5 +417,12 @@ EXPORT void qnn_sim_read_counters(sim_counters *out) {
 EXPORT void qnn_sim_refuse_mapping(uint64_t nth) {
     pthread_mutex_lock(&mutex);
     mappings_until_refusal = nth;
+    pthread_mutex_unlock(&mutex);
+}
+
+/* The same for the nth descriptor from now, whether or not its fd is mapped already. */
+EXPORT void qnn_sim_refuse_registration(uint64_t nth) {
+    pthread_mutex_lock(&mutex);
+    descriptors_until_refusal = nth;
     pthread_mutex_unlock(&mutex);
 }

@@ -1,6 +1,7 @@
 """A graph, and its run on arrays that may change from call to call."""
 
 import functools
+import warnings
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
@@ -116,7 +117,7 @@ class Graph:
         specs = (*plan.inputs, *plan.outputs)
         positions = {spec.name: position for position, spec in enumerate(specs)}
         of_ports = tuple(positions[name] for name, _ in self._parts.on_npu[0].ports)
-        reason = "" if takes_handles else routes.NO_HANDLES
+        reason = self._model.why_no_handles
         rows = self._runner.rows([(specs[i].name, specs[i].nbytes, reason) for i in dict.fromkeys(of_ports)])
         self._report = functools.partial(self._runner.send_run, rows)
         layouts = tuple((spec.name, spec.shape, spec.dtype) for spec in specs)
@@ -125,7 +126,7 @@ class Graph:
 
     def _register_workspace(self) -> None:
         self._model.make_ready()
-        self._parts.register(self._runner.workspace, ahead=True)
+        self._parts.register_ahead(self._runner.workspace)
 
     def _run_carefully(self, inputs: Any, out: Any, copy: bool | None, overlap: bool) -> Arrays:
         runner = self._runner
@@ -143,15 +144,20 @@ class Graph:
                     output.reason = routes.OVERLAP
             runner.cautions.warn("registering it ahead", [pair for pair in overlaps if not pair[0].reason])
         job = runner.job(arguments, unfixed)
-        runner.send(self._model.locked(self._run, job))
+        report, refusal = self._model.locked(self._run, job, bool(ban))
+        runner.send(report)
+        if refusal and not self._model.has_warned_of_refusal:
+            self._model.has_warned_of_refusal = True
+            message = f"the backend refused a mapping, so those tensors go by address and may be copied: {refusal}"
+            warnings.warn_explicit(message, RuntimeWarning, *events.user_line())
         return job.outputs
 
-    def _run(self, job: Job) -> Report | None:
+    def _run(self, job: Job, insist: bool) -> tuple[Report | None, str]:
         state = self._state
         self._model.make_ready()
         self._model.register_described_tensors()
         job.tensors.update(state.own_tensors(state.side))
-        self._parts.point_at(job.tensors)
+        refusal = self._parts.point_at(job.tensors, insist)
         report = self._runner.execute(self._parts, job)
         state.runs += 1
-        return report
+        return report, refusal

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -22,6 +23,7 @@ from .._qnn.memory import Form, Place, plain_place
 from .._qnn.system import read_info
 from .._storage.blob import Blob
 from .._weak import WeakSet
+from . import routes
 from .registrations import MOST_AHEAD, Places, Registrations, claim
 from .reporting import Reporter
 
@@ -37,6 +39,12 @@ class LoadedBinary:
     registrations: Registrations
     # What its graphs would register an array of this shape and dtype as. Only they know a quantized tensor's type.
     forms: dict[tuple[tuple[int, ...], Any], Form] = dataclasses.field(default_factory=dict)
+
+
+def _why_no_handles(backend: Backend) -> str:
+    if os.environ.get("QNN_EXEC_REGISTER", "").strip().lower() in ("0", "false", "no", "off"):
+        return routes.TURNED_OFF
+    return "" if backend.takes_handles else routes.NO_HANDLES
 
 
 def _read(binary: Blob, backend: Backend) -> tuple[Blob, Blob, BinaryInfo]:
@@ -59,7 +67,8 @@ class LoadedModel:
 
     def __init__(self, backend: Backend, model: Model, init: InitContext, group: Group) -> None:
         start = events.now()
-        self.backend, self.gate, self.takes_handles = backend, group.gate, backend.takes_handles
+        self.backend, self.gate, self.why_no_handles = backend, group.gate, _why_no_handles(backend)
+        self.takes_handles, self.has_warned_of_refusal = not self.why_no_handles, False
         self.reporter = Reporter(backend.description, init.tracer)
         self._allocator = init.allocator or sm.Buffer
         self._is_closed, self._descriptions_seen = False, 0
@@ -143,7 +152,7 @@ class LoadedModel:
                 form = binary.forms.get((place.array.shape, place.array.dtype))
                 if not only_if_useful or (form and place.lease.address not in binary.registrations):
                     claim(places, place._replace(form=form or place.form))
-            binary.registrations.acquire(places, ahead=True)
+            binary.registrations.acquire(places, ahead=True, insist=not only_if_useful)
         self._asked_ahead.update(((lease.address, lease.nbytes), lease.serial) for _, lease, _ in wanted)
         while len(self._asked_ahead) > 2 * MOST_AHEAD:
             self._asked_ahead.popitem(last=False)

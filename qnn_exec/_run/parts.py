@@ -11,7 +11,7 @@ from .._model.plan import GraphPlan, NpuPart, summary_of
 from .._model.specs import has_fixed_shape
 from .._qnn import abi
 from .._qnn.context import form_of
-from .._qnn.memory import Place
+from .._qnn.memory import Form, Place
 from . import routes
 from .cpu_part import CpuRunner
 from .loaded import LoadedBinary, LoadedModel
@@ -58,35 +58,41 @@ class Parts:
         """False once a handle that it may use has died."""
         return self._is_pointed and all(runner.call.is_current for runner in self.on_npu)
 
-    def register(self, tensors: Mapping[str, Any], ahead: bool = False) -> dict[LoadedBinary, Places]:
-        """Register those of the NPU's tensors that are among these, and return the places that were claimed."""
+    def _places(self, tensors: Mapping[str, Any]) -> dict[LoadedBinary, Places]:
         claimed: dict[LoadedBinary, Places] = {runner.binary: {} for runner in self.on_npu}
         for runner in self.on_npu:
             for name, form in runner.ports:
                 if name in tensors and (lease := runtime.lease_of(tensors[name], name)) is not None:
                     claim(claimed[runner.binary], Place(form, lease, tensors[name]))
-        for binary, places in claimed.items() if self._model.takes_handles else ():
-            binary.registrations.acquire(places, ahead)
         return claimed
 
-    def point_at(self, tensors: Mapping[str, Any]) -> None:
-        self._is_pointed, self.reasons = False, {}
-        claimed = self.register(tensors)
+    def register_ahead(self, tensors: Mapping[str, Any]) -> None:
+        """For those of the NPU's tensors that are among these. A refusal is left for a run to report."""
+        for binary, places in self._places(tensors).items() if self._model.takes_handles else ():
+            binary.registrations.acquire(places, ahead=True, insist=False)
+
+    def point_at(self, tensors: Mapping[str, Any], insist: bool = True) -> str:
+        """Without `insist`, what the backend will not register goes by address, and its refusal is returned."""
+        self._is_pointed, self.reasons, refusal = False, {}, ""
+        claimed = self._places(tensors)
+        for binary, places in claimed.items() if self._model.takes_handles else ():
+            refusal = str(binary.registrations.acquire(places, insist=insist) or refusal)
         for runner in self._runners:
             if isinstance(runner, CpuRunner):
                 runner.point_at(tensors)
                 continue
             addresses = [runtime.address_of(tensors[name]) for name, _ in runner.ports]
             registered = runner.call.point_at(addresses)
-            for (name, _), address, is_registered in zip(runner.ports, addresses, registered, strict=True):
-                reason = "" if is_registered else self._reason(claimed[runner.binary].get(address))
+            for (name, form), address, is_registered in zip(runner.ports, addresses, registered, strict=True):
+                reason = "" if is_registered else self._reason(form, claimed[runner.binary].get(address))
                 self.reasons[name] = self.reasons.get(name) or reason
         self._is_pointed = True
+        return refusal
 
-    def _reason(self, place: Place | None) -> str:
+    def _reason(self, form: Form, place: Place | None) -> str:
         if place is None:
             return events.ORDINARY
-        return routes.SAME_PLACE if self._model.takes_handles else routes.NO_HANDLES
+        return self._model.why_no_handles or (routes.REFUSED if place.form == form else routes.SAME_PLACE)
 
     def execute(self, tensors: MutableMapping[str, Any]) -> None:
         for runner in self._runners:

@@ -48,21 +48,24 @@ class Registrations:
     def _has(self, address: int, place: Place) -> bool:
         return address in self._table and self._table[address][0] == place.form
 
-    def acquire(self, places: Places, ahead: bool = False) -> None:
-        """Register what is missing: all of it, or none."""
+    def acquire(self, places: Places, ahead: bool = False, insist: bool = True) -> QnnError | None:
+        """Register what is missing: all of it, or none. Without `insist`, whatever the backend takes, and its
+        refusal of the rest is returned."""
         if not self._table:
             self._evictable.clear()
             self._by_region.clear()
         missing = {address: place for address, place in places.items() if not self._has(address, place)}
         if ahead and len(self._table) - len(self._evictable) + len(missing) > MOST_AHEAD:
             raise ValueError(f"a context keeps at most {MOST_AHEAD} tensors registered ahead: use fewer, larger ones")
+        refusal = None
         if missing:
             excess = 0 if ahead else max(0, len(self._evictable) + len(missing) - MOST_CACHED)
             oldest = itertools.islice((address for address in self._evictable if address not in places), excess)
             self._drop([*oldest, *missing])
-            self._register(missing)
+            refusal = self._register(missing, insist)
         for address in places if ahead else ():
             self._evictable.pop(address, None)
+        return refusal
 
     def drop_regions(self, regions: Iterable[int]) -> None:
         for region in regions:
@@ -76,19 +79,27 @@ class Registrations:
     def drop_all(self) -> None:
         self._drop(list(self._table))
 
-    def _register(self, places: Places) -> None:
+    def _register(self, places: Places, insist: bool) -> QnnError | None:
         for address, place in places.items():
             self._by_region.setdefault(place.lease.region_address, set()).add(address)
             self._evictable[address] = None
         start = events.now()
-        if status := memory.register(self._native, list(places.values())):
-            self._drop(list(places))
-            raise self._refusal(status, [runtime.Pin(place.lease) for place in places.values()])
-        self._record("register", start, sum(place.form.nbytes for place in places.values()), len(places))
+        status = memory.register(self._native, list(places.values()), keeps_the_rest=not insist)
+        sizes = [place.form.nbytes for address, place in places.items() if address in self._table]
+        if sizes:
+            self._record("register", start, sum(sizes), len(sizes))
+        if not status:
+            return None
+        refused = {address: place for address, place in places.items() if address not in self._table}
+        self._drop(list(refused))
+        if insist or status & 0xFFFF == abi.DSP_RESTARTED:
+            raise self._refusal(status, refused)
+        return self._refusal(status, refused)
 
-    def _refusal(self, status: int, wanted: list[runtime.Pin]) -> QnnError:
+    def _refusal(self, status: int, places: Places) -> QnnError:
+        wanted = [runtime.Pin(place.lease) for place in places.values()]
         advice = (
-            f"None of the {len(wanted)} tensors was registered. They need {_amount(wanted)}, "
+            f"{len(wanted)} tensors were not registered. They need {_amount(wanted)}, "
             f"and this context already maps {_amount(pin for _, pin, _ in self._table.values())}"
         )
         if status & 0xFFFF == abi.MAPPING_FAILED:

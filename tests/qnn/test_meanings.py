@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from graphs import doubler
 
 import qnn_exec as qe
+import sharedmem as sm
 
 
 @pytest.mark.parametrize("backend", ["sim", "htp"])

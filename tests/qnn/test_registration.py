@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from graphs import adder, assert_close, doubler, noise, sim_library
@@ -155,7 +157,68 @@ def test_a_backend_that_registers_but_denies_it_gets_a_trial(monkeypatch, spy, c
     assert backend.takes_handles and counts.registrations == counts.deregistrations == 1
 
 
-def test_a_dsp_restart_says_what_to_do(adder_file, spy):
+@pytest.mark.parametrize("call", ["bind", "run"])
+def test_a_dsp_restart_says_what_to_do(adder_file, spy, call):
     spy("sim", memRegister=lambda *arguments: 1007)
     with pytest.raises(qe.QnnError, match="DSP restarted"):
-        qe.load(adder_file, "sim").graph().bind()
+        getattr(qe.load(adder_file, "sim").graph(), call)({"a": noise(64), "b": noise(64)})
+
+
+def test_each_call_has_one_descriptor_or_handle(adder_file, spy):
+    sizes = []
+    spy(
+        "sim",
+        memRegister=lambda real, *given: sizes.append(given[2]) or real(*given),
+        memDeRegister=lambda real, *given: sizes.append(given[1]) or real(*given),
+    )
+    with qe.load(adder_file, "sim") as context:
+        context.graph().bind()
+    assert sizes == [1] * 6
+
+
+def strictly(graph, inputs):
+    with sm.no_copies():
+        graph.run(inputs)
+
+
+@pytest.mark.parametrize("nth", [1, 2])
+@pytest.mark.parametrize(
+    "insist",
+    [
+        lambda context, inputs: context.graph().bind(inputs),
+        lambda context, inputs: context.register(inputs),
+        lambda context, inputs: context.graph().run(inputs, copy=False),
+        lambda context, inputs: strictly(context.graph(), inputs),
+    ],
+)
+def test_whoever_insists_on_registration_gets_the_refusal_and_no_handle(sim, counts, insist, nth):
+    sim_library().qnn_sim_refuse_registration(nth)
+    with pytest.raises(qe.QnnError, match="8003"):
+        insist(sim, {"a": noise(64), "b": noise(64)})
+    assert (counts.register_calls, counts.live_handles, counts.executions) == (nth, 0, 0)
+
+
+@pytest.mark.parametrize(("nth", "name"), [(1, "a"), (3, "y")])
+def test_a_plain_run_goes_on_by_address_with_one_warning(sim, counts, nth, name):
+    with sm.profile() as profile, warnings.catch_warnings(record=True, action="always") as caught:
+        for seed in range(3):
+            a, b, y = (sm.Tensor(64, "float32", shareable=True).numpy() for _ in range(3))
+            a[:], b[:] = noise(64, seed=seed), 1
+            sim_library().qnn_sim_refuse_registration(nth)
+            assert_close(sim.graph().run({"a": a, "b": b}, {"y": y})["y"], a + 1)
+    assert [(w.category, w.filename, "8003" in str(w.message)) for w in caught] == [(RuntimeWarning, __file__, True)]
+    assert [(row.tensor, row.route, row.reason) for row in profile.copies] == [(name, "by address", "mapping refused")]
+    assert profile.by_address_bytes == counts.copied_bytes == 3 * 256 and profile.registrations == 6
+    sim.graph().run({"a": a, "b": b}, {"y": y})
+    assert counts.copied_bytes == 3 * 256
+
+
+def test_registration_can_be_turned_off(adder_file, counts, monkeypatch):
+    monkeypatch.setenv("QNN_EXEC_REGISTER", "0")
+    a = noise(64)
+    with qe.load(adder_file, "sim") as context, sm.profile() as profile:
+        context.register(a)
+        assert_close(context.graph().run({"a": a, "b": a})["y"], 2 * a)
+        assert_close(context.graph().bind({"a": a}).run()["y"], a)
+    assert not context.takes_handles and counts.register_calls == 0
+    assert {(row.route, row.reason) for row in profile.tensors} == {("by address", "registration is turned off")}
