@@ -13,6 +13,9 @@ class Port:
     id: int
     role: int
     data_type: int
+    # For a port in one of the NPU's own layouts: QNN's number for that, and what it holds. `spec` is then its bytes.
+    layout: int = 0
+    contents: TensorSpec | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,8 @@ class GraphInfo:
     outputs: tuple[Port, ...]
     vtcm_mb: int | None
     optimization: int | None
+    # Why it cannot be run, if so. The ports at fault are left out.
+    problem: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

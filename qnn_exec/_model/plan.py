@@ -74,6 +74,11 @@ class GraphPlan:
         made = {name for part in self.parts for name in part.outputs.values()}
         return {spec.name for spec in self.outputs} - made
 
+    def problem(self, infos: Sequence[BinaryInfo]) -> str:
+        """Why this graph cannot be run, although its neighbours may be."""
+        graphs = (infos[part.binary].graphs.get(part.graph) for part in self.parts if isinstance(part, NpuPart))
+        return next((graph.problem for graph in graphs if graph and graph.problem), "")
+
     def check(self, infos: Sequence[BinaryInfo]) -> None:
         """A plan comes from a file, and QNN trusts every size that it is given."""
         specs = {name: (value.dtype, value.nbytes) for name, value in self.constants.items()}

@@ -29,7 +29,7 @@ class Group:
 
 
 def form_of(port: Port) -> Form:
-    return Form(port.spec.shape, port.data_type, port.spec.nbytes)
+    return Form((port.contents or port.spec).shape, port.data_type, port.spec.nbytes)
 
 
 def _raise_failure(names: Sequence[str], status: int, port: int = 0, value: int = 0) -> NoReturn:
@@ -97,8 +97,8 @@ class QnnContext:
         ports = (*graph.inputs, *graph.outputs)
         tensors = structs.new("tensor[]", len(ports))
         for tensor, port in zip(tensors, ports, strict=True):
-            describe_tensor(tensor, port.spec, port.role, port.data_type, structs)
-            tensor.id, tensor.nbytes = port.id, port.spec.nbytes
+            describe_tensor(tensor, port.contents or port.spec, port.role, port.data_type, structs)
+            tensor.id, tensor.format, tensor.nbytes = port.id, port.layout, port.spec.nbytes
         structs.keep(self._graphs)
         handle, forms = abi.address(self.graph_handle(name)), tuple(map(form_of, ports))
         call = _core.Call(

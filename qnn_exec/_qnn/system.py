@@ -5,6 +5,7 @@ from typing import Any
 
 from .. import _core
 from .._model.binary_info import BinaryInfo, GraphInfo, Port
+from .._model.specs import make_spec
 from .._storage.blob import Blob
 from . import abi, libraries
 from .abi import ffi
@@ -12,8 +13,22 @@ from .errors import check, complaints, forward_log
 from .tensors import read_spec
 
 
-def _ports(tensors: Any, count: int) -> tuple[Port, ...]:
-    return tuple(Port(read_spec(t), t.id, t.role, t.data_type) for t in (tensors[i] for i in range(count)))
+def _port(tensor: Any) -> Port:
+    spec = read_spec(tensor)
+    if tensor.format == abi.NATIVE_LAYOUT:
+        raw = make_spec(spec.name, (spec.nbytes,), "uint8", None)
+        return Port(raw, tensor.id, tensor.role, tensor.data_type, tensor.format, spec)
+    return Port(spec, tensor.id, tensor.role, tensor.data_type)
+
+
+def _ports(tensors: Any, count: int, problems: list[str]) -> tuple[Port, ...]:
+    ports = []
+    for index in range(count):
+        try:
+            ports.append(_port(tensors[index]))
+        except ValueError as error:
+            problems.append(str(error))
+    return tuple(ports)
 
 
 def _check_version(version: int, what: str) -> None:
@@ -39,10 +54,14 @@ def parse_info(pointer: Any) -> BinaryInfo:
         if blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob_v2"):
             shares_weights |= ffi.cast("htp_graph_blob_v2 *", blob).shared_weights_nbytes > 0
         name = abi.text(graph.name)
-        inputs, outputs = _ports(graph.inputs, graph.input_count), _ports(graph.outputs, graph.output_count)
+        problems: list[str] = []
+        inputs = _ports(graph.inputs, graph.input_count, problems)
+        outputs = _ports(graph.outputs, graph.output_count, problems)
         # Some releases count VTCM in bytes, and others in MiB.
         vtcm_mb = (blob.vtcm >> 20 or blob.vtcm) if blob else None
-        graphs[name] = GraphInfo(name, inputs, outputs, vtcm_mb, blob.optimization if blob else None)
+        graphs[name] = GraphInfo(
+            name, inputs, outputs, vtcm_mb, blob.optimization if blob else None, next(iter(problems), "")
+        )
     soc = info.soc if version == 3 else 0
     return BinaryInfo(
         version, info.backend_id, abi.text(info.build_id), soc, max(spill_fill_sizes), shares_weights, graphs

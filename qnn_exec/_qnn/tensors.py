@@ -45,7 +45,7 @@ def _read_quantization(encoded: Any) -> Quantization | None:
 
 def read_spec(tensor: Any) -> TensorSpec:
     name = abi.text(tensor.name)
-    if tensor.data_type not in _TYPE_NAMES or tensor.format:
+    if tensor.data_type not in _TYPE_NAMES or tensor.format not in (abi.DENSE_LAYOUT, abi.NATIVE_LAYOUT):
         raise ValueError(
             f"tensor {name!r} has QNN type {tensor.data_type:#x} in format {tensor.format}, which numpy cannot hold"
         )

@@ -37,6 +37,8 @@ class Graph:
     outputs: Mapping[str, TensorSpec]
 
     def __init__(self, model: LoadedModel, plan: GraphPlan) -> None:
+        if problem := plan.problem(model.infos):
+            raise ValueError(f"graph {plan.name!r} cannot be run: {problem}")
         self._model, self._runner = model, Runner(model, plan)
         self.name, self.inputs, self.outputs = plan.name, self._runner.inputs, self._runner.outputs
         self._parts = self._runner.new_parts()

@@ -79,7 +79,8 @@ class LoadedModel:
         self.all_plans = plans = model.plans(self.infos)
         chosen = set(chosen_graphs([plan.name for plan in plans], init.method_name))
         self.plans = {plan.name: plan for plan in plans if plan.name in chosen}
-        for plan in self.plans.values():
+        self._usable = [plan for plan in self.plans.values() if not plan.problem(self.infos)]
+        for plan in self._usable:
             plan.check(self.infos)
         self.binaries: dict[int, LoadedBinary] = {}
         _models.add(self)
@@ -94,7 +95,7 @@ class LoadedModel:
         for position, (binary, contents, info) in enumerate(read):
             parts = [
                 (plan, part)
-                for plan in self.plans.values()
+                for plan in self._usable
                 for part in plan.parts
                 if isinstance(part, NpuPart) and part.binary == position
             ]
