@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Coroutine, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -23,6 +23,11 @@ from .runner import Job, Report, Runner
 from .state import State, own_state
 
 Arrays = dict[str, NDArray[Any]]
+
+
+class Part(NamedTuple):
+    device: str  # "npu" or "cpu"
+    nodes: tuple[str, ...]  # The source model's, where the file names them.
 
 
 def _new_output(spec: TensorSpec) -> NDArray[Any]:
@@ -46,6 +51,11 @@ class Graph:
         self._fast = self._new_fast_run()
         if self._runner.workspace:
             model.locked(self._register_workspace)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """What runs where, in order."""
+        return tuple(Part(part.device, part.nodes) for part in self._runner.plan.parts)
 
     def run(
         self,
