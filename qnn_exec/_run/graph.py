@@ -101,19 +101,15 @@ class Graph:
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, Any] | None = None,
         *,
+        state: Mapping[str, str] | Binding | None = None,
         overlap: bool = False,
     ) -> Binding:
-        """Fix the arrays of every later run, and register them now. What is not given is allocated, zeroed."""
-        runner, model = self._runner, self._model
-        model.check_open()
-        arguments, unfixed = runner.arguments(inputs, outputs, model.new_array, all_inputs_needed=False)
-        is_strict = events.copies_are_banned()
-        for argument in arguments:
-            argument.refuse_copy(also_ordinary=is_strict)
-        runner.cautions.warn("bind", [] if overlap else outputs_in_inputs(arguments), arguments if is_strict else ())
-        state = State([], own_state(runner.plan, model.new_array))
-        jobs = [runner.job(arguments, {**unfixed, **state.own_tensors(side)}) for side in range(2 if state else 1)]
-        return Binding(runner, jobs, state)
+        """Fix the arrays of every later run, and register them now. What is not given is allocated, zeroed.
+
+        With `state={"h": "h_next"}`, output h_next is input h after each run. Given another binding of the same
+        context instead, this one shares its state.
+        """
+        return Binding(self._runner, inputs, outputs, state, overlap)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"

@@ -1,5 +1,6 @@
 """Outputs that become the next run's inputs. Each has two buffers, which swap roles."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._model.plan import GraphPlan
-from .._model.specs import TensorSpec
+from .._model.specs import TensorSpec, has_fixed_shape
+from .arguments import Argument, check_names
+
+Allocate = Callable[[TensorSpec], NDArray[Any]]
 
 
 class Carried(NamedTuple):
@@ -56,14 +60,65 @@ def _start(carried: Carried, side: int) -> None:
         buffer[...] = quantization._broadcast(buffer.ndim, np.int64)[1] if quantization else 0
 
 
-def new_carried(
-    spec: TensorSpec, output: str, allocate: Callable[[TensorSpec], NDArray[Any]], initial: NDArray[Any] | None = None
-) -> Carried:
-    carried = Carried(spec, output, (allocate(spec), allocate(spec)), initial)
-    _start(carried, 0)
-    return carried
+def own_state(plan: GraphPlan, allocate: Allocate) -> list[Carried]:
+    specs = {spec.name: spec for spec in plan.intermediates}
+    state = [
+        Carried(specs[name], output, (allocate(specs[name]), allocate(specs[name])), plan.constants.get(name))
+        for name, output in plan.state.items()
+    ]
+    for carried in state:
+        _start(carried, 0)
+    return state
 
 
-def own_state(plan: GraphPlan, allocate: Callable[[TensorSpec], NDArray[Any]]) -> list[Carried]:
-    specs: Mapping[str, TensorSpec] = {spec.name: spec for spec in plan.intermediates}
-    return [new_carried(specs[name], output, allocate, plan.constants.get(name)) for name, output in plan.state.items()]
+def _checked_pairs(plan: GraphPlan, pairs: Any) -> list[tuple[TensorSpec, TensorSpec]]:
+    inputs, outputs = ({spec.name: spec for spec in side} for side in (plan.inputs, plan.outputs))
+    if not isinstance(pairs, Mapping) or not all(isinstance(name, str) for name in pairs.values()):
+        raise TypeError(f"state is a mapping from input names to output names, or a binding, not {pairs!r:.80}")
+    check_names(pairs, inputs, "input", False)
+    if len(check_names(dict.fromkeys(pairs.values()), outputs, "output", False)) < len(pairs):
+        raise ValueError("state feeds one output to two inputs: each needs an output of its own")
+    for name, output in pairs.items():
+        if dataclasses.replace(outputs[output], name=name) != inputs[name] or not has_fixed_shape(inputs[name]):
+            raise ValueError(
+                f"output {output!r} cannot become input {name!r}: they need one fixed shape, dtype and quantization, "
+                f"but are {outputs[output]} and {inputs[name]}"
+            )
+    return [(inputs[name], outputs[output]) for name, output in pairs.items()]
+
+
+def _buffer(spec: TensorSpec, value: Any) -> NDArray[Any]:
+    argument = Argument(spec, True, value)  # Each is written to in its turn.
+    argument.refuse_copy(also_ordinary=False)
+    return argument.given
+
+
+def new_state(
+    plan: GraphPlan, pairs: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], allocate: Allocate
+) -> State:
+    """Arrays that were given for a pair's input or output are its two buffers, and keep their contents."""
+    given = []
+    for pair in _checked_pairs(plan, pairs):
+        first, second = (
+            _buffer(spec, arrays[spec.name]) if spec.name in arrays else allocate(spec)
+            for spec, arrays in zip(pair, (inputs, outputs), strict=True)
+        )
+        given.append(Carried(pair[0], pair[1].name, (first, second)))
+        if pair[0].name not in inputs:
+            _start(given[-1], 0)
+    return State(given, own_state(plan, allocate))
+
+
+def check_shareable(state: State, plan: GraphPlan, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+    """For a binding of `plan` that is to use another binding's state."""
+    if not state:
+        raise ValueError("that binding has no state to share: bind it with state={input: output}")
+    pairs = _checked_pairs(plan, {carried.input.name: carried.output for carried in state.given})
+    specs = {spec.name: spec for spec in plan.intermediates}
+    ours = [(spec, output.name) for spec, output in pairs] + [(specs[name], to) for name, to in plan.state.items()]
+    if ours != [(carried.input, carried.output) for carried in (*state.given, *state.own)]:
+        raise ValueError(f"graph {plan.name!r} cannot share that binding's state: their tensors differ")
+    if taken := [
+        spec.name for pair in pairs for spec, side in zip(pair, (inputs, outputs), strict=True) if spec.name in side
+    ]:
+        raise ValueError(f"{taken} belong to the shared state: leave them out")

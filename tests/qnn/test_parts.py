@@ -106,6 +106,8 @@ def test_a_models_own_state_is_carried_by_each_graph_and_binding(load):
     step = graph.bind({"x": x})
     for turn in range(3):
         assert_close([graph.run({"x": x})["y"], step.run()["y"]], 12 + turn)
+    step.reset()
+    assert_close(step.run()["y"], 12)
 
 
 @pytest.mark.parametrize(
