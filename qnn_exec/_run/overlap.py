@@ -21,12 +21,16 @@ def check_outputs_apart(arguments: Sequence[Argument]) -> None:
             raise ValueError(f"{first} and {second} overlap: give each its own memory")
 
 
+def _further(first: Argument, second: Argument) -> Argument:
+    return first if first.end > second.end else second
+
+
 def outputs_in_inputs(arguments: Sequence[Argument]) -> list[tuple[Argument, Argument]]:
     """Each output that would be written in place over an input that is read in place, with that input."""
     in_place = [a for a in arguments if not a.reason and a.spec.nbytes]
     inputs = sorted((a for a in in_place if not a.is_output), key=lambda a: a.address)
     starts = [a.address for a in inputs]
-    furthest = list(itertools.accumulate(inputs, lambda a, b: a if a.end > b.end else b))
+    furthest = list(itertools.accumulate(inputs, _further))
     before = ((a, bisect.bisect_left(starts, a.end)) for a in in_place if a.is_output)
     return [(a, furthest[count - 1]) for a, count in before if count and furthest[count - 1].end > a.address]
 

@@ -35,7 +35,7 @@ def _uses(plan: GraphPlan) -> list[_Use]:
         for name in {*part.inputs.values(), *part.outputs.values()} & specs.keys() - carried:
             first, last = (0, len(plan.parts)) if name in plan.constants else (position, position)
             uses.setdefault(name, _Use(specs[name], first, last)).last = last
-    return sorted(uses.values(), key=lambda use: (-use.spec.nbytes, use.spec.name))
+    return sorted(uses.values(), key=lambda use: (-use.spec.nbytes, use.first, use.spec.name))
 
 
 def lay_out(plan: GraphPlan) -> tuple[int, list[tuple[TensorSpec, int]]]:

@@ -51,7 +51,7 @@ CHAIN = (
 def test_a_split_graph_is_one_graph(load, counts, backend):
     graph, x = load(*CHAIN, backend=backend), noise(64)
     assert [(part.device, *part.nodes) for part in graph.parts][:2] == [("npu", "add s"), ("cpu", "Sinh")]
-    assert counts.live_handles == (2 if backend == "sim" else 0), "s and v have one place, and u another"
+    assert counts.live_handles == (3 if backend == "sim" else 0), "s, u and v are registered ahead"
     inputs = {"x": x, "unused": x}
     step = graph.bind(inputs)
     runs = [lambda: graph.run(inputs, copy=False), step.run, lambda: asyncio.run(graph.run_async(inputs))]
@@ -67,7 +67,7 @@ def test_a_split_graph_is_one_graph(load, counts, backend):
     assert_close(graph.run({"x": x.astype("float64"), "unused": x}, {"t": np.empty(128)[::2]})["z"], -x)
 
 
-def test_a_refusal_between_parts_is_reported_by_the_run(load, counts):
+def test_what_was_refused_ahead_is_registered_by_the_first_run(load, counts):
     sim_library().qnn_sim_refuse_registration(1)
     graph, x = load(*CHAIN), noise(64)
     assert_close(graph.run({"x": x, "unused": x}, copy=False)["z"], -x)

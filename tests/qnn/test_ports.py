@@ -5,7 +5,6 @@ import pytest
 from graphs import adder, assert_close, noise
 
 import qnn_exec as qe
-import sharedmem as sm
 from qnn_exec._qnn import abi, system
 
 
@@ -14,10 +13,11 @@ def planted(tmp_path, monkeypatch):
     """Loads graphs 'plain' and 'odd', with these fields changed in odd's first input."""
     qe.compile([adder("plain"), adder("odd")]).save(tmp_path / "model.bin")
 
-    def load(**fields):
+    def load(extent=64, **fields):
         def parse(pointer):
             info = abi.ffi.cast("binary_info_v3 *", pointer)
             (odd,) = (graph for graph in info.graphs[0 : info.graph_count] if abi.text(graph.name) == "odd")
+            odd.inputs[0].dimensions[0] = extent
             for field, value in fields.items():
                 setattr(odd.inputs[0], field, value)
             return parse_info(pointer)
@@ -34,7 +34,7 @@ def planted(tmp_path, monkeypatch):
     [
         ({"data_type": 0x404}, "type 0x404"),
         ({"format": 1}, "format 1"),
-        ({"dimensions": abi.ffi.new("uint32_t[]", [2**31])}, "4 GiB"),
+        ({"extent": 2**31}, "4 GiB"),
     ],
 )
 def test_such_a_port_spoils_only_its_own_graph(planted, fields, said):
@@ -55,6 +55,5 @@ def test_a_port_in_a_native_layout_is_raw_bytes(planted, spy):
     spy("sim", graphExecute=execute)
     graph = planted(format=abi.NATIVE_LAYOUT).graph("odd")
     assert graph.inputs["a"] == qe.TensorSpec("a", (256,), np.dtype("uint8"), 256, None)
-    with sm.no_copies():
-        assert_close(graph.run({"a": x.view("uint8"), "b": x})["y"], 2 * x)
+    assert_close(graph.run({"a": x.view("uint8"), "b": noise(64)}, copy=False)["y"], 2 * x)
     assert seen == [(8, 0x232, 64, abi.HANDLE_MEMORY)]

@@ -203,7 +203,7 @@ def test_a_plain_run_goes_on_by_address_with_one_warning(sim, counts, nth, name)
     with sm.profile() as profile, warnings.catch_warnings(record=True, action="always") as caught:
         for seed in range(3):
             a, b, y = (sm.Tensor(64, "float32", shareable=True).numpy() for _ in range(3))
-            a[:], b[:] = noise(64, seed=seed), 1
+            a[:], b[:] = np.arange(64) + seed, 1
             sim_library().qnn_sim_refuse_registration(nth)
             assert_close(sim.graph().run({"a": a, "b": b}, {"y": y})["y"], a + 1)
     assert [(w.category, w.filename, "8003" in str(w.message)) for w in caught] == [(RuntimeWarning, __file__, True)]

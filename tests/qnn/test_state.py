@@ -13,13 +13,13 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_outputs_are_fed_back_with_no_copy_and_no_registration(graph, counts):
     step = graph.bind(state={"a": "y"})
     inputs, registrations, places = step.inputs, counts.registrations, set()
-    inputs["b"][:] = noise(64)
+    inputs["b"][:] = b = noise(64)
     with sm.profile() as profile, sm.no_copies():
         for turn in range(1, 6):
             read = inputs["a"]
             outputs = step.run() if turn % 2 else asyncio.run(step.run_async())
             assert outputs is step.outputs and outputs["y"] is inputs["a"] and not np.shares_memory(read, inputs["a"])
-            assert_close(outputs["y"], turn * noise(64))
+            assert_close(outputs["y"], turn * b)
             places.add(read.ctypes.data)
     assert (len(places), profile.runs, profile.copied_bytes, counts.copied_bytes) == (2, 5, 0, 0)
     assert counts.registrations == registrations
