@@ -65,13 +65,13 @@ static PyObject *point_at(Call *self, PyObject *addresses) {
 
 static bool is_current(const Call *self) { return self->epoch == self->context->epoch && self->context->handle && !self->context->closed; }
 
-/* The HTP takes 64-bit integers, and keeps their lower halves. */
+/* The HTP takes 64-bit integers, and keeps their lower halves. It also gives INT32_MIN back without its sign. */
 static bool inputs_fit_32_bits(Call *self) {
     for (uint32_t port = 0; port < self->input_count; port++) {
         if (self->tensors[port].data_type != QNN_INT64) continue;
         const int64_t *values = (const int64_t *)self->ports[port].address;
         for (size_t i = 0; i < self->tensors[port].nbytes / sizeof *values; i++) {
-            if (values[i] >= INT32_MIN && values[i] <= INT32_MAX) continue;
+            if (values[i] > INT32_MIN && values[i] <= INT32_MAX) continue;
             Py_XDECREF(PyObject_CallFunction(self->raise_failure, "iIL", 0, port, (long long)values[i]));
             return false;
         }

@@ -37,7 +37,7 @@ def _raise_failure(names: Sequence[str], status: int, port: int = 0, value: int 
         raise failure(status, "graphExecute")
     raise ValueError(
         f"{names[port]!r} holds {value}, which is out of range: the NPU computes int64 in 32 bits "
-        f"({-(2**31)} to {2**31 - 1})"
+        f"({1 - 2**31} to {2**31 - 1})"
     )
 
 

@@ -17,8 +17,8 @@ def test_int64_values_beyond_32_bits_are_refused(backend):
     step = graph.bind()
     x = step.inputs["x"]
     for run in (step.run, lambda: graph.run({"x": x}), lambda: graph.run({"x": x.tolist()})):
-        x[:2] = [2**31 - 1, -(2**31)]
-        for value in (2**40 + 7, 2**31, -(2**31) - 1):
+        x[:2] = [2**31 - 1, 1 - 2**31]
+        for value in (2**40 + 7, 2**31, -(2**31)):
             x[-1] = value
             with pytest.raises(ValueError, match=f"'x' holds {value}, which is out of range"):
                 run()
