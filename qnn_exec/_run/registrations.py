@@ -92,7 +92,7 @@ class Registrations:
             return None
         refused = {address: place for address, place in places.items() if address not in self._table}
         self._drop(list(refused))
-        if insist or status & 0xFFFF == abi.DSP_RESTARTED:
+        if insist or status & 0xFFFF in (abi.DSP_RESTARTED, abi.DSP_LOST):
             raise self._refusal(status, refused)
         return self._refusal(status, refused)
 
