@@ -126,10 +126,10 @@ def _chosen_branch(graph: Graph, node: Any) -> Any:
 
 def _count_windows(site: Site) -> None:
     """Before opset 22, ONNX's inference counts a pool's window that starts in the padding. No runtime does."""
-    if site.node.op_type.endswith("Pool") and site.attributes.get("ceil_mode") and site.shape():
-        if not (pool := Pool(site)).is_dilated:
-            code = site.graph.types[site.output].tensor_type.elem_type
-            site.graph.types[site.output] = onnx.helper.make_tensor_type_proto(code, [*site.shape()[:2], *pool.counts])
+    rounds_up = site.node.op_type.endswith("Pool") and site.attributes.get("ceil_mode")
+    if rounds_up and site.shape() and not (pool := Pool(site)).is_dilated:
+        code = site.graph.types[site.output].tensor_type.elem_type
+        site.graph.types[site.output] = onnx.helper.make_tensor_type_proto(code, [*site.shape()[:2], *pool.counts])
 
 
 def _function_body(graph: Graph, node: Any) -> Any:

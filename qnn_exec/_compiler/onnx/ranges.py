@@ -10,30 +10,10 @@ from .graph import Graph
 
 LARGEST_HALF = 65504
 
-MOVING = set(
-    [
-        "Cast",
-        "Concat",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "Pad",
-        "Reshape",
-        "ScatterElements",
-        "ScatterND",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Trilu",
-        "Unsqueeze",
-        "Where",
-    ]
-)
+MOVING = {
+    "Cast", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad", "Reshape",
+    "ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
+}  # fmt: skip
 # A huge value comes out of these as huge as it went in. A mask's usually ends in a Softmax, where its size is moot.
 _KEEPING_SIZE = MOVING | {"Abs", "Add", "ConstantOfShape", "Div", "Mul", "Neg", "ReduceSum", "Sub", "Sum"}
 _KEEPING_INFINITY = _KEEPING_SIZE | {"Log", "Max", "Min", "ReduceMax", "ReduceMin"}
