@@ -1,5 +1,7 @@
 """Plain numpy arrays in shared memory, and finding out where an array lies."""
 
+import math
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,12 +95,17 @@ def numpy_allocator() -> Scope[None]:
 
 
 class _TorchAllocator(Scope[None]):
+    _budget_read_at = -math.inf
+
     def __init__(self) -> None:
         self._block = _core.TorchBlock()
 
     def _open(self) -> None:
         hook_torch()
-        settings.start()
+        # Among other threads the hook cannot stop to read the free memory, so it starts from a recent reading.
+        if (now := time.monotonic()) - _TorchAllocator._budget_read_at > 1:
+            settings.prepare_growth(0, after_failure=True)
+            _TorchAllocator._budget_read_at = now
         self._block.open()
 
     def _close(self) -> None:

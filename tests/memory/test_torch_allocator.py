@@ -130,20 +130,27 @@ def test_threads_allocate_and_free_at_once(live):
 
 
 def test_a_refusal_is_an_error_that_gives_the_pools_reason():
+    @sm.torch_allocator()
+    def refused():
+        with pytest.raises(RuntimeError, match="cannot allocate 1073741824 bytes.*over the limit"):
+            torch.empty(1 << 28)
+        with pytest.raises(RuntimeError, match="cannot allocate"):
+            torch.empty(1 << 62, dtype=torch.uint8)
+        assert sm.is_shared(torch.ones(3))
+
     sm.configure(limit=sm.stats().reserved_bytes + (8 << 20))
     try:
-        with sm.torch_allocator():
-            with pytest.raises(RuntimeError, match="cannot allocate 1073741824 bytes.*over the limit"):
-                torch.empty(1 << 28)
-            assert sm.is_shared(torch.ones(3))
+        refused()
+        with ThreadPoolExecutor(1) as other:
+            other.submit(refused).result()
     finally:
         sm.configure(limit="auto")
 
 
-def test_a_torch_that_differs_is_refused_untouched_then_interrupts_forks_and_exit():
+def test_a_torch_that_differs_is_refused_untouched_then_interrupts_locks_forks_and_exit():
     """One child for all of these, since importing torch takes seconds."""
     python("""
-        import random, signal, threading
+        import faulthandler, random, signal, threading
         from unittest import mock
         from sharedmem._interop import torch_allocator as hook
         assert "torch" not in sys.modules
@@ -180,6 +187,25 @@ def test_a_torch_that_differs_is_refused_untouched_then_interrupts_forks_and_exi
             except KeyboardInterrupt:
                 assert not sm.is_shared(torch.ones(3))
         assert sm.stats().live_buffers == 1
+
+        with sm.profile() as profile:
+            enter()
+        assert [event.nbytes for event in profile.events if event.kind == "allocate"].count(12) == 2
+
+        # multinomial allocates under the generator's lock, for which manual_seed waits with the GIL held.
+        def reseed():
+            while not done.is_set():
+                generator.manual_seed(1)
+
+        faulthandler.dump_traceback_later(120, exit=True)
+        done, generator, weights = threading.Event(), torch.Generator(), torch.ones(1 << 20)
+        (reseeding := threading.Thread(target=reseed)).start()
+        with sm.profile(), sm.torch_allocator():
+            for _ in range(10):
+                sm.trim()
+                assert sm.is_shared(torch.multinomial(weights, 5, True, generator=generator))
+        done.set()
+        reseeding.join()
 
         with sm.torch_allocator():
             if not (child := os.fork()):

@@ -120,6 +120,8 @@ int py_numpy_allocator_start(PyObject *module);
 /* torch_allocator.c: once torch is hooked, the observer hears of each of its allocations, shared or not. It is called
    in any thread, mostly without the GIL and perhaps under one of torch's locks. */
 extern void (*_Atomic py_torch_observer)(size_t nbytes);
+/* For the observer: false if waiting for the GIL could deadlock. Needs no GIL. */
+bool py_torch_may_take_gil(void);
 int py_torch_allocator_start(PyObject *module);
 
 /* Adds the type to the module and returns a reference that lives as long as the process. */

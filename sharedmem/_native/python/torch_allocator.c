@@ -5,6 +5,8 @@
    very one. torch calls these from any thread, mostly without the GIL, and its exceptions unwind through them. */
 #include "py.h"
 
+#include "../pool/small_cache.h"
+
 typedef void deleter(void *context);
 
 /* c10::DataPtr. At this size, C returns a struct the way C++ returns that class. */
@@ -36,10 +38,42 @@ void (*_Atomic py_torch_observer)(size_t nbytes);
    generator, after this thread has gone. It changes only under the GIL. */
 static _Thread_local atomic_size_t *open_blocks;
 
+static PyThreadState *(*first_thread)(PyInterpreterState *), *(*next_thread)(PyThreadState *);
+static PyInterpreterState *interpreter;
+
+/* torch allocates under some of its locks, such as a random generator's, and manual_seed waits for that one with the
+   GIL held. Only this thread's own state is read here, which cannot go away. */
+bool py_torch_may_take_gil(void) {
+    PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
+    return py_holds_gil() || (own && first_thread && next_thread && first_thread(interpreter) == own && !next_thread(own));
+}
+
+static atomic_bool budget_is_due;
+
+static int update_budget(void *unused) {
+    atomic_store(&budget_is_due, false);
+    PyObject *result = PyObject_CallMethod(py_hooks, "before_growth", "ii", 0, 0);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+/* Among other threads, Python is not asked before the pool grows, and does not hear of the allocation. The budget's last
+   reading still holds. Only a refusal needs the GIL, to make room or to explain itself. */
+static void *allocate_shared(size_t nbytes) {
+    if (py_torch_may_take_gil()) return py_raw_allocate(nbytes, false);
+    pool_request request = {.nbytes = nbytes, .holder = HELD_BY_LIBRARY};
+    block *fresh = nbytes <= SMALL_CACHE_BYTES && !py_reports_allocations ? small_cache_allocate(nbytes) : NULL;
+    if (fresh || !pool_allocate(&request, false, &fresh)) return fresh->address;
+    if (nbytes > PY_SSIZE_T_MAX || pool_allocate(&request, true, &fresh)) return py_raw_allocate(nbytes, false);
+    if (Py_IsInitialized() && !atomic_exchange(&budget_is_due, true) && Py_AddPendingCall(update_budget, NULL) < 0)
+        atomic_store(&budget_is_due, false);
+    return fresh->address;
+}
+
 static data_ptr allocate(void *self, size_t nbytes) {
     data_ptr made;
     if (open_blocks && atomic_load_explicit(open_blocks, memory_order_relaxed) && nbytes) {
-        void *address = py_raw_allocate(nbytes, false);
+        void *address = allocate_shared(nbytes);
         if (!address) throw_error("torch_allocator", "sharedmem", 0, py_raw_refusal());
         made = (data_ptr){address, py_raw_free, address, .device_type = 0, .device_index = -1};
     } else {
@@ -66,6 +100,9 @@ static PyObject *hook_torch(PyObject *module, PyObject *args) {
     char *_Atomic *table_pointer = (char *_Atomic *)allocator;
     memcpy(&torchs, atomic_load(table_pointer) - offsetof(allocator_table, destructors), sizeof torchs);
     memcpy(&throw_error, &thrower, sizeof throw_error);
+    interpreter = PyInterpreterState_Get();
+    first_thread = (PyThreadState *(*)(PyInterpreterState *))os_find_symbol("PyInterpreterState_ThreadHead");
+    next_thread = (PyThreadState *(*)(PyThreadState *))os_find_symbol("PyThreadState_Next");
     torchs_deleter = torchs.raw_deleter(allocator);
     ours = torchs;
     ours.allocate = allocate;
