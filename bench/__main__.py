@@ -4,7 +4,7 @@ import argparse
 import compileall
 from pathlib import Path
 
-from . import conversion, copies, growth, harness, memory, processes, report, runs, torch_allocator
+from . import conversion, copies, growth, harness, memory, processes, profiling, report, runs, torch_allocator
 
 GROUPS = {
     "allocation": memory.allocation,
@@ -16,6 +16,7 @@ GROUPS = {
     "trace": memory.trace,
     "growth": growth.growth,
     "runs": runs.runs,
+    "profiling": profiling.profiling,
     "load": processes.load,
     "handover": processes.handover,
     "import": processes.importing,

@@ -11,6 +11,7 @@ from ._memory.providers import NAMES as PROVIDERS
 from ._memory.providers import Unavailable as ProviderUnavailable
 from ._memory.providers import install as probe_provider
 from ._profiling import events
+from ._profiling.comparison import compare_reports, comparison_table, read_report
 from ._profiling.reports import format_of as report_format_of
 from ._text import columns, format_seconds, format_size, parse_size, printable
 
@@ -25,6 +26,8 @@ __all__ = [
     "block_around",
     "cast_into",
     "columns",
+    "compare_reports",
+    "comparison_table",
     "described_tensors",
     "events",
     "format_seconds",
@@ -38,6 +41,7 @@ __all__ = [
     "parse_size",
     "printable",
     "probe_provider",
+    "read_report",
     "report_format_of",
     "resolve_dtype",
     "retired_regions",

@@ -2,13 +2,16 @@
 
 import argparse
 import contextlib
+import json
+import linecache
 import os
 import runpy
 import sys
 import traceback
+from typing import Any
 
 import sharedmem as sm
-from sharedmem.runtime import report_format_of
+from sharedmem.runtime import compare_reports, comparison_table, read_report, report_format_of
 
 from . import common
 
@@ -22,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also write a .html, .json, .trace.json or .txt",
     )
+    parser.add_argument("--compare", metavar="BEFORE.json", help="also show what changed since this stored profile")
+    parser.add_argument("--no-libraries", action="store_true", help="do not watch numpy, torch and OpenCV")
     parser.add_argument("--qnn", action="store_true", help="include QNN's own profile events")
     parser.add_argument("--json", action="store_true", help="print JSON; the script's prints go to standard error")
     parser.add_argument("--top", type=common.positive, default=10, help="how many lines to list (default: 10)")
@@ -51,20 +56,34 @@ def _run_script(script: str, arguments: list[str]) -> int:
     return 0
 
 
+def _printed(recorded: sm.Profile, before: dict[str, Any] | None, arguments: argparse.Namespace) -> str:
+    if before is None:
+        return recorded.to_json() if arguments.json else f"\n{recorded.table(arguments.top)}"
+    report = json.loads(recorded.to_json())
+    comparison = compare_reports(before, report)
+    if arguments.json:
+        return json.dumps(report | {"comparison": comparison}, indent=1)
+    changes = comparison_table(comparison, arguments.top)
+    return f"\n{recorded.table(arguments.top)}\n\nsince {arguments.compare}:\n{changes}"
+
+
 def profile(arguments: argparse.Namespace) -> int:
     """Run an unchanged script, and report the copies that it causes."""
     # Resolved and checked first: the script may change folder, and may take long.
     outputs = {os.path.abspath(path): report_format_of(path) for path in arguments.output}
     for needed in (arguments.script, *map(os.path.dirname, outputs)):
         os.stat(needed)
+    before = read_report(arguments.compare) if arguments.compare else None
+    # The report quotes the script as it was run.
+    linecache.getlines(arguments.script)
     pid = os.getpid()
     with (
         contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout),
-        sm.profile(qnn=arguments.qnn) as recorded,
+        sm.profile(qnn=arguments.qnn, libraries=not arguments.no_libraries) as recorded,
     ):
         status = _run_script(arguments.script, arguments.arguments)
     if os.getpid() == pid:
-        print(recorded.to_json() if arguments.json else f"\n{recorded.table(arguments.top)}")
+        print(_printed(recorded, before, arguments))
         for path, report_format in outputs.items():
             recorded.save(path, report_format)
     return status

@@ -41,10 +41,8 @@ def refuse(nbytes: int, error: int) -> NoReturn:
     )
 
 
-def allocated(nbytes: int) -> int:
-    site = events.user_line()
-    events.emit(events.Event("allocate", events.now(), 0, nbytes, *site))
-    return debug_mode.number_of(site)
+def number_of_this_site() -> int:
+    return debug_mode.number_of(events.user_line())
 
 
 def pass_on_news() -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .. import _core
 from .._text import format_size
-from . import events
+from . import journal
 
 _UNKNOWN_SITE = ("<allocated with debug mode off>", 0)
 _site_numbers = {_UNKNOWN_SITE: 0}
@@ -40,7 +40,7 @@ def enable(enabled: bool) -> None:
     global _enabled
     _enabled = enabled
     _core.set_debug(enabled)
-    events.want_allocation_sites(enabled)
+    journal.number_allocation_sites(enabled)
 
 
 def number_of(site: tuple[str, int]) -> int:

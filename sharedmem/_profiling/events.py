@@ -7,10 +7,10 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
-from .. import _core, _fork
+from .. import _core
 from .._scope import Scope
+from . import journal
 
 REGISTERED, BY_ADDRESS, COPIED = "registered", "by address", "copied"
 # In place of a route: no copy, but a reason whose fix reports should pass on.
@@ -46,7 +46,7 @@ class CopyError(BufferError, ValueError):
 class Event:
     """One thing that the library did.
 
-    `kind` is allocate, load, compile, register, deregister, run, tensor or qnn. `name` is the graph's, or
+    `kind` is allocate, load, compile, register, deregister, run, part, tensor or qnn. `name` is the graph's, or
     for a qnn event the backend's own. Only tensor events have `tensor`, `route` and `reason`.
     """
 
@@ -66,91 +66,73 @@ class Event:
 
 Listener = Callable[[Event], object]
 
-listeners: list[Listener] = []
-# Not empty while anything listens or forbids copies. Hot paths test this one list and nothing else.
-watchers: list[object] = []
+# A runtime tests whether these are empty.
+listeners, watchers = journal.readers, journal.watchers
+handed_over_from = journal.handed_over_from
+user_line, emit_run = _core.user_line, _core.emit_run
 
 # A ban is a list that is emptied when its block ends, because a task started inside inherits it.
 _bans: contextvars.ContextVar[tuple[list[object], ...]] = contextvars.ContextVar("sharedmem_bans", default=())
-# Work handed to another thread keeps the line that asked for it.
-handed_over_from: contextvars.ContextVar[tuple[str, int] | None] = contextvars.ContextVar(
-    "sharedmem_line", default=None
-)
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_NOT_THE_USERS = (
-    *(os.path.join(_ROOT, package, "") for package in ("sharedmem", "qnn_exec")),
+OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("sharedmem", "qnn_exec"))
+NOT_THE_USERS = (
+    *OUR_FOLDERS,
     os.path.join(os.path.dirname(sys.modules["numpy"].__file__ or ""), ""),
     contextlib.__file__,
     "<frozen ",
 )
 
 
-class _Audience(_fork.Guarded):
-    wants_sites = False
-
-
-_audience = _Audience()
-
-
-def user_line() -> tuple[str, int]:
-    """The innermost line outside this library and numpy."""
-    if line := handed_over_from.get():
-        return line
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-def want_allocation_sites(wanted: bool) -> None:
-    with _audience._lock:
-        _audience.wants_sites = wanted
-        _core.report_allocations(wanted or bool(listeners))
-
-
-def _set_member(members: list[Any], member: object, is_in: bool) -> None:
-    if is_in and member not in members:
-        members.append(member)
-    elif not is_in and member in members:
-        members.remove(member)
-
-
-def set_listening(listener: Listener, is_listening: bool) -> None:
-    """Safe to repeat after an interrupt."""
-    with _audience._lock:
-        _set_member(listeners, listener, is_listening)
-        _set_member(watchers, listener, is_listening)
-        _core.report_allocations(_audience.wants_sites or bool(listeners))
-
-
 def emit(event: Event, tracer: Listener | None = None) -> None:
-    current = tuple(listeners)
-    for listener in current:
-        listener(event)
-    if tracer is not None and tracer not in current:
+    if listeners:
+        journal.backlog.append(journal.record_of(event))
+        journal.catch_up()
+    if tracer is not None and not _is_listening(tracer):
         tracer(event)
 
 
-def emit_run(
-    start_ns: int,
-    duration_ns: int,
-    graph: str,
-    backend: str,
-    tensors: tuple[tuple[str, int, str, str], ...],
-    tracer: Listener | None,
-) -> None:
-    """Report one run and its tensors, each as (name, bytes, route, reason)."""
-    line = user_line()
-    emit(Event("run", start_ns, duration_ns, 0, *line, graph, backend=backend), tracer)
-    for name, nbytes, route, reason in tensors:
-        if route != ADVICE:
-            emit(Event("tensor", start_ns, 0, nbytes, *line, graph, name, route, reason), tracer)
+def _is_listening(tracer: object) -> bool:
+    return tracer in listeners
+
+
+def events_in(record: journal.Record) -> list[Event]:
+    kind, start, duration, line, _, detail, _, _ = record
+    if kind == journal.ALLOCATION:
+        return [Event("allocate", start, 0, detail, *line)]
+    if kind != journal.RUN:
+        return [detail] if kind == journal.EVENT else []
+    graph, backend, tensors = detail
+    return [
+        Event("run", start, duration, 0, *line, graph, backend=backend),
+        *(
+            Event("tensor", start, 0, nbytes, *line, graph, name, route, reason)
+            for name, nbytes, route, reason in tensors
+            if route != ADVICE
+        ),
+    ]
+
+
+def _trace_run(record: journal.Record, tracer: Listener) -> None:
+    if _is_listening(tracer):
+        return
+    if isinstance(tracer, journal.Reader):
+        with journal.state._lock:
+            tracer._take([record])
+        return
+    for event in events_in(record):
+        tracer(event)
+
+
+_core.set_up_journal(journal.backlog, now, handed_over_from.get, journal.catch_up, _trace_run, NOT_THE_USERS)
 
 
 def wants_backend_events(tracer: Listener | None) -> bool:
     """Whether this tracer or an open profile asked for the backend's own events."""
-    return any(getattr(listener, "_wants_backend_events", False) for listener in (tracer, *listeners))
+    for listener in listeners:
+        if listener._wants_backend_events:
+            return True
+    return tracer is not None and isinstance(tracer, journal.Reader) and tracer._wants_backend_events
 
 
 class _NoCopies(Scope[None]):
@@ -164,7 +146,7 @@ class _NoCopies(Scope[None]):
     def _close(self) -> None:
         if self._ban:
             self._ban.clear()
-        _set_member(watchers, self, False)
+        journal.set_member(watchers, self, False)
         _bans.set(tuple(filter(None, _bans.get())))
 
 

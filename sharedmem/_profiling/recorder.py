@@ -1,21 +1,13 @@
-"""Recording events in bounded memory. `reports.py` presents them."""
+"""`Profile`: what is recorded, and the snapshot that reports are drawn from."""
 
-import collections
 import dataclasses
 import os
-import threading
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from .. import _core, _fork
-from . import debug_mode, events, reports
+from .. import _core
+from . import events, journal, libraries, lines, reports, table
 from .events import Event
-
-# Totals stay exact past these bounds; only detail is lost.
-MOST_LINES = 10_000
-MOST_EVENTS = 10_000
-MOST_SAMPLES = 1_000
-MOST_MAPPED_BLOCKS = 5_000
-OTHER = "(other)"
+from .tally import MOST_EVENTS, TORCH_WORKERS, Sum, Tally
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,92 +29,79 @@ class Copy:
         return events.FIXES.get(self.reason, "")
 
 
-@dataclasses.dataclass(slots=True)
-class Sum:
-    calls: int = 0
-    count: int = 0
-    nbytes: int = 0
-    nanoseconds: int = 0
+class Temporary(NamedTuple):
+    """The arrays that one library ("numpy", "torch" or "opencv") made at one line: `nbytes` is their sum."""
 
-    def add(self, event: Event) -> None:
-        self.calls += 1
-        self.count += event.count
-        self.nbytes += event.nbytes
-        self.nanoseconds += event.duration_ns
+    library: str
+    filename: str
+    lineno: int
+    count: int  # type: ignore[assignment]
+    nbytes: int
 
 
-class Profile(_core.ScopeBase, _fork.Guarded):
+class Profile(_core.ScopeBase, journal.Reader):
     """Records every thread of the process inside a `with` block, or one model as its tracer.
 
-    With `qnn=True`, the backend's own profile events join in.
+    With `qnn=True`, the backend's own profile events join in. With `libraries=True`, so do the arrays that numpy,
+    torch and OpenCV make inside the block, and their copies into existing arrays.
     """
 
-    def __init__(self, *, qnn: bool = False) -> None:
+    def __init__(self, *, qnn: bool = False, libraries: bool = False) -> None:
         self._wants_backend_events = qnn
-        _fork.Guarded.__init__(self)
         self._start_ns = events.now()
-        self._totals: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)  # by kind, or by route
-        self._lines: dict[tuple[str, str, str, str, str, int], Sum] = {}
-        self._backend_events: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)
-        self._backends: dict[str, None] = {}
-        self._timeline: collections.deque[tuple[Event, int]] = collections.deque(maxlen=MOST_EVENTS)
-        self._samples: list[tuple[int, int, int]] = []  # time, bytes in use, bytes reserved
-        self._sample_spacing_ns = 1
-        self._regions: list[dict[str, Any]] = []
-        self._mapped_bytes = 0
+        self._tally = Tally(libraries)
+        self._has_watched_libraries = False
 
     if TYPE_CHECKING:
 
         def __enter__(self) -> Self: ...
 
     def _open(self) -> Self:
-        with self._lock:
-            self._sample()
-            events.set_listening(self, True)
+        if self._tally.counts_libraries:
+            libraries.set_watching(self, True)
+            self._has_watched_libraries = True
+        with journal.state._lock:
+            _share_out_worker_arrays()
+            self._tally.look_at_pool(self._tally.remap_from)
+            journal.set_reading(self, True)
         return self
 
     _reopen = _open
 
     def _close(self) -> None:
-        with self._lock:
-            # Another thread may have entered again meanwhile.
-            events.set_listening(self, self._is_open)
-            self._sample(remap_from=self._mapped_bytes)
+        # Another thread may have entered again meanwhile.
+        with journal.state._lock:
+            _share_out_worker_arrays()
+            journal.set_reading(self, self._is_open)
+            self._tally.pause()
+        if self._tally.counts_libraries:
+            libraries.set_watching(self, self._is_open)
 
     def __call__(self, event: Event) -> None:
-        with self._lock:
-            self._totals[event.route or event.kind].add(event)
-            self._timeline.append((event, threading.get_native_id()))
-            if event.backend:
-                self._backends[event.backend] = None
-            if event.kind == "tensor":
-                key = (event.tensor, event.name, event.route, event.reason, event.filename, event.lineno)
-                if key not in self._lines and len(self._lines) >= MOST_LINES:
-                    key = (OTHER, "", event.route, event.reason, OTHER, 0)
-                (self._lines.get(key) or self._lines.setdefault(key, Sum())).add(event)
-            elif event.kind == "qnn":
-                is_known = event.name in self._backend_events or len(self._backend_events) < MOST_LINES
-                self._backend_events[event.name if is_known else OTHER].add(event)
-            else:
-                self._sample()
+        with journal.state._lock:
+            self._current().add([journal.record_of(event)])
 
-    def _sample(self, remap_from: int | None = None) -> None:
-        now, (_, in_use, _, reserved, *_) = events.now(), _core.counters()
-        # The map shows the pool near its fullest. Waiting for an eighth more keeps the walks few.
-        if in_use >= (self._mapped_bytes * 9 // 8 + 1 if remap_from is None else remap_from):
-            self._mapped_bytes, self._regions = in_use, _region_map()
-        samples = self._samples
-        # Each stretch of time keeps its highest sample, and the newest sample is always there.
-        if len(samples) > 2 and samples[-1][0] - samples[-3][0] < self._sample_spacing_ns:
-            samples[-2:] = [max(samples[-2:], key=lambda sample: sample[1])]
-        samples.append((now, in_use, reserved))
-        if len(samples) > MOST_SAMPLES:
-            pairs = (samples[i : i + 2] for i in range(0, len(samples), 2))
-            self._samples = [max(pair, key=lambda sample: sample[1]) for pair in pairs]
-            self._sample_spacing_ns = 2 * (now - self._start_ns) // MOST_SAMPLES
+    def _take(self, records: list[journal.Record]) -> None:
+        if type(self).__call__ is Profile.__call__:
+            self._tally.add(records)
+            return
+        # A subclass that overrides `__call__` hears of every event there.
+        self._tally.add([record for record in records if record[0] in (journal.ARRAY, journal.ASSIGNMENT)])
+        for record in records:
+            for event in events.events_in(record):
+                self(event)
+
+    def _urgent_from(self) -> int:
+        return self._tally.remap_from if type(self).__call__ is Profile.__call__ else 0
+
+    def _current(self) -> Tally:
+        if journal.backlog:
+            journal.catch_up()
+        return self._tally
 
     def _total(self, key: str) -> Sum:
-        return self._totals.get(key) or Sum()
+        with journal.state._lock:
+            return self._current().totals.get(key) or Sum()
 
     @property
     def copied_bytes(self) -> int:
@@ -150,11 +129,9 @@ class Profile(_core.ScopeBase, _fork.Guarded):
     @property
     def tensors(self) -> list[Copy]:
         """Every tensor at every line, on any route, most bytes first."""
-        with self._lock:
-            rows = [
-                Copy(*key, total.calls, total.nbytes, total.nanoseconds / 1e9)
-                for key, total in list(self._lines.items())
-            ]
+        with journal.state._lock:
+            sums = list(self._current().tensors.items())
+            rows = [Copy(*key, total.calls, total.nbytes, total.nanoseconds / 1e9) for key, total in sums]  # type: ignore[call-arg]
         return sorted(rows, key=lambda row: -row.nbytes)
 
     @property
@@ -163,54 +140,100 @@ class Profile(_core.ScopeBase, _fork.Guarded):
         return [row for row in self.tensors if row.route != events.REGISTERED]
 
     @property
+    def temporaries(self) -> list[Temporary]:
+        """With `libraries=True`, the arrays made at each line, most bytes first."""
+        return self._arrays(journal.ARRAY)
+
+    def _arrays(self, kind: int) -> list[Temporary]:
+        with journal.state._lock:
+            _share_out_worker_arrays()
+            sums = list(self._current().arrays[kind].items())
+            rows = [Temporary._make((*key, total.count, total.nbytes)) for key, total in sums]
+        return sorted(rows, key=lambda row: -row.nbytes)
+
+    @property
     def events(self) -> list[Event]:
         """The latest 10,000 events."""
-        return [event for event, _ in self._timeline.copy()]
+        return [event for event, _ in self._timeline()]
+
+    def _timeline(self) -> list[tuple[Event, int]]:
+        with journal.state._lock:
+            records = list(self._current().timeline)
+        newest_first: list[tuple[Event, int]] = []
+        while records and len(newest_first) < MOST_EVENTS:
+            record = records.pop()
+            newest_first += [(event, record[4]) for event in reversed(events.events_in(record))]
+        return newest_first[MOST_EVENTS - 1 :: -1]
+
+    def _totals(self, temporaries: list[Temporary], assignments: list[Temporary]) -> dict[str, Any]:
+        total = self._total
+        return {
+            "copied_bytes": self.copied_bytes,
+            "by_address_bytes": self.by_address_bytes,
+            "registered_bytes": self.registered_bytes,
+            "copy_seconds": total(events.COPIED).nanoseconds / 1e9,
+            "runs": self.runs,
+            "run_seconds": total("run").nanoseconds / 1e9,
+            "between_runs_seconds": self._tally.between_runs_ns / 1e9,
+            "registrations": self.registrations,
+            "register_calls": total("register").calls,
+            "deregistrations": total("deregister").count,
+            "registration_seconds": (total("register").nanoseconds + total("deregister").nanoseconds) / 1e9,
+            "allocations": total("allocate").calls,
+            "allocated_bytes": total("allocate").nbytes,
+            "temporary_bytes": sum(row.nbytes for row in temporaries),
+            "assigned_bytes": sum(row.nbytes for row in assignments),
+        }
 
     def _summary(self) -> dict[str, Any]:
-        with self._lock:
-            total = self._total
-            return {
+        with journal.state._lock:
+            tally, temporaries, assignments = self._current(), self.temporaries, self._arrays(journal.ASSIGNMENT)
+            report = {
                 "format": reports.FORMAT,
                 "version": reports.VERSION,
-                "backends": list(self._backends),
-                "totals": {
-                    "copied_bytes": self.copied_bytes,
-                    "by_address_bytes": self.by_address_bytes,
-                    "registered_bytes": self.registered_bytes,
-                    "copy_seconds": total(events.COPIED).nanoseconds / 1e9,
-                    "runs": self.runs,
-                    "run_seconds": total("run").nanoseconds / 1e9,
-                    "registrations": self.registrations,
-                    "register_calls": total("register").calls,
-                    "deregistrations": total("deregister").count,
-                    "registration_seconds": (total("register").nanoseconds + total("deregister").nanoseconds) / 1e9,
-                    "allocations": total("allocate").calls,
-                    "allocated_bytes": total("allocate").nbytes,
-                },
+                "backends": list(tally.backends),
+                "libraries": self._has_watched_libraries,
+                "unseen": libraries.unseen(self._has_watched_libraries),
+                "totals": self._totals(temporaries, assignments),
                 "tensors": [{**vars(row), "fix": row.fix} for row in self.tensors],
+                "temporaries": [row._asdict() for row in temporaries],
+                "assignments": [row._asdict() for row in assignments],
+                "advice": [
+                    {"graph": graph, "tensor": tensor, "reason": reason, "fix": events.FIXES.get(reason, "")}
+                    for graph, tensor, reason in list(tally.advice)
+                ],
+                "parts": [
+                    {"graph": graph, "part": part, "runs": sums.calls, "seconds": sums.nanoseconds / 1e9}
+                    for (graph, part), sums in list(tally.parts.items())
+                ],
                 "qnn_events": [
                     {"name": name, "runs": sums.calls, "value": sums.count, "seconds": sums.nanoseconds / 1e9}
-                    for name, sums in list(self._backend_events.items())
+                    for name, sums in list(tally.backend_events.items())
                 ],
                 "memory": [
                     {"seconds": (time - self._start_ns) / 1e9, "in_use_bytes": in_use, "reserved_bytes": reserved}
-                    for time, in_use, reserved in list(self._samples)
+                    for time, in_use, reserved in tally.memory.in_order()
                 ],
-                "regions": self._regions,
+                "regions": tally.regions,
             }
+        return report | {"lines": lines.rank(report)}
 
     def _snapshot(self) -> reports.Snapshot:
-        with self._lock:
-            return reports.Snapshot(self._summary(), list(self._timeline), self._start_ns)
+        with journal.state._lock:
+            arrays = list(self._current().array_timeline)
+        timeline = self._timeline() + [
+            (Event("temporary" if kind == journal.ARRAY else "assignment", start, 0, nbytes, *line, library), thread)
+            for kind, start, _, line, thread, (library, nbytes), _, _ in arrays
+        ]
+        return reports.Snapshot(self._summary(), timeline, self._start_ns)
 
     def table(self, top: int = 10) -> str:
         """For a terminal: the totals, then the `top` worst lines."""
-        return reports.table(self._summary(), top)
+        return table.table(self._summary(), top)
 
     def to_json(self) -> str:
-        """The totals, tensors, memory samples and region map."""
-        return reports.render(self._snapshot(), "json")
+        """The totals, lines, tensors, temporaries, memory samples and region map."""
+        return reports.render(reports.Snapshot(self._summary(), [], self._start_ns), "json")
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Write a "table", "json", "trace" or "html" report. By default .txt, .json, .trace.json or .html decides."""
@@ -222,24 +245,13 @@ class Profile(_core.ScopeBase, _fork.Guarded):
         return self.table()
 
 
-def profile(*, qnn: bool = False) -> Profile:
+def _share_out_worker_arrays() -> None:
+    count, nbytes = _core.take_worker_arrays()
+    for reader in journal.readers if count else ():
+        if isinstance(reader, Profile) and reader._tally.counts_libraries:
+            reader._tally.add_arrays(journal.ARRAY, "torch", TORCH_WORKERS, count, nbytes)
+
+
+def profile(*, qnn: bool = False, libraries: bool = False) -> Profile:
     """`with sm.profile() as p:` records allocations, registrations, runs and copies."""
-    return Profile(qnn=qnn)
-
-
-def _region_map() -> list[dict[str, Any]]:
-    regions, room = [], MOST_MAPPED_BLOCKS
-    for region in debug_mode.regions():
-        blocks = [[offset, nbytes] for offset, nbytes, _ in region.blocks[:room]]
-        room -= len(blocks)
-        in_use = sum(nbytes for _, nbytes, _ in region.blocks)
-        regions.append(
-            {
-                "fd": region.fd,
-                "nbytes": region.nbytes,
-                "buffers": len(region.blocks),
-                "in_use_bytes": in_use,
-                "blocks": blocks,
-            }
-        )
-    return regions
+    return Profile(qnn=qnn, libraries=libraries)

@@ -1,12 +1,12 @@
-"""A profile as a table, JSON, a Chrome trace or a page."""
+"""A snapshot of a profile as a table, JSON, a Chrome trace or a page."""
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._text import columns, format_seconds, format_size
-from . import events
+from . import events, lines, table
 
 FORMAT, VERSION = "sharedmem-profile", 1
 _FORMATS_BY_SUFFIX = {
@@ -17,6 +17,8 @@ _FORMATS_BY_SUFFIX = {
     ".htm": "html",
     ".txt": "table",
 }
+_MOST_EXCERPTS = 200
+_LINES_AROUND = 2
 
 
 class Snapshot(NamedTuple):
@@ -36,65 +38,18 @@ def format_of(path: str | os.PathLike[str]) -> str:
     )
 
 
-def _place(filename: str, lineno: int) -> str:
-    here = os.path.join(os.getcwd(), "")
-    return f"{filename.removeprefix(here)}:{lineno}"
-
-
-def table(report: dict[str, Any], top: int) -> str:
-    totals = report["totals"]
-    lines = [f"on {backend}" for backend in report["backends"]]
-    lines += columns(
-        [
-            [
-                "copied",
-                format_size(totals["copied_bytes"]),
-                f"by this library, measured: {format_seconds(totals['copy_seconds'])}",
-            ],
-            ["by address", format_size(totals["by_address_bytes"]), "not copied here; a device would copy these"],
-            ["registered", format_size(totals["registered_bytes"]), "read and written in place"],
-            ["runs", str(totals["runs"]), format_seconds(totals["run_seconds"])],
-            ["registrations", str(totals["registrations"]), format_seconds(totals["registration_seconds"])],
-            ["allocations", str(totals["allocations"]), format_size(totals["allocated_bytes"])],
-        ]
-    )
-    copies = [row for row in report["tensors"] if row["route"] != events.REGISTERED]
-    cells = [
-        [
-            format_size(row["nbytes"]),
-            str(row["count"]),
-            format_seconds(row["seconds"]) if row["route"] == events.COPIED else "-",
-            *(row[field] for field in ("tensor", "route", "reason")),
-            _place(row["filename"], row["lineno"]),
-        ]
-        for row in copies[:top]
-    ]
-    heading, *rendered = columns([["bytes", "times", "time", "tensor", "route", "reason", "line"], *cells])
-    lines += ["", heading if copies else "no copies"]
-    for text, row in zip(rendered, copies, strict=False):
-        lines += [text, f"    fix: {row['fix']}"]
-    if len(copies) > top:
-        lines.append(f"and {len(copies) - top} more")
-    if report["qnn_events"]:
-        cells = [
-            [e["name"], format_seconds(e["seconds"]) if e["seconds"] else str(e["value"])] for e in report["qnn_events"]
-        ]
-        lines += ["", *columns([["QNN's own events", "total"], *cells])]
-    return "\n".join(lines)
-
-
-def _trace_events(profile: Snapshot) -> list[dict[str, Any]]:
+def _trace_events(snapshot: Snapshot) -> list[dict[str, Any]]:
     pid, slices = os.getpid(), []
     # QNN gives durations without start times, so each of its events gets a track of its own.
     tracks: dict[str, int] = {}
-    for event, thread in profile.timeline:
-        details = {"bytes": event.nbytes, "line": _place(event.filename, event.lineno)}
+    for event, thread in snapshot.timeline:
+        details = {"bytes": event.nbytes, "line": table.place(event.filename, event.lineno)}
         details |= {field: getattr(event, field) for field in ("route", "reason", "count") if getattr(event, field)}
         slices.append(
             {
                 "name": event.tensor or f"{event.kind} {event.name}".strip(),
                 "cat": event.route or event.kind,
-                "ts": (event.start_ns - profile.start_ns) / 1e3,
+                "ts": (event.start_ns - snapshot.start_ns) / 1e3,
                 "pid": pid,
                 "tid": tracks.setdefault(event.name, 2**30 + len(tracks)) if event.kind == "qnn" else thread,
                 "args": details,
@@ -108,21 +63,49 @@ def _trace_events(profile: Snapshot) -> list[dict[str, Any]]:
     return names + slices
 
 
-def render(profile: Snapshot, format: str) -> str:
-    report = profile.summary
+def _trace(snapshot: Snapshot) -> str:
+    counters = [
+        {
+            "name": "shared memory",
+            "ph": "C",
+            "ts": sample["seconds"] * 1e6,
+            "pid": os.getpid(),
+            "args": {field: sample[field] for field in ("in_use_bytes", "reserved_bytes")},
+        }
+        for sample in snapshot.summary["memory"]
+    ]
+    about = {field: snapshot.summary[field] for field in ("format", "version", "backends", "unseen")}
+    return json.dumps({"traceEvents": _trace_events(snapshot) + counters, "otherData": about})
+
+
+def _excerpts(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each file's worst lines and their neighbours."""
+    numbers: dict[str, set[int]] = {}
+    for line in report["lines"][:_MOST_EXCERPTS]:
+        if line["source"]:
+            around = range(max(1, line["lineno"] - _LINES_AROUND), line["lineno"] + _LINES_AROUND + 1)
+            numbers.setdefault(line["filename"], set()).update(around)
+    return [
+        {"filename": filename, "lines": [[lineno, lines.source_of(filename, lineno)] for lineno in sorted(shown)]}
+        for filename, shown in numbers.items()
+    ]
+
+
+def _page(snapshot: Snapshot) -> str:
+    report = snapshot.summary
+    extras = {"timeline": _trace_events(snapshot), "excerpts": _excerpts(report), "verdict": table.verdict(report)}
+    # With no "<" in it, no name can end the script element. The page only ever sets text.
+    data = json.dumps(report | extras).replace("<", "\\u003c")
+    return Path(__file__).with_name("report.html").read_text("utf-8").replace("PROFILE_DATA", data, 1)
+
+
+def render(snapshot: Snapshot, format: str) -> str:
     if format == "table":
-        return table(report, top=len(report["tensors"])) + "\n"
+        return table.table(snapshot.summary, top=sys.maxsize) + "\n"
     if format == "json":
-        return json.dumps(report, indent=1)
+        return json.dumps(snapshot.summary, indent=1)
     if format == "trace":
-        counters = [
-            {"name": "shared memory", "ph": "C", "ts": sample.pop("seconds") * 1e6, "pid": os.getpid(), "args": sample}
-            for sample in report["memory"]
-        ]
-        about = {field: report[field] for field in ("format", "version", "backends")}
-        return json.dumps({"traceEvents": _trace_events(profile) + counters, "otherData": about})
+        return _trace(snapshot)
     if format == "html":
-        # With no "<" in it, no name can end the script element. The page only ever sets text.
-        data = json.dumps({**report, "timeline": _trace_events(profile)}).replace("<", "\\u003c")
-        return Path(__file__).with_name("report.html").read_text("utf-8").replace("PROFILE_DATA", data, 1)
+        return _page(snapshot)
     raise ValueError(f"unknown report format {format!r}: choose table, json, trace or html")

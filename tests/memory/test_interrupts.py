@@ -38,10 +38,12 @@ def in_a_storm(code, kind="KeyboardInterrupt"):
 @pytest.mark.parametrize("kind", ["KeyboardInterrupt", "TimeoutError"])
 def test_no_block_leaves_anything_installed(kind):
     code = """
-        buffer, profile = sm.Buffer.host(1), sm.profile()
+        buffer, profile = sm.Buffer.host(1), sm.profile(libraries=True)
+        finders = list(sys.meta_path)
 
         def check():
             assert not (events.watchers or events.listeners or events.copies_are_banned() or sm.is_shared(np.ones(1)))
+            assert sys.meta_path == finders
 
         for make in (sm.no_copies, sm.numpy_allocator, lambda: profile, buffer.cpu_access):
             def work():
@@ -61,6 +63,8 @@ def test_under_numpy_allocator_an_interrupt_is_no_memory_error(kind):
                 sm.trim()
 
         storm(work, count=300, longest=2e-3)
+        with sm.profile(libraries=True):
+            storm(lambda: np.ones(10).__setitem__(..., np.ones(10)), count=500, longest=1e-3)
         sm.configure(debug=True)
         with sm.numpy_allocator():
             storm(lambda: np.zeros(10) * 2)

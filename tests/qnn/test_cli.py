@@ -288,4 +288,4 @@ def test_profile_runs_an_unchanged_script():
     ]
     Path("script.py").write_text("1 / 0")
     result = command("profile", "script.py", status=1)
-    assert "no copies" in result.stdout and "ZeroDivisionError" in result.stderr and "runpy" not in result.stderr
+    assert "no run" in result.stdout and "ZeroDivisionError" in result.stderr and "runpy" not in result.stderr

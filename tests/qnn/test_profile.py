@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import pickle
+import re
 import shutil
 import tracemalloc
 
@@ -13,7 +14,8 @@ from graphs import noise
 from support import SAMPLES, run
 
 import sharedmem as sm
-from sharedmem._profiling import recorder
+from sharedmem._profiling import tally
+from sharedmem.runtime import events
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">\x1b[2J"
 
@@ -96,35 +98,89 @@ def test_qnns_own_events_join_on_request(sim):
 
 
 def test_memory_is_bounded_over_a_million_runs():
-    """The events are fed in directly: a million real runs take minutes."""
-    profile = sm.Profile()
+    """The runs are reported directly: a million real ones take minutes."""
 
     def feed(numbers):
         for number in numbers:
-            profile(sm.Event("run", number, 5, 0, "script.py", 1))
+            events.emit_run(number * 10, 4, "graph", "", (), None)
             if number % 10 == 0:
-                profile(
-                    sm.Event("tensor", number, 0, 8, "script.py", number, tensor="x", route="copied", reason="dtype")
-                )
+                copy = sm.Event("tensor", number, 0, 8, "script.py", number, tensor="x", route="copied", reason="dtype")
+                events.emit(copy)
 
-    feed(range(900_000))
-    tracemalloc.start()
-    feed(range(900_000, 950_000))
-    settled = tracemalloc.get_traced_memory()[0]
-    feed(range(950_000, 1_000_000))
-    grown = tracemalloc.get_traced_memory()[0] - settled
-    tracemalloc.stop()
-    assert (
-        grown < 200_000
-        and len(profile.copies) == recorder.MOST_LINES + 1
-        and len(profile._samples) <= recorder.MOST_SAMPLES
-    )
+    with sm.profile() as profile:
+        feed(range(960_000))
+        tracemalloc.start()
+        feed(range(960_000, 980_000))
+        settled = tracemalloc.get_traced_memory()[0]
+        feed(range(980_000, 1_000_000))
+        grown = tracemalloc.get_traced_memory()[0] - settled
+        tracemalloc.stop()
+    report = json.loads(profile.to_json())
+    assert grown < 200_000 and len(profile.copies) == tally.MOST_LINES + 1 and len(profile.events) == tally.MOST_EVENTS
+    assert len(report["memory"]) <= tally.MOST_SAMPLES
     assert profile.runs == 1_000_000 and profile.copied_bytes == sum(copy.nbytes for copy in profile.copies) == 800_000
+    assert (report["totals"]["run_seconds"], report["totals"]["between_runs_seconds"]) == (4e6 / 1e9, 999_999 * 6 / 1e9)
+
+
+def test_profiles_their_subclasses_and_tracers_hear_the_same():
+    heard, overheard, tracing = [], [], sm.Profile()
+    rows = (("x", 8, "by address", "ordinary memory"), ("y", 4, "registered", ""), ("x", 8, events.ADVICE, "dtype"))
+
+    class Subclass(sm.Profile):
+        def __call__(self, event):
+            overheard.append(event)
+            super().__call__(event)
+
+    with sm.profile() as profile, Subclass() as subclass:
+        for tracer in (heard.append, tracing, profile):
+            line = next_line()
+            events.emit_run(5, 7, "graph", "sim", rows, tracer)
+    assert heard == [
+        sm.Event("run", 5, 7, 0, __file__, line, "graph", backend="sim"),
+        sm.Event("tensor", 5, 0, 8, __file__, line, "graph", "x", "by address", "ordinary memory"),
+        sm.Event("tensor", 5, 0, 4, __file__, line, "graph", "y", "registered"),
+    ]
+    assert tracing.events == heard and profile.events == subclass.events == overheard == heard * 3
+    assert (profile.by_address_bytes, subclass.by_address_bytes, tracing.by_address_bytes) == (24, 24, 8)
+    assert all(str(each).count(events.FIXES["dtype"]) == 1 for each in (profile, tracing))
+
+
+def test_reports_rank_lines_for_each_run_and_say_what_runs_where(sim):
+    graph, shared = sim.graph(), noise(64)
+    with sm.profile(libraries=True) as profile:
+        for _ in range(4):
+            wide = shared.astype("float64")
+            graph.run({"a": shared, "b": wide})
+            events.emit(sm.Event("part", 0, 1000, 0, __file__, 1, "graph", "1 cpu: TopK"))
+    report, table = json.loads(profile.to_json()), str(profile)
+    ranked = [(line["source"], line["nbytes_per_run"]) for line in report["lines"]]
+    assert ranked == [('wide = shared.astype("float64")', 512), ('graph.run({"a": shared, "b": wide})', 256)]
+    assert report["parts"] == [{"graph": "graph", "part": "1 cpu: TopK", "runs": 4, "seconds": 4e-6}]
+    assert re.search(r"in them, .* between them.*512 B.*sm\.convert.*256 B.*1 cpu: TopK.*not watched", table, re.DOTALL)
+
+
+def test_no_copies_is_said_only_of_runs_that_were_seen(sim):
+    step = sim.graph().bind()
+    with sm.profile() as profile:
+        assert "no copies" not in str(profile) and "no run" in str(profile)
+        step.run()
+    assert "no copies of the graph's inputs and outputs in 1 run\n" in str(profile)
+    assert "not watched: the arrays and copies of numpy" in str(profile)
+
+
+def test_the_memory_chart_and_map_keep_a_brief_peak():
+    with sm.profile() as profile:
+        before = sm.stats().in_use_bytes
+        for turn in range(5000):
+            sm.empty(64 << 20 if turn == 1234 else 1, "uint8")
+    report = json.loads(profile.to_json())
+    assert max(sample["in_use_bytes"] for sample in report["memory"]) == before + (64 << 20)
+    assert [0, 64 << 20] in [block for region in report["regions"] for block in region["blocks"]]
 
 
 @pytest.fixture
 def recorded(sim):
-    with sm.profile(qnn=True) as profile:
+    with sm.profile(qnn=True, libraries=True) as profile:
         kept = sim.graph().run({"a": np.ones(64), "b": np.ones(64, "float32")})
         profile(sm.Event("tensor", profile._start_ns, 1, 1, HOSTILE, 1, tensor=HOSTILE, route="copied", reason="dtype"))
     assert sm.is_shared(kept["y"])
@@ -177,3 +233,9 @@ def test_the_page_renders_in_chromium_and_names_stay_text(recorded, tmp_path):
     assert "<title>Copy profile</title>" in page and "<img" not in page and "&lt;/script&gt;&lt;img" in page
     for chart, shape in (("timeline", "<rect"), ("memory", "<path"), ("regions", "<rect")):
         assert shape in page.split(f'<svg id="{chart}"')[1].split("</svg>")[0]
+    source = page.split('<div id="source"')[1].split("</div>")[0]
+    assert re.search(r">1\.3 KiB</td><td[^>]*>\d+</td><td> +kept = sim\.graph", source)
+    # Memory is sampled at the end of a run, so on one axis the two meet.
+    runs = re.findall(r'<rect x="([\d.]+)"[^>]*width="([\d.]+)"[^>]*><title>run ', page)
+    steps = [float(x) for x in re.findall(r"H([\d.]+)V", page.split('<svg id="memory"')[1].split("</svg>")[0])]
+    assert any(abs(float(x) + float(width) - step) < 1.6 for x, width in runs for step in steps)

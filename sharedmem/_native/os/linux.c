@@ -1,7 +1,6 @@
 #define _GNU_SOURCE
 #include "os.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/dma-buf.h>
@@ -27,8 +26,6 @@ void os_lock(void) { pthread_mutex_lock(&mutex); }
 void os_unlock(void) { pthread_mutex_unlock(&mutex); }
 void os_yield(void) { sched_yield(); }
 void os_nap(void) { nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL); }
-
-void *os_find_symbol(const char *name) { return dlsym(RTLD_DEFAULT, name); }
 
 size_t os_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 

@@ -39,6 +39,9 @@ void os_nap(void);
 
 /* A function that the process has loaded already, or NULL. */
 void *os_find_symbol(const char *name);
+bool os_is_writable(void *address);
+/* Whether the nearest caller outside this library, and outside the one with that function, has this in its path. */
+bool os_is_called_from(const char *path_part, const void *go_between);
 
 int os_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
 

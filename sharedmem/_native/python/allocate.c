@@ -7,6 +7,7 @@ enum { MOST_ATTEMPTS = 4 };
 
 PyObject *py_hooks;
 atomic_bool py_reports_allocations;
+bool py_numbers_sites;
 
 static bool call_hook(const char *name, size_t nbytes, int error) {
     PyObject *result = PyObject_CallMethod(py_hooks, name, "ni", (Py_ssize_t)nbytes, error);
@@ -37,8 +38,10 @@ static bool report(block *fresh) {
     static _Thread_local bool reporting;
     if (reporting) return true;
     reporting = true;
-    PyObject *site = PyObject_CallMethod(py_hooks, "allocated", "n", (Py_ssize_t)fresh->nbytes);
+    bool is_noted = py_journal_note(RECORD_ALLOCATION, PyLong_FromSize_t(fresh->nbytes));
     reporting = false;
+    if (!is_noted || !py_numbers_sites) return is_noted;
+    PyObject *site = PyObject_CallMethod(py_hooks, "number_of_this_site", NULL);
     if (!site) return false;
     fresh->site = (uint32_t)PyLong_AsUnsignedLongMask(site);
     Py_DECREF(site);

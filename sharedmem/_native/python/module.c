@@ -13,11 +13,6 @@ static PyObject *set_hooks(PyObject *module, PyObject *hooks) {
     Py_RETURN_NONE;
 }
 
-static PyObject *report_allocations(PyObject *module, PyObject *enabled) {
-    py_reports_allocations = enabled == Py_True;
-    Py_RETURN_NONE;
-}
-
 static PyObject *set_provider(PyObject *module, PyObject *args) {
     const char *name;
     unsigned long long alloc = 0, alloc2 = 0, release = 0, to_fd = 0;
@@ -132,7 +127,6 @@ static PyObject *walk(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"set_hooks", set_hooks, METH_O, NULL},
-    {"report_allocations", report_allocations, METH_O, NULL},
     {"set_provider", set_provider, METH_VARARGS, NULL},
     {"provider_name", provider_name, METH_NOARGS, NULL},
     {"await_providers", await_providers, METH_NOARGS, NULL},
@@ -163,6 +157,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (pool_start((pool_slow_work){py_release_gil_if_held, py_restore_gil})) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && (add_constants(module) || py_arguments_start(module) || py_lease_start(module) ||
+                   py_journal_start(module) || py_libraries_start(module) ||
                    py_scope_start(module) || py_descriptor_start(module) ||
                    py_pin_start(module) || py_buffer_start(module) || py_array_start(module) ||
                    py_tensor_start(module) || py_dlpack_start(module) || py_numpy_allocator_start(module) ||

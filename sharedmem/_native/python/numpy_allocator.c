@@ -3,11 +3,12 @@
 
 #include "../pool/small_cache.h"
 
-static void *shared_malloc(void *unused, size_t nbytes) { return py_raw_allocate(nbytes, false); }
+static void *shared_malloc(void *unused, size_t nbytes) { return py_note_numpy_array(py_raw_allocate(nbytes, false), nbytes); }
 
 static void *shared_calloc(void *unused, size_t count, size_t item_size) {
     size_t nbytes;
-    return __builtin_mul_overflow(count, item_size, &nbytes) ? NULL : py_raw_allocate(nbytes, true);
+    if (__builtin_mul_overflow(count, item_size, &nbytes)) return NULL;
+    return py_note_numpy_array(py_raw_allocate(nbytes, true), nbytes);
 }
 
 static void shared_free(void *unused, void *address, size_t nbytes) { py_raw_free(address); }

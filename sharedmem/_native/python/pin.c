@@ -10,8 +10,7 @@ typedef struct {
 
 static PyObject *pin_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Lease *lease;
-    PyObject *shape, *dtype;
-    if (!PyArg_ParseTuple(args, "O!|OO", Lease_Type, &lease, &shape, &dtype)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!", Lease_Type, &lease)) return NULL;
     Pin *self = (Pin *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->home = lease->held->home;

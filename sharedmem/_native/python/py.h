@@ -20,7 +20,9 @@
 
 /* allocate.c: the pool, with the hooks that the Python side installs around it. */
 extern PyObject *py_hooks;
+/* Set while a profile is open or debug mode is on; the second only for debug mode. */
 extern atomic_bool py_reports_allocations;
+extern bool py_numbers_sites;
 block *py_allocate(const pool_request *request);
 /* Tells Python of retired regions and damaged guards, if there are any. Safe in a deallocator. */
 void py_pass_on_news(void);
@@ -55,6 +57,16 @@ bool py_shield_was_interrupted(py_shield *shield, PyObject *expected);
 void py_shield_end_and_postpone(py_shield *shield);
 /* Leaves set the interrupt, else the earlier exception, else any new error. */
 void py_shield_end_and_raise(py_shield *shield);
+
+/* journal.c */
+typedef enum { RECORD_RUN, RECORD_ALLOCATION, RECORD_ARRAY, RECORD_ASSIGNMENT, RECORD_EVENT, RECORD_KINDS } record_kind;
+/* Tells the open profiles of something that happened now. Takes over `detail`, which may be NULL after an error. */
+bool py_journal_note(record_kind kind, PyObject *detail);
+int py_journal_start(PyObject *module);
+
+/* libraries.c: returns the address. Needs no GIL. */
+void *py_note_numpy_array(void *address, size_t nbytes);
+int py_libraries_start(PyObject *module);
 
 /* arguments.c */
 typedef struct {

@@ -1,0 +1,209 @@
+/* Watching numpy, OpenCV and torch for a profile.
+
+   Neither library has a hook that covers every thread, or any for copies. So while a profile asks for it, a few of
+   their function pointers lead here first. Each function passes the call on unchanged, and the pointers are put back
+   afterwards. No Python object is replaced, so nothing that compares or traces these functions can tell. */
+#include "py.h"
+
+/* Both libraries wrap a Python number in an array of its own, which is no temporary worth a line. */
+enum { LARGEST_SCALAR = 16 };
+
+typedef struct replacement {
+    void **pointer, *original, *ours;
+    PyObject *owner;
+    struct replacement *next;
+} replacement;
+
+static replacement *replacements;
+static atomic_bool is_watching;
+static PyObject *measure_copy;
+static atomic_size_t worker_arrays, worker_bytes;
+
+/* False if the pointer lies in read-only memory. */
+static bool replace(PyObject *owner, void *where, void *ours) {
+    void **pointer = where;
+    if (*pointer == ours) return true;
+    replacement *made = os_is_writable(pointer) ? malloc(sizeof *made) : NULL;
+    if (!made) return false;
+    *made = (replacement){pointer, *pointer, ours, Py_XNewRef(owner), replacements};
+    replacements = made;
+    __atomic_store_n(pointer, ours, __ATOMIC_RELEASE);
+    return true;
+}
+
+/* ---- New arrays ---- */
+
+/* OpenCV has numpy allocate its results, so only the native caller tells the two apart. */
+static const char *maker_of_numpy_array(void) {
+    if (!PyDict_GetItemString(PyImport_GetModuleDict(), "cv2")) return "numpy";
+    return os_is_called_from("/cv2", (void *)PyArray_API[0]) ? "opencv" : "numpy";
+}
+
+static void note_array(const char *library, size_t nbytes) {
+    static _Thread_local bool is_noting;
+    if (nbytes <= LARGEST_SCALAR || is_noting || !Py_IsInitialized()) return;
+    if (!PyGILState_GetThisThreadState()) {
+        /* One of torch's workers, which has no line of Python. */
+        worker_arrays++;
+        worker_bytes += nbytes;
+        return;
+    }
+    is_noting = true;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    py_shield shield;
+    py_shield_begin(&shield);
+    if (!py_journal_note(RECORD_ARRAY, Py_BuildValue("sn", library ? library : maker_of_numpy_array(), (Py_ssize_t)nbytes)))
+        (void)py_shield_was_interrupted(&shield, PyExc_MemoryError);
+    py_shield_end_and_postpone(&shield);
+    PyGILState_Release(gil);
+    is_noting = false;
+}
+
+void *py_note_numpy_array(void *address, size_t nbytes) {
+    if (address && atomic_load_explicit(&is_watching, memory_order_relaxed)) note_array(NULL, nbytes);
+    return address;
+}
+
+static void note_torch_array(size_t nbytes) { note_array("torch", nbytes); }
+
+static PyDataMemAllocator numpys;
+
+static void *watched_malloc(void *context, size_t nbytes) { return py_note_numpy_array(numpys.malloc(context, nbytes), nbytes); }
+
+static void *watched_calloc(void *context, size_t count, size_t item_size) {
+    return py_note_numpy_array(numpys.calloc(context, count, item_size), count * item_size);
+}
+
+/* ---- Copies into existing arrays ---- */
+
+static bool note_copy(const char *library, PyObject *target, PyObject *key, PyObject *source) {
+    if (!is_watching || PyLong_Check(source) || PyFloat_Check(source) || PyArray_IsScalar(source, Generic)) return true;
+    PyObject *nbytes = PyObject_CallFunction(measure_copy, "OOO", target, key, source);
+    bool is_noted = nbytes && (!PyObject_IsTrue(nbytes) || py_journal_note(RECORD_ASSIGNMENT, Py_BuildValue("sO", library, nbytes)));
+    Py_XDECREF(nbytes);
+    return is_noted;
+}
+
+typedef PyObject *fast_function(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+
+static objobjargproc numpys_set_item, torchs_set_item;
+static fast_function *numpys_copyto;
+static PyCFunctionWithKeywords torchs_copy;
+
+static int watched_numpy_set_item(PyObject *target, PyObject *key, PyObject *source) {
+    return numpys_set_item(target, key, source) < 0 || (source && !note_copy("numpy", target, key, source)) ? -1 : 0;
+}
+
+static int watched_torch_set_item(PyObject *target, PyObject *key, PyObject *source) {
+    return torchs_set_item(target, key, source) < 0 || (source && !note_copy("torch", target, key, source)) ? -1 : 0;
+}
+
+static PyObject *argument(PyObject *const *args, Py_ssize_t count, PyObject *keywords, Py_ssize_t position, const char *name) {
+    if (position < count) return args[position];
+    for (Py_ssize_t i = 0; keywords && i < Py_SIZE(keywords); i++)
+        if (!PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, i), name)) return args[count + i];
+    return Py_None;
+}
+
+static PyObject *watched_copyto(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    PyObject *result = numpys_copyto(module, args, count, keywords);
+    if (result && !note_copy("numpy", argument(args, count, keywords, 0, "dst"), Py_Ellipsis, argument(args, count, keywords, 1, "src")))
+        Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *watched_copy(PyObject *target, PyObject *args, PyObject *keywords) {
+    PyObject *result = torchs_copy(target, args, keywords);
+    if (!result) return NULL;
+    PyObject *source = Py_SIZE(args) ? PyTuple_GetItem(args, 0) : keywords ? PyDict_GetItemString(keywords, "other") : NULL;
+    if (source && !note_copy("torch", target, Py_Ellipsis, source)) Py_CLEAR(result);
+    return result;
+}
+
+/* The front of CPython's type object. The stable ABI can read a slot, which checks this, but cannot find it. */
+typedef struct {
+    PyVarObject head;
+    void *earlier_fields[11];
+    struct {
+        void *length, *get_item, *set_item;
+    } *as_mapping;
+} type_front;
+
+/* The first of `types` is the base. Subclasses have copies of its slot, unless they override it. */
+static bool replace_set_item(PyObject *types, objobjargproc *original, objobjargproc ours) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(types); i++) {
+        PyObject *type = PyTuple_GetItem(types, i);
+        void *slot = PyType_Check(type) ? PyType_GetSlot((PyTypeObject *)type, Py_mp_ass_subscript) : NULL;
+        if (!slot) return false;
+        if (!*original) *original = (objobjargproc)slot;
+        if (slot != (void *)*original) continue;
+        type_front *front = (type_front *)type;
+        if (!front->as_mapping || front->as_mapping->set_item != slot) return false;
+        if (!replace(type, &front->as_mapping->set_item, (void *)ours)) return false;
+    }
+    return true;
+}
+
+static bool replace_method(PyMethodDef *methods, const char *name, int flags, void *original, void *ours) {
+    while (methods && methods->ml_name && strcmp(methods->ml_name, name)) methods++;
+    if (!methods || !methods->ml_name || methods->ml_flags != flags) return false;
+    if ((void *)methods->ml_meth != ours) memcpy(original, &methods->ml_meth, sizeof methods->ml_meth);
+    return replace(NULL, &methods->ml_meth, ours);
+}
+
+/* ---- Switching ---- */
+
+static PyObject *watch_numpy(PyObject *module, PyObject *args) {
+    PyObject *measure, *types, *multiarray;
+    if (!PyArg_ParseTuple(args, "OO!O!", &measure, &PyTuple_Type, &types, &PyModule_Type, &multiarray)) return NULL;
+    PyDataMem_Handler *handler = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
+    if (!handler) return NULL;
+    if (!measure_copy) {
+        measure_copy = Py_NewRef(measure);
+        numpys = handler->allocator;
+    }
+    is_watching = true;
+    PyModuleDef *definition = PyModule_GetDef(multiarray);
+    bool sees_arrays = replace(NULL, &handler->allocator.malloc, (void *)watched_malloc) &&
+                       replace(NULL, &handler->allocator.calloc, (void *)watched_calloc);
+    bool sees_copies = replace_set_item(types, &numpys_set_item, watched_numpy_set_item) && definition &&
+                       replace_method(definition->m_methods, "copyto", METH_FASTCALL | METH_KEYWORDS, &numpys_copyto,
+                                      (void *)watched_copyto);
+    return Py_BuildValue("NN", PyBool_FromLong(sees_arrays), PyBool_FromLong(sees_copies));
+}
+
+static PyObject *watch_torch(PyObject *module, PyObject *args) {
+    PyObject *types;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &types)) return NULL;
+    py_torch_observer = note_torch_array;
+    return PyBool_FromLong(Py_SIZE(types) && replace_set_item(types, &torchs_set_item, watched_torch_set_item) &&
+                           replace_method(PyType_GetSlot((PyTypeObject *)PyTuple_GetItem(types, 0), Py_tp_methods), "copy_",
+                                          METH_VARARGS | METH_KEYWORDS, &torchs_copy, (void *)watched_copy));
+}
+
+static PyObject *stop_watching(PyObject *module, PyObject *unused) {
+    is_watching = false;
+    py_torch_observer = NULL;
+    while (replacements) {
+        replacement *undone = replacements;
+        replacements = undone->next;
+        if (*undone->pointer == undone->ours) __atomic_store_n(undone->pointer, undone->original, __ATOMIC_RELEASE);
+        Py_XDECREF(undone->owner);
+        free(undone);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *take_worker_arrays(PyObject *module, PyObject *unused) {
+    return Py_BuildValue("nn", (Py_ssize_t)atomic_exchange(&worker_arrays, 0), (Py_ssize_t)atomic_exchange(&worker_bytes, 0));
+}
+
+static PyMethodDef functions[] = {
+    {"watch_numpy", watch_numpy, METH_VARARGS, NULL},
+    {"watch_torch", watch_torch, METH_VARARGS, NULL},
+    {"stop_watching", stop_watching, METH_NOARGS, NULL},
+    {"take_worker_arrays", take_worker_arrays, METH_NOARGS, NULL},
+    {0},
+};
+
+int py_libraries_start(PyObject *module) { return PyModule_AddFunctions(module, functions); }

@@ -1,0 +1,120 @@
+"""What changed between a stored profile and a new one."""
+
+import collections
+import json
+import math
+import os
+from typing import Any
+
+from .._text import columns, format_seconds, format_size
+from . import lines, reports
+from .table import place, shortened
+
+_TOTALS = {
+    "temporary_bytes": "temporaries",
+    "assigned_bytes": "assigned",
+    "copied_bytes": "copied",
+    "by_address_bytes": "by address",
+    "run_seconds": "time in a run",
+    "between_runs_seconds": "time between runs",
+}
+_LIBRARY_KINDS = ("temporary", "assignment")
+
+
+def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A profile that was saved as JSON, by this release or an earlier one."""
+    name = os.fspath(path)
+    with open(path, "rb") as file:
+        text = file.read()
+    try:
+        report: dict[str, Any] = json.loads(text)
+        version = report["version"] if report["format"] == reports.FORMAT else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        version = None
+    if version is None:
+        raise ValueError(f"{name} is not a profile's JSON: write one with `qnn-exec profile -o FILE.json`")
+    if version != reports.VERSION:
+        raise ValueError(f"{name} has profile format {version}, and this release reads {reports.VERSION}: upgrade")
+    try:
+        if "lines" not in report:
+            # The files may have changed since, so their text today says nothing of these lines.
+            report["lines"] = [line | {"source": ""} for line in lines.rank(report)]
+        comparison_table(compare_reports(report, report), 0)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"{name} is a damaged profile: {error!r}") from error
+    return report
+
+
+def _total(report: dict[str, Any], field: str, per_run: bool) -> float | None:
+    totals = report["totals"]
+    if field not in totals or (field in ("temporary_bytes", "assigned_bytes") and not report["libraries"]):
+        return None
+    # There is one gap fewer than there are runs.
+    times = totals["runs"] - (field == "between_runs_seconds") if per_run or "seconds" in field else 1
+    return float(totals[field] / times) if times > 0 else None
+
+
+def _by_line(report: dict[str, Any], per_run: bool, libraries: bool, by_text: bool) -> dict[Any, dict[str, Any]]:
+    """A line is known by its text, which outlasts a change of its number or its file's name."""
+    found: dict[Any, dict[str, Any]] = {}
+    for line in report["lines"]:
+        nbytes = sum(cause["nbytes"] for cause in line["causes"] if libraries or cause["kind"] not in _LIBRARY_KINDS)
+        key = (by_text and line["source"]) or (os.path.basename(line["filename"]), line["lineno"])
+        entry = found.setdefault(key, {name: line[name] for name in ("filename", "lineno", "source")} | {"nbytes": 0})
+        entry["nbytes"] += nbytes / report["totals"]["runs"] if per_run else nbytes
+    return found
+
+
+def compare_reports(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """Totals and changed lines, for each run if both saw runs. Lines count only what both profiles watched."""
+    both = (before, after)
+    per_run = all(report["totals"]["runs"] for report in both)
+    libraries = all(report.get("libraries") for report in both)
+    by_text = all("libraries" in report for report in both)
+    changes: dict[Any, dict[str, Any]] = collections.defaultdict(lambda: {"before": 0.0, "after": 0.0})
+    for side, report in zip(("before", "after"), both, strict=True):
+        for key, entry in _by_line(report, per_run, libraries, by_text).items():
+            changes[key].update({side: float(entry.pop("nbytes"))}, **entry)
+    changed = [line for line in changes.values() if not math.isclose(line["before"], line["after"])]
+    return {
+        "per_run": per_run,
+        "totals": {
+            field: {"before": _total(before, field, per_run), "after": _total(after, field, per_run)}
+            for field in _TOTALS
+        },
+        "lines": sorted(changed, key=lambda line: -abs(line["after"] - line["before"])),
+    }
+
+
+def _figure(field: str, value: float | None) -> str:
+    if value is None:
+        return "not watched" if "bytes" in field else "-"
+    return format_size(value) if "bytes" in field else format_seconds(value)
+
+
+def _change(line: dict[str, Any]) -> str:
+    if not line["after"] or not line["before"]:
+        return "added" if line["after"] else "removed"
+    return "more" if line["after"] > line["before"] else "less"
+
+
+def comparison_table(comparison: dict[str, Any], top: int) -> str:
+    totals = [
+        [_TOTALS[field], _figure(field, sides["before"]), _figure(field, sides["after"])]
+        for field, sides in comparison["totals"].items()
+    ]
+    rows = [
+        [
+            _change(line),
+            format_size(line["before"]),
+            format_size(line["after"]),
+            place(line["filename"], line["lineno"]),
+            shortened(line["source"]),
+        ]
+        for line in comparison["lines"]
+    ]
+    text = [*columns([["per run" if comparison["per_run"] else "in all", "before", "after"], *totals]), ""]
+    text += columns([["", "before", "after", "line", ""], *rows[:top]]) if rows else ["no line changed"]
+    if len(rows) > top:
+        text.append(f"and {len(rows) - top} more")
+    return "\n".join(text)

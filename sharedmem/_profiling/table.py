@@ -1,0 +1,120 @@
+"""A report as text for a terminal."""
+
+import os
+from typing import Any
+
+from .._text import columns, format_seconds, format_size, printable
+
+_LONGEST_SOURCE = 80
+
+
+def place(filename: str, lineno: int) -> str:
+    short = filename.removeprefix(os.path.join(os.getcwd(), ""))
+    return f"{short}:{lineno}" if lineno else short
+
+
+def shortened(source: str) -> str:
+    return source if len(source) <= _LONGEST_SOURCE else source[: _LONGEST_SOURCE - 3] + "..."
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _totals(report: dict[str, Any]) -> list[str]:
+    totals = report["totals"]
+    times = f"{format_seconds(totals['run_seconds'])} in them"
+    if totals["runs"] > 1:
+        times += f", {format_seconds(totals['between_runs_seconds'])} between them"
+    libraries = [
+        ["temporaries", format_size(totals["temporary_bytes"]), "new arrays of numpy, torch and OpenCV"],
+        ["assigned", format_size(totals["assigned_bytes"]), "copied into existing arrays by numpy and torch"],
+    ]
+    copy_time = format_seconds(totals["copy_seconds"])
+    return columns(
+        [
+            *(libraries if report["libraries"] else ()),
+            ["copied", format_size(totals["copied_bytes"]), f"by this library, measured: {copy_time}"],
+            ["by address", format_size(totals["by_address_bytes"]), "not copied here; a device would copy these"],
+            ["registered", format_size(totals["registered_bytes"]), "read and written in place"],
+            ["runs", str(totals["runs"]), times],
+            ["registrations", str(totals["registrations"]), format_seconds(totals["registration_seconds"])],
+            ["allocations", str(totals["allocations"]), format_size(totals["allocated_bytes"])],
+        ]
+    )
+
+
+def verdict(report: dict[str, Any]) -> str:
+    """Of the graph's own inputs and outputs, where the lines have nothing to say of them."""
+    runs = report["totals"]["runs"]
+    if not runs:
+        return "no run of a graph was seen, so nothing is known of its inputs and outputs"
+    if report["totals"]["copied_bytes"] or report["totals"]["by_address_bytes"]:
+        return ""
+    if report["lines"]:
+        return f"the graph read and wrote its tensors in place in {_counted(runs, 'run')}"
+    return f"no copies of the graph's inputs and outputs in {_counted(runs, 'run')}"
+
+
+def _lines(report: dict[str, Any], top: int) -> list[str]:
+    lines, runs = report["lines"][:top], report["totals"]["runs"]
+    cells = [
+        [
+            *([format_size(line["nbytes_per_run"])] if runs else ()),
+            format_size(line["nbytes"]),
+            place(line["filename"], line["lineno"]),
+            shortened(line["source"]),
+        ]
+        for line in lines
+    ]
+    heading, *rendered = columns([[*(["per run"] if runs else ()), "in all", "line", ""], *cells])
+    text = [heading] if lines else []
+    for row, line in zip(rendered, lines, strict=True):
+        text.append(row)
+        by_fix: dict[str, list[dict[str, Any]]] = {}
+        for cause in line["causes"][:top]:
+            by_fix.setdefault(cause["fix"], []).append(cause)
+        for fix, causes in by_fix.items():
+            text += [*map(_cause, causes), f"    fix: {fix}"]
+        if len(line["causes"]) > top:
+            text.append(f"    and {len(line['causes']) - top} more")
+    if len(report["lines"]) > top:
+        text.append(f"and {_counted(len(report['lines']) - top, 'more line')}")
+    return text
+
+
+def _cause(cause: dict[str, Any]) -> str:
+    time = f" in {format_seconds(cause['seconds'])}" if cause["seconds"] else ""
+    return f"    {printable(cause['what'])}, {_counted(cause['count'], 'time')}, {format_size(cause['nbytes'])}{time}"
+
+
+def _advice(report: dict[str, Any]) -> list[str]:
+    by_fix: dict[tuple[str, str], dict[str, None]] = {}
+    for row in report["advice"]:
+        by_fix.setdefault((row["reason"], row["fix"]), {})[row["tensor"]] = None
+    text = []
+    for (reason, fix), tensors in by_fix.items():
+        text += [printable(f"{', '.join(tensors)}: {reason}"), f"    fix: {fix}"]
+    return text
+
+
+def _section(headings: list[str], rows: list[list[str]]) -> list[str]:
+    return columns([headings, *rows]) if rows else []
+
+
+def table(report: dict[str, Any], top: int) -> str:
+    parts = [[row["graph"], row["part"], str(row["runs"]), format_seconds(row["seconds"])] for row in report["parts"]]
+    backend_events = [
+        [row["name"], format_seconds(row["seconds"]) if row["seconds"] else str(row["value"])]
+        for row in report["qnn_events"]
+    ]
+    sections = [
+        [*(f"on {backend}" for backend in report["backends"]), *_totals(report)],
+        _lines(report, top),
+        [text] if (text := verdict(report)) else [],
+        _advice(report),
+        _section(["graph", "what runs where", "runs", "time"], parts),
+        _section(["QNN's own events", "total"], backend_events),
+        [f"not watched: {printable(what)}" for what in report["unseen"]],
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)

@@ -1,0 +1,190 @@
+"""One profile's sums, in bounded memory. Everything here needs the journal's lock."""
+
+import collections
+import dataclasses
+from typing import Any
+
+from .. import _core
+from . import debug_mode, events, journal
+from .journal import Line, Record
+
+# Totals stay exact past these bounds; only detail is lost.
+MOST_LINES = 10_000
+MOST_EVENTS = 10_000
+MOST_SAMPLES = 1_000
+MOST_MAPPED_BLOCKS = 5_000
+OTHER = "(other)"
+TORCH_WORKERS = ("(torch's worker threads)", 0)
+
+
+@dataclasses.dataclass(slots=True)
+class Sum:
+    calls: int = 0
+    count: int = 0
+    nbytes: int = 0
+    nanoseconds: int = 0
+
+    def add(self, calls: int, count: int, nbytes: int, nanoseconds: int) -> None:
+        self.calls += calls
+        self.count += count
+        self.nbytes += nbytes
+        self.nanoseconds += nanoseconds
+
+
+class Sums(dict[Any, Sum]):
+    def of(self, key: Any, overflow_key: Any) -> Sum:
+        if key not in self and len(self) >= MOST_LINES:
+            key = overflow_key
+        return self.get(key) or self.setdefault(key, Sum())
+
+
+class MemorySamples:
+    """The highest sample of each stretch of time. The stretches double in length as they become too many."""
+
+    def __init__(self) -> None:
+        self.stretch_ns = 1
+        self._highest: dict[int, tuple[int, int, int]] = {}  # bytes in use, time, bytes reserved
+        self._latest: list[tuple[int, int, int]] = []
+
+    def add(self, samples: list[tuple[int, int, int]]) -> None:
+        self._latest = samples[-1:] or self._latest
+        if samples and samples[0][1] // self.stretch_ns == samples[-1][1] // self.stretch_ns:
+            samples = [max(samples)]
+        self._merge(samples)
+        while len(self._highest) >= MOST_SAMPLES:
+            kept, self._highest = list(self._highest.values()), {}
+            times = [time for _, time, _ in kept]
+            self.stretch_ns = max(2 * self.stretch_ns, 4 * (max(times) - min(times)) // MOST_SAMPLES)
+            self._merge(kept)
+
+    def _merge(self, samples: list[tuple[int, int, int]]) -> None:
+        highest, stretch_ns = self._highest, self.stretch_ns
+        for sample in samples:
+            stretch = sample[1] // stretch_ns
+            if stretch not in highest or sample[0] > highest[stretch][0]:
+                highest[stretch] = sample
+
+    def in_order(self) -> list[tuple[int, int, int]]:
+        """Each as time, bytes in use, bytes reserved."""
+        return sorted({(time, in_use, reserved) for in_use, time, reserved in (*self._highest.values(), *self._latest)})
+
+
+class Tally:
+    def __init__(self, counts_libraries: bool) -> None:
+        self.counts_libraries = counts_libraries
+        self.totals: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)  # by kind, or by route
+        self.tensors = Sums()  # by tensor, graph, route, reason, filename and line number
+        self.arrays = {journal.ARRAY: Sums(), journal.ASSIGNMENT: Sums()}  # by library, filename and line number
+        self.parts = Sums()  # by graph and label
+        self.advice = Sums()  # by graph, tensor and reason
+        self.backend_events = Sums()  # by name
+        self.backends: dict[str, None] = {}
+        self.between_runs_ns = 0
+        self._last_run_end: int | None = None
+        self.timeline: collections.deque[Record] = collections.deque(maxlen=MOST_EVENTS)
+        self.array_timeline: collections.deque[Record] = collections.deque(maxlen=MOST_EVENTS)
+        self.memory = MemorySamples()
+        self.regions: list[dict[str, Any]] = []
+        self._mapped_bytes = 0
+
+    def add(self, records: list[Record]) -> None:
+        """Runs and allocations come by the thousand, so a batch's like ones are added at once."""
+        runs: dict[tuple[Line, str, int], list[Record]] = {}
+        timeline, allocated = [], []
+        for record in records:
+            kind, start, duration, line, _, detail, _, _ = record
+            if kind == journal.RUN:
+                runs.setdefault((line, detail[0], id(detail[2])), []).append(record)
+                self._note_gap(start, duration)
+            elif kind == journal.ALLOCATION:
+                allocated.append(detail)
+            elif kind == journal.EVENT:
+                self._add_event(detail)
+            else:
+                if self.counts_libraries:
+                    self.add_arrays(kind, detail[0], line, 1, detail[1])
+                    self.array_timeline.append(record)
+                continue
+            timeline.append(record)
+        for alike in runs.values():
+            self._add_runs(alike)
+        self.totals["allocate"].add(len(allocated), len(allocated), sum(allocated), 0)
+        self.timeline.extend(timeline)
+        self.memory.add([(record[6], record[1] + record[2], record[7]) for record in timeline])
+        if records and records[-1][6] >= self.remap_from:
+            self.look_at_pool(self.remap_from)
+
+    def _note_gap(self, start: int, duration: int) -> None:
+        last_end, end = self._last_run_end, start + duration
+        if last_end is not None and start > last_end:
+            self.between_runs_ns += start - last_end
+        if last_end is None or end > last_end:
+            self._last_run_end = end
+
+    def _add_runs(self, alike: list[Record]) -> None:
+        count, line, (graph, backend, tensors) = len(alike), alike[0][3], alike[0][5]
+        self.totals["run"].add(count, count, 0, sum(record[2] for record in alike))
+        if backend:
+            self.backends[backend] = None
+        for name, nbytes, route, reason in tensors:
+            if route == events.ADVICE:
+                self.advice.of((graph, name, reason), (OTHER, OTHER, reason)).add(count, count, count * nbytes, 0)
+                continue
+            for total in (self.totals[route], self._tensor_sum(name, graph, route, reason, line)):
+                total.add(count, count, count * nbytes, 0)
+
+    def _tensor_sum(self, name: str, graph: str, route: str, reason: str, line: Line) -> Sum:
+        return self.tensors.of((name, graph, route, reason, *line), (OTHER, "", route, reason, OTHER, 0))
+
+    def _add_event(self, event: events.Event) -> None:
+        sums = [self.totals[event.route or event.kind]]
+        if event.backend:
+            self.backends[event.backend] = None
+        if event.kind == "tensor":
+            line = (event.filename, event.lineno)
+            sums.append(self._tensor_sum(event.tensor, event.name, event.route, event.reason, line))
+        elif event.kind == "qnn":
+            sums.append(self.backend_events.of(event.name, OTHER))
+        elif event.kind == "part":
+            sums.append(self.parts.of((event.name, event.tensor), (OTHER, OTHER)))
+        elif event.kind == "run":
+            self._note_gap(event.start_ns, event.duration_ns)
+        for total in sums:
+            total.add(1, event.count, event.nbytes, event.duration_ns)
+
+    def add_arrays(self, kind: int, library: str, line: Line, count: int, nbytes: int) -> None:
+        self.arrays[kind].of((library, *line), (library, OTHER, 0)).add(count, count, nbytes, 0)
+
+    def pause(self) -> None:
+        """The time until the profile is entered again is not time between runs."""
+        self._last_run_end = None
+        self.look_at_pool(self._mapped_bytes)
+
+    @property
+    def remap_from(self) -> int:
+        """The map shows the pool near its fullest. Waiting for an eighth more keeps the walks few."""
+        return self._mapped_bytes * 9 // 8 + 1
+
+    def look_at_pool(self, remap_from: int) -> None:
+        _, in_use, _, reserved, *_ = _core.counters()
+        self.memory.add([(in_use, events.now(), reserved)])
+        if in_use >= remap_from:
+            self._mapped_bytes, self.regions = in_use, _region_map()
+
+
+def _region_map() -> list[dict[str, Any]]:
+    regions, room = [], MOST_MAPPED_BLOCKS
+    for region in debug_mode.regions():
+        blocks = [[offset, nbytes] for offset, nbytes, _ in region.blocks[:room]]
+        room -= len(blocks)
+        in_use = sum(nbytes for _, nbytes, _ in region.blocks)
+        regions.append(
+            {
+                "fd": region.fd,
+                "nbytes": region.nbytes,
+                "buffers": len(region.blocks),
+                "in_use_bytes": in_use,
+                "blocks": blocks,
+            }
+        )
+    return regions
