@@ -11,15 +11,18 @@ from ._memory.arena import Arena, Placement
 from ._memory.buffer import Buffer, Tensor
 from ._profiling import events
 
-VERSION = 1
+# Only a strided tensor needs version 2, so everything else still opens in the first release.
+VERSION, STRIDED_VERSION = 1, 2
 
 # Pickles written by release 0.1.0 look for the public classes in these modules.
 _FORMER_MODULES = ("_arena", "_arrays", "_buffer", "_events", "_manager", "_pool", "_profile")
 
 
 def _check(version: int) -> None:
-    if version != VERSION:
-        raise ValueError(f"this pickle has sharedmem format {version}, and this release reads {VERSION}: upgrade")
+    if version not in (VERSION, STRIDED_VERSION):
+        raise ValueError(
+            f"this pickle has sharedmem format {version}, and this release reads up to {STRIDED_VERSION}: upgrade"
+        )
 
 
 def reduce_buffer(buffer: Buffer) -> tuple[Any, ...]:
@@ -28,7 +31,10 @@ def reduce_buffer(buffer: Buffer) -> tuple[Any, ...]:
 
 
 def _reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
-    return unpickle_tensor, (VERSION, tensor.buffer, tensor.shape, tensor.dtype)
+    if tensor._is_contiguous:
+        return unpickle_tensor, (VERSION, tensor.buffer, tensor.shape, tensor.dtype)
+    # The arguments stay four, so that the first release gets as far as saying that it is too old.
+    return unpickle_tensor, (STRIDED_VERSION, tensor.buffer, (tensor.shape, tensor.strides), tensor.dtype)
 
 
 def _reduce_arena(arena: Arena) -> tuple[Any, ...]:
@@ -43,9 +49,10 @@ def unpickle_buffer(version: int, data: bytes, host: bool, shareable: bool) -> B
     return buffer
 
 
-def unpickle_tensor(version: int, buffer: Buffer, shape: tuple[int, ...], dtype: Any) -> Tensor:
+def unpickle_tensor(version: int, buffer: Buffer, layout: Any, dtype: Any) -> Tensor:
     _check(version)
-    return buffer.tensor(shape, dtype)
+    shape, strides = layout if version == STRIDED_VERSION else (layout, None)
+    return buffer.tensor(shape, dtype, strides=strides)
 
 
 def unpickle_arena(version: int, buffer: Buffer, placements: dict[str, Placement]) -> Arena:

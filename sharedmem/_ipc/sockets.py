@@ -17,7 +17,9 @@ from .._memory.buffer import Buffer, Tensor
 if TYPE_CHECKING:
     import socket
 
-_MAGIC, _VERSION = b"SHMB", 1
+_MAGIC = b"SHMB"
+# Only a strided tensor needs version 2. The first release would ignore its strides, and must refuse it.
+_VERSION, _STRIDED_VERSION = 1, 2
 _HEADER = struct.Struct("<4sII")  # magic, version, length of the description
 _LONGEST_DESCRIPTION = 16 << 20
 # All that `_dtype_name` writes. numpy would parse much more, some of it slowly or by recursion.
@@ -63,6 +65,8 @@ def send(connection: "socket.socket", obj: Buffer | Tensor | Arena) -> None:
     description: dict[str, Any]
     if isinstance(obj, Tensor):
         buffer, description = obj.buffer, {"tensor": (obj.shape, _dtype_name(obj.dtype))}
+        if not obj._is_contiguous:
+            description["strides"] = obj.strides
     elif isinstance(obj, Arena):
         placements = {name: (shape, _dtype_name(dtype), at) for name, (shape, dtype, at) in obj._placements.items()}
         buffer, description = obj.buffer, {"arena": placements}
@@ -74,9 +78,9 @@ def send(connection: "socket.socket", obj: Buffer | Tensor | Arena) -> None:
     if not buffer.shareable:
         raise ValueError("its fd would show the peer other buffers too: create it with shareable=True")
     text = json.dumps(description).encode()
-    lease = buffer._lease
+    lease, version = buffer._lease, _STRIDED_VERSION if "strides" in description else _VERSION
     with _turn_to("send", connection):
-        socket.send_fds(connection, [_HEADER.pack(_MAGIC, _VERSION, len(text))], [lease.fd])
+        socket.send_fds(connection, [_HEADER.pack(_MAGIC, version, len(text))], [lease.fd])
         connection.sendall(text)
 
 
@@ -94,8 +98,8 @@ def _read_description(connection: "socket.socket", header: bytes) -> bytes:
     magic, version, length = _HEADER.unpack(header + _read(connection, _HEADER.size - len(header)))
     if magic != _MAGIC or length > _LONGEST_DESCRIPTION:
         raise ValueError("this message did not come from sm.send")
-    if version != _VERSION:
-        raise ValueError(f"this message has format {version}, and this release reads {_VERSION}: upgrade")
+    if version not in (_VERSION, _STRIDED_VERSION):
+        raise ValueError(f"this message has format {version}, and this release reads up to {_STRIDED_VERSION}: upgrade")
     return _read(connection, length)
 
 
@@ -111,7 +115,7 @@ def _rebuild(fd: int, description: dict[str, Any]) -> Buffer | Tensor | Arena:
     )
     if "tensor" in description:
         shape, dtype = description["tensor"]
-        return buffer.tensor(shape, _checked_dtype(dtype))
+        return buffer.tensor(shape, _checked_dtype(dtype), strides=description.get("strides"))
     if "arena" in description:
         entries = description["arena"].items()
         return Arena._over(buffer, {name: (shape, _checked_dtype(dtype), at) for name, (shape, dtype, at) in entries})

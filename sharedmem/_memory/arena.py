@@ -42,7 +42,9 @@ class Arena(Mapping[str, Tensor]):
 
     def _place(self, buffer: Buffer, placements: dict[str, Placement]) -> None:
         self._buffer = buffer
-        self._tensors = {name: buffer.tensor(*placement) for name, placement in placements.items()}
+        self._tensors = {
+            name: buffer.tensor(shape, dtype, offset) for name, (shape, dtype, offset) in placements.items()
+        }
         SharedBuffer.instance()._add_arena(
             [
                 CustomMemTensorInfo(buffer.address, buffer.address + offset, offset, self[name].nbytes, shape, dtype)

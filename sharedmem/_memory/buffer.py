@@ -123,15 +123,24 @@ class Buffer(_core.BufferBase):
         super().close()
         self._shared = None
 
-    def tensor(self, shape: Shape, dtype: Any, offset: int = 0) -> "Tensor":
-        """A tensor over these bytes, from `offset` on."""
+    def tensor(self, shape: Shape, dtype: Any, offset: int = 0, strides: Sequence[int] | None = None) -> "Tensor":
+        """A tensor over these bytes, from `offset` on. It is C-contiguous unless `strides` are given, in bytes."""
         shape, dtype, nbytes = _core.layout(shape, dtype)
+        if strides is not None:
+            strides = _checked_strides(strides, shape, dtype)
+            reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+            nbytes = reach + dtype.itemsize if nbytes else 0
+            if nbytes > self.nbytes - _core.checked_size(offset, "offset"):
+                raise ValueError(
+                    f"{dtype}{list(shape)} with strides {strides} spans {nbytes} bytes, "
+                    f"which at offset {offset} do not fit in {self.nbytes} bytes"
+                )
         lease = self._lease.slice(offset, nbytes)
         if lease.address % dtype.alignment:
             raise ValueError(
                 f"offset {offset} leaves {dtype} items unaligned: they need a multiple of {dtype.alignment}"
             )
-        return Tensor._over(lease, shape, dtype, self._shared)
+        return Tensor._over(lease, shape, dtype, self._shared, strides)
 
     def cpu_access(self, write: bool = True) -> "Scope[Buffer]":
         """Bracket CPU reads, and writes unless `write=False`, with the dma-buf sync call."""
@@ -158,6 +167,20 @@ class Buffer(_core.BufferBase):
         if self.closed:
             return "<Buffer closed>"
         return f"<Buffer of {self.nbytes} bytes, fd {self.fd}, offset {self.offset}>"
+
+
+def _checked_strides(given: Sequence[int], shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    if not isinstance(given, Sequence | np.ndarray) or isinstance(given, str | bytes):
+        raise TypeError(f"strides must be a sequence of byte counts, not a {type(given).__name__}")
+    if len(given) != len(shape):
+        raise ValueError(f"shape {shape} needs {len(shape)} strides, not {len(given)}")
+    strides = tuple(_core.checked_size(stride, "a stride") for stride in given)
+    if any(stride % dtype.alignment for stride in strides):
+        raise ValueError(
+            f"strides {strides} leave {dtype} items unaligned: they are in bytes, "
+            f"and need multiples of {dtype.alignment}"
+        )
+    return strides
 
 
 class _CpuAccess(Scope[Buffer]):
@@ -192,8 +215,15 @@ class Tensor(_core.TensorBase):
         return cls._over(lease, shape, dtype, SharedRegion(lease) if shareable else None)
 
     @classmethod
-    def _over(cls, lease: _core.Lease, shape: Shape, dtype: Any, shared: SharedRegion | None) -> Self:
-        self = _core.TensorBase.__new__(cls, lease, shape, dtype)
+    def _over(
+        cls,
+        lease: _core.Lease,
+        shape: Shape,
+        dtype: Any,
+        shared: SharedRegion | None,
+        strides: tuple[int, ...] | None = None,
+    ) -> Self:
+        self = _core.TensorBase.__new__(cls, lease, shape, dtype, strides)
         self._shared = shared
         return self
 
@@ -202,12 +232,8 @@ class Tensor(_core.TensorBase):
         return self._lease.address
 
     @property
-    def nbytes(self) -> int:
-        return self._lease.nbytes
-
-    @property
     def buffer(self) -> Buffer:
-        """A new `Buffer` over exactly this tensor's bytes."""
+        """A new `Buffer` from this tensor's first byte to its last."""
         return Buffer._over(self._lease, self._shared)
 
     def torch(self) -> "torch.Tensor":
@@ -225,7 +251,8 @@ class Tensor(_core.TensorBase):
         return copy.deepcopy(self)
 
     def __repr__(self) -> str:
-        return f"<Tensor {self.dtype}{list(self.shape)}, fd {self.buffer.fd}, offset {self.buffer.offset}>"
+        strides = "" if self._is_contiguous else f", strides {self.strides}"
+        return f"<Tensor {self.dtype}{list(self.shape)}{strides}, fd {self.buffer.fd}, offset {self.buffer.offset}>"
 
 
 def live_block(address: int) -> _core.Lease:

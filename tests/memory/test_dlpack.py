@@ -209,3 +209,13 @@ def test_the_numpy_allocator_is_local_to_its_thread_and_task():
     assert asyncio.run(both()) == [True, False]
     with sm.numpy_allocator(), concurrent.futures.ThreadPoolExecutor() as threads:
         assert (makes_shared(), threads.submit(makes_shared).result()) == (True, False)
+
+
+def test_torch_writes_nv12_planes_in_place_and_leaves_the_padding():
+    height, width, pitch = 1080, 1920, 2048
+    rows = sm.zeros((height * 3 // 2, pitch), "uint8")
+    frame = sm.Buffer.from_address(rows.ctypes.data)
+    frame.tensor((height, width), "uint8", strides=(pitch, 1)).torch().fill_(1)
+    frame.tensor((height // 2, width // 2), "uint8", pitch * height + 1, (pitch, 2)).torch().fill_(2)
+    assert (rows[:height, :width] == 1).all() and (rows[height:, 1:width:2] == 2).all()
+    assert not rows[:, width:].any() and not rows[height:, ::2].any()

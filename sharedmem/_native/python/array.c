@@ -6,10 +6,10 @@
 enum { SHAPE, DTYPE, ALIGNMENT, PARAMETERS };
 static PyObject *parameter_names[PARAMETERS];
 
-PyObject *py_array_over(Lease *lease, PyArray_Descr *dtype, int rank, const npy_intp *shape) {
+PyObject *py_array_over(Lease *lease, PyArray_Descr *dtype, int rank, const npy_intp *shape, const npy_intp *strides) {
     int flags = lease->held->home->map.readonly ? NPY_ARRAY_CARRAY_RO : NPY_ARRAY_CARRAY;
     Py_INCREF((PyObject *)dtype);
-    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, NULL, lease->address, flags, NULL);
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, strides, lease->address, flags, NULL);
     if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef((PyObject *)lease)) < 0)
         Py_CLEAR(array);
     return array;
@@ -30,7 +30,7 @@ static PyObject *new_array(const char *function, bool zeroed, PyObject *const *a
     request.layout = py_hash_layout(&layout);
     block *fresh = py_allocate(&request);
     PyObject *lease = fresh ? py_lease_new(fresh, fresh->address, fresh->nbytes) : NULL;
-    PyObject *array = lease ? py_array_over((Lease *)lease, layout.dtype, layout.rank, layout.shape) : NULL;
+    PyObject *array = lease ? py_array_over((Lease *)lease, layout.dtype, layout.rank, layout.shape, NULL) : NULL;
     Py_XDECREF(lease);
     Py_DECREF(layout.dtype);
     return array;

@@ -81,11 +81,12 @@ static bool parse_options(PyObject **values, bool *versioned, bool *copy) {
 }
 
 static dl_tensor describe(const Tensor *source, void *data, int64_t *shape_and_strides) {
-    int64_t *shape = shape_and_strides, *strides = shape + source->rank, stride = 1;
-    for (int i = source->rank - 1; i >= 0; i--) {
+    int64_t *shape = shape_and_strides, *strides = shape + source->rank;
+    /* Every type of DLPack's has a power of two for its size. */
+    int item_bits = __builtin_ctzll((unsigned long long)PyDataType_ELSIZE(source->dtype));
+    for (int i = 0; i < source->rank; i++) {
         shape[i] = source->shape[i];
-        strides[i] = stride;
-        if (shape[i]) stride *= shape[i];
+        strides[i] = source->strides[i] >> item_bits;
     }
     return (dl_tensor){.data = data,
                        .device_type = DL_CPU,
@@ -123,6 +124,8 @@ PyObject *py_dlpack_export(Tensor *self, PyObject *const *args, Py_ssize_t count
         Py_XDECREF(duplicate);
         return capsule;
     }
+    if (self->splits_items)
+        return PyErr_Format(PyExc_BufferError, "DLPack counts strides in whole items, and these are not: use .numpy()");
     bool readonly = self->lease->held->home->map.readonly;
     if (readonly && !versioned)
         return PyErr_Format(PyExc_BufferError, "legacy DLPack cannot mark memory read-only: "

@@ -102,7 +102,7 @@ PyObject *py_lease_new(block *held, char *address, size_t nbytes);
 int py_lease_start(PyObject *module);
 
 /* array.c */
-PyObject *py_array_over(Lease *lease, PyArray_Descr *dtype, int rank, const npy_intp *shape);
+PyObject *py_array_over(Lease *lease, PyArray_Descr *dtype, int rank, const npy_intp *shape, const npy_intp *strides);
 int py_array_start(PyObject *module);
 
 /* tensor.c */
@@ -110,8 +110,11 @@ typedef struct {
     PyObject_HEAD
     Lease *lease;
     PyArray_Descr *dtype;
-    npy_intp *shape;
+    npy_intp *shape, *strides; /* one allocation */
+    size_t nbytes;
     int rank;
+    bool is_contiguous;
+    bool splits_items; /* a stride is no multiple of the item size */
     int dlpack_code; /* negative if DLPack has no such type */
 } Tensor;
 

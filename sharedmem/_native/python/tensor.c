@@ -1,11 +1,69 @@
-/* The base of sharedmem.Tensor: a fixed shape and dtype over a lease. */
+/* The base of sharedmem.Tensor: a fixed shape, dtype and strides over a lease. */
 #include "py.h"
+
+static bool parse_strides(PyObject *given, const py_layout *layout, npy_intp *strides) {
+    if (!PyTuple_Check(given) || Py_SIZE(given) != layout->rank) {
+        PyErr_Format(PyExc_ValueError, "strides must have one entry for each of the %d dimensions, not %R", layout->rank, given);
+        return false;
+    }
+    for (int i = 0; i < layout->rank; i++) {
+        size_t stride;
+        /* None is negative, because torch cannot take that from DLPack. */
+        if (!py_parse_size(PyTuple_GetItem(given, i), "a stride", &stride)) return false;
+        strides[i] = (npy_intp)stride;
+    }
+    return true;
+}
+
+/* From the first item's first byte to the last item's last, or -1 if that overflows. */
+static npy_intp span_of(const py_layout *layout, const npy_intp *strides) {
+    npy_intp reach = PyDataType_ELSIZE(layout->dtype), step;
+    if (!layout->nbytes) return 0;
+    for (int i = 0; i < layout->rank; i++)
+        if (__builtin_mul_overflow(layout->shape[i] - 1, strides[i], &step) || __builtin_add_overflow(reach, step, &reach))
+            return -1;
+    return reach;
+}
+
+/* True if they were these already, wherever a stride matters. */
+static bool make_contiguous(const py_layout *layout, npy_intp *strides, bool are_given) {
+    npy_intp stride = PyDataType_ELSIZE(layout->dtype);
+    bool were_contiguous = true;
+    for (int i = layout->rank - 1; i >= 0; i--) {
+        were_contiguous &= !are_given || !layout->nbytes || layout->shape[i] == 1 || strides[i] == stride;
+        strides[i] = stride;
+        if (layout->shape[i]) stride *= layout->shape[i];
+    }
+    return were_contiguous;
+}
+
+static bool describe(Tensor *self, const py_layout *layout, PyObject *given) {
+    npy_intp strides[NPY_MAXDIMS], contiguous[NPY_MAXDIMS];
+    size_t row_bytes = (size_t)layout->rank * sizeof *strides;
+    if (given != Py_None) {
+        if (!parse_strides(given, layout, strides)) return false;
+        memcpy(contiguous, strides, row_bytes);
+    }
+    self->is_contiguous = make_contiguous(layout, contiguous, given != Py_None);
+    if (!(self->shape = PyMem_Malloc(2 * row_bytes))) {
+        PyErr_NoMemory();
+        return false;
+    }
+    self->strides = self->shape + layout->rank;
+    memcpy(self->shape, layout->shape, row_bytes);
+    memcpy(self->strides, self->is_contiguous ? contiguous : strides, row_bytes);
+    for (int i = 0; !self->is_contiguous && i < layout->rank; i++)
+        self->splits_items |= strides[i] % PyDataType_ELSIZE(layout->dtype) != 0;
+    if (span_of(layout, self->strides) == (npy_intp)self->lease->nbytes) return true;
+    PyErr_SetString(PyExc_ValueError, "the shape does not fit the lease");
+    return false;
+}
 
 static PyObject *tensor_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Lease *lease;
-    PyObject *shape, *dtype;
+    PyObject *shape, *dtype, *strides = Py_None;
     py_layout layout;
-    if (!PyArg_ParseTuple(args, "O!OO", Lease_Type, &lease, &shape, &dtype) ||
+    if (!PyArg_ParseTuple(args, "O!OO|O", Lease_Type, &lease, &shape, &dtype, &strides) ||
         !py_parse_layout(shape, dtype, &layout))
         return NULL;
     Tensor *self = (Tensor *)PyType_GenericAlloc(type, 0);
@@ -16,16 +74,10 @@ static PyObject *tensor_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     self->lease = (Lease *)Py_NewRef((PyObject *)lease);
     self->dtype = layout.dtype;
     self->rank = layout.rank;
+    self->nbytes = layout.nbytes;
     self->dlpack_code = py_dlpack_code(layout.dtype);
-    size_t shape_bytes = (size_t)layout.rank * sizeof *self->shape;
-    if (layout.nbytes != lease->nbytes) PyErr_SetString(PyExc_ValueError, "the shape does not fit the lease");
-    else if (!(self->shape = PyMem_Malloc(shape_bytes))) PyErr_NoMemory();
-    else {
-        memcpy(self->shape, layout.shape, shape_bytes);
-        return (PyObject *)self;
-    }
-    Py_DECREF(self);
-    return NULL;
+    if (!describe(self, &layout, strides)) Py_CLEAR(self);
+    return (PyObject *)self;
 }
 
 static void tensor_dealloc(Tensor *self) {
@@ -36,7 +88,7 @@ static void tensor_dealloc(Tensor *self) {
 }
 
 static PyObject *tensor_numpy(Tensor *self, PyObject *unused) {
-    return py_array_over(self->lease, self->dtype, self->rank, self->shape);
+    return py_array_over(self->lease, self->dtype, self->rank, self->shape, self->is_contiguous ? NULL : self->strides);
 }
 
 static int tensor_getbuffer(Tensor *self, Py_buffer *view, int flags) {
@@ -49,11 +101,17 @@ static int tensor_getbuffer(Tensor *self, Py_buffer *view, int flags) {
 }
 
 static PyObject *get_shape(Tensor *self, void *unused) { return PyArray_IntTupleFromIntp(self->rank, self->shape); }
+static PyObject *get_strides(Tensor *self, void *unused) { return PyArray_IntTupleFromIntp(self->rank, self->strides); }
+static PyObject *get_is_contiguous(Tensor *self, void *unused) { return PyBool_FromLong(self->is_contiguous); }
+static PyObject *get_nbytes(Tensor *self, void *unused) { return PyLong_FromSize_t(self->nbytes); }
 static PyObject *get_dtype(Tensor *self, void *unused) { return Py_NewRef((PyObject *)self->dtype); }
 static PyObject *get_lease(Tensor *self, void *unused) { return Py_NewRef((PyObject *)self->lease); }
 
 static PyGetSetDef tensor_attributes[] = {
     {"shape", (getter)get_shape, NULL, NULL, NULL},
+    {"strides", (getter)get_strides, NULL, "In bytes.", NULL},
+    {"nbytes", (getter)get_nbytes, NULL, "The bytes of its items, without any padding between them.", NULL},
+    {"_is_contiguous", (getter)get_is_contiguous, NULL, NULL, NULL},
     {"dtype", (getter)get_dtype, NULL, NULL, NULL},
     {"_lease", (getter)get_lease, NULL, NULL, NULL},
     {0},
