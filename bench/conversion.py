@@ -89,8 +89,8 @@ def _quantized_rows(size: str, reals: np.ndarray, dtype: str, libraries: dict[st
         f"convert float32 to {dtype}, {size}": "sm.convert(x, out, 1 / scale, zero)",
         f"quantize to {dtype}, {size}": "spec.quantize(x)",
         f"quantize to {dtype} with out=, which a NaN must leave untouched, {size}": "spec.quantize(x, out)",
-        # The peers multiply by 1 / scale, which moves some ties, and let a NaN through.
-        f"floor of quantize to {dtype}: the dividing kernel alone, {size}": "c.run(c.QUANTIZE, x, out, scale, zero, 0)",
+        # The peers have less to do: they round some ties otherwise than division does, and let a NaN through.
+        f"floor of quantize to {dtype}: the kernel without its checks, {size}": "c.run(c.QUANTIZE, x, out, scale, zero, 0)",
         f"floor of out= for {dtype}: the added search for NaN, {size}": "c.run(c.FIND_NAN, x, x, 1, 0, 0)",
     }
     peers = {

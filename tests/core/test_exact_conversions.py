@@ -67,6 +67,21 @@ def test_quantizing_divides_and_adds_the_zero_point_after_rounding(each_path, st
         assert np.array_equal(target, np.clip(steps, limits.min, limits.max).astype(stored)), source_type
 
 
+@pytest.mark.parametrize("stored", STORED[:2], ids=str)
+def test_the_floats_around_each_tie_fall_as_division_has_them(each_path, stored):
+    random, limits = np.random.default_rng(0), np.iinfo(stored)
+    for scale in np.float32([1 / 255, 0.25, 3, 1e-40, 1e35, *10 ** random.uniform(-8, 4, 10)]):
+        ties = np.float32(np.arange(-300, 300) + 0.5) * scale
+        near = (ties.view(np.int32)[:, None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32).ravel()
+        # Each has a vector's worth of zeros to itself, so that a doubtful neighbour cannot decide for it.
+        source = np.zeros((near.size + 4, 33), np.float32)
+        source[:, 0] = [*near, np.inf, -np.inf, 3e38, -3e38]
+        target, zero_point = np.empty(source.shape, stored), int(random.integers(limits.min, limits.max))
+        assert runtime.try_quantize(target, source, float(scale), zero_point, is_scratch=True)
+        with np.errstate(over="ignore"):
+            assert np.array_equal(target, np.clip(np.rint(source / scale) + zero_point, limits.min, limits.max)), scale
+
+
 @pytest.mark.parametrize("stored", STORED, ids=str)
 def test_dequantizing_subtracts_and_then_multiplies(each_path, stored):
     random, shape = np.random.default_rng(0), (3, 47)

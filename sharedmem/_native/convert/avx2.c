@@ -4,6 +4,7 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
+#include <math.h>
 
 #define TARGETED __attribute__((target("avx2,f16c")))
 enum { LANES = 8, UNROLL = 4 };
@@ -63,11 +64,14 @@ TARGETED ALWAYS_INLINE __m256i pack_16(item_type type, vector a, vector b) {
     return _mm256_packs_epi32(to_integers(a), to_integers(b));
 }
 
+TARGETED ALWAYS_INLINE void store_bytes(item_type type, char *out, __m256i low, __m256i high) {
+    __m256i bytes = type == U8 ? _mm256_packus_epi16(low, high) : _mm256_packs_epi16(low, high);
+    store_32(out, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
 TARGETED ALWAYS_INLINE void store(item_type type, char *out, const vector *x) {
     if (type == U8 || type == I8) {
-        __m256i low = pack_16(I16, x[0], x[1]), high = pack_16(I16, x[2], x[3]);
-        __m256i bytes = type == U8 ? _mm256_packus_epi16(low, high) : _mm256_packs_epi16(low, high);
-        store_32(out, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        store_bytes(type, out, pack_16(I16, x[0], x[1]), pack_16(I16, x[2], x[3]));
     } else if (type == F32) {
         for (int i = 0; i < UNROLL; i++) store_32(out + 32 * i, _mm256_castps_si256(x[i]));
     } else if (type == F16) {
@@ -99,5 +103,47 @@ TARGETED ALWAYS_INLINE bytes16 join(bytes16 a, bytes16 b) { return _mm_or_si128(
 #include "vector_kernels.h"
 #include "vector_shuffle.h"
 
-const convert_path avx2_path = {.name = "avx2", PATH_KERNELS, .shuffle = run_shuffle, .stream = stream, .fence = fence};
+TARGETED ALWAYS_INLINE __m256i steps_of(const char *in, vector factor) {
+    return _mm256_packs_epi32(_mm256_cvtps_epi32(multiply(load(F32, in), factor)),
+                              _mm256_cvtps_epi32(multiply(load(F32, in + 32), factor)));
+}
+
+/* Dividing is slower than memory. Rounding keeps order, so a quotient lies between the products with the floats on
+   either side of 1 / scale, and needs no division if both round to one step. With 8 bits they nearly always do. */
+TARGETED ALWAYS_INLINE bool quantize_bytes(item_type to, kernel *dividing, const char *restrict in, char *restrict out,
+                                           ptrdiff_t count, const coefficients *with) {
+    float scale = *(const float *)with->scale, bias = *(const float *)with->bias;
+    if (with->vary || !(scale > 0x1p-100f && scale < 0x1p100f && fabsf(bias) < 1024 && bias == (int16_t)bias))
+        return dividing(in, out, count, with);
+    float nearest = 1 / scale;
+    double product = (double)nearest * scale; /* exact */
+    /* One is negated, so that steps that agree cancel, and those of a NaN or of too large a number do not. */
+    vector below = splat(product > 1 ? nextafterf(nearest, 0) : nearest);
+    vector minus_above = splat(-(product < 1 ? nextafterf(nearest, INFINITY) : nearest));
+    __m256i zero_point = _mm256_set1_epi16((int16_t)bias);
+    bool met_nan = false;
+    ptrdiff_t at = 0;
+    for (; at + STRIDE <= count; at += STRIDE) {
+        const char *first = in + 4 * at, *second = first + 64;
+        read_ahead(first, 4 * STRIDE);
+        __m256i low = steps_of(first, below), high = steps_of(second, below);
+        __m256i doubts = _mm256_or_si256(_mm256_adds_epi16(low, steps_of(first, minus_above)),
+                                         _mm256_adds_epi16(high, steps_of(second, minus_above)));
+        if (__builtin_expect(_mm256_testz_si256(doubts, doubts), 1))
+            store_bytes(to, out + at, _mm256_adds_epi16(low, zero_point), _mm256_adds_epi16(high, zero_point));
+        else met_nan |= sweep(QUANTIZE, F32, to, false, first, out + at, STRIDE, &scale, &bias);
+    }
+    return (at < count && dividing(in + 4 * at, out + at, count - at, with)) || met_nan;
+}
+
+TARGETED static bool quantize_uint8(const char *restrict in, char *restrict out, ptrdiff_t count, const coefficients *with) {
+    return quantize_bytes(U8, QUANTIZE_F32_U8, in, out, count, with);
+}
+
+TARGETED static bool quantize_int8(const char *restrict in, char *restrict out, ptrdiff_t count, const coefficients *with) {
+    return quantize_bytes(I8, QUANTIZE_F32_I8, in, out, count, with);
+}
+
+const convert_path avx2_path = {.name = "avx2", PATH_KERNELS, .shuffle = run_shuffle, .stream = stream, .fence = fence,
+                                .quantize_to_bytes = {[U8] = quantize_uint8, [I8] = quantize_int8}};
 #endif

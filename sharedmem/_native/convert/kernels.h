@@ -42,6 +42,7 @@ typedef struct {
 struct convert_path {
     const char *name;
     kernel *kernels[FORMULAS][VECTOR_TYPES][VECTOR_TYPES];
+    kernel *quantize_to_bytes[I8 + 1]; /* may be NULL; the same results as those above, sooner */
     kernel *find_nan;
     /* May be NULL. Each turn stores a whole 16 bytes. */
     void (*shuffle)(const char *in, char *out, ptrdiff_t turns, const shuffle *how);

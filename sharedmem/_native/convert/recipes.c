@@ -41,11 +41,11 @@ static void append_from_float32(recipe *steps, const convert_path *path, item_ty
 
 static void append_in_float32(recipe *steps, const convert_path *path, formula wanted, item_type from, item_type to) {
     kernel *const(*kernels)[VECTOR_TYPES] = path->kernels[wanted];
-    if (from < VECTOR_TYPES && to < VECTOR_TYPES && kernels[from][to]) {
-        append(steps, kernels[from][to]);
-    } else if (wanted == QUANTIZE) {
+    if (wanted == QUANTIZE) {
         append_to_float32(steps, path, from);
-        append(steps, kernels[F32][to]);
+        append(steps, to <= I8 && path->quantize_to_bytes[to] ? path->quantize_to_bytes[to] : kernels[F32][to]);
+    } else if (from < VECTOR_TYPES && to < VECTOR_TYPES && kernels[from][to]) {
+        append(steps, kernels[from][to]);
     } else {
         if (from >= VECTOR_TYPES) append_to_float32(steps, path, from), from = F32;
         append(steps, kernels[from][F32]);
