@@ -158,7 +158,7 @@ class Backend:
             return f"QNN {self.version} may be too old for the {socs.name_of(soc)}: upgrade onnxruntime-qnn"
         return (
             f"QNN {self.version} knows no SoC number {soc}. Its numbers are not the kernel's soc_id: "
-            "give the SoC's name, which a board has in /sys/devices/soc0/machine"
+            "give the SoC's name, such as SM8750 (docs/socs.md lists them)"
         )
 
     def new_gate(self) -> _core.Gate:
