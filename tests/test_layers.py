@@ -25,7 +25,20 @@ LAYERS = {
     ],
     "qnn_exec": [
         *["_core", "_declarations", "_log", "_version", "_weak"],
-        *["_storage", "_model", "_qnn", "_compiler", "_formats", "_run", "_entry", "_verify", "*", "_cli", "__main__"],
+        *[
+            "_storage",
+            "_model",
+            "_qnn",
+            "_compiler",
+            "_formats",
+            "_run",
+            "_entry",
+            "_verify",
+            "_frontends",
+            "*",
+            "_cli",
+            "__main__",
+        ],
     ],
 }
 

@@ -1,0 +1,156 @@
+"""A model's inputs, outputs and metadata, described as onnxruntime describes them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedmem.runtime import as_numpy
+
+from .._model.onnx_files import inputs_of
+
+Dimension = int | str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[Dimension]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def _type_name(kind: Any) -> str:
+    import onnx
+
+    def element(number: int) -> str:
+        return str(onnx.TensorProto.DataType.Name(number).lower())
+
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({element(kind.sparse_tensor_type.elem_type)})"
+    return f"tensor({element(kind.tensor_type.elem_type)})"
+
+
+def _shape(value: Any) -> list[Dimension]:
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in value.type.tensor_type.shape.dim
+    ]
+
+
+def _numeric_dtype(value: Any) -> np.dtype[Any] | None:
+    import onnx
+
+    element = value.type.tensor_type.elem_type
+    is_numeric = element not in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING)
+    return onnx.helper.tensor_dtype_to_np_dtype(element) if is_numeric else None
+
+
+def _described_outputs(model: Any) -> list[NodeArg]:
+    import onnx
+
+    def is_fixed(value: Any) -> bool:
+        return value.type.tensor_type.HasField("shape") and all(isinstance(size, int) for size in _shape(value))
+
+    declared = inferred = model.graph.output
+    if not all(map(is_fixed, declared)):
+        inferred = onnx.shape_inference.infer_shapes(model).graph.output
+    # Inference makes up a name for each size that it cannot tell.
+    return [
+        NodeArg(value.name, _type_name(value.type), [None if str(n).startswith("unk__") else n for n in _shape(value)])
+        for value in inferred
+    ]
+
+
+class _Borrowed:
+    """An OrtValue's own `numpy()` does not keep alive the array that the value was made from."""
+
+    def __init__(self, value: Any) -> None:
+        self._owners = (value, array := value.numpy())
+        self.__array_interface__ = array.__array_interface__
+
+
+def view_of_ort_value(value: Any) -> NDArray[Any]:
+    return np.asarray(_Borrowed(value))
+
+
+def ort_value(result: Any) -> Any:
+    import onnxruntime
+
+    if not isinstance(result, np.ndarray) or result.dtype.hasobject:
+        raise TypeError("only a tensor of numbers can be returned as an OrtValue: use run")
+    # Through DLPack the memory lives as long as any view that the value gives.
+    return onnxruntime.OrtValue.from_dlpack(result)
+
+
+class Interface:
+    def __init__(self, model: Any) -> None:
+        graph = model.graph
+        fed = inputs_of(graph)
+        self.inputs = {value.name: NodeArg(value.name, _type_name(value.type), _shape(value)) for value in fed}
+        self.outputs = {output.name: output for output in _described_outputs(model)}
+        # None for strings, sequences and maps.
+        self.dtypes = {value.name: _numeric_dtype(value) for value in (*fed, *graph.output)}
+        self._ranked = {value.name for value in fed if value.type.tensor_type.HasField("shape")}
+        self.metadata = ModelMetadata(
+            model.producer_name,
+            graph.name,
+            graph.doc_string,
+            model.domain,
+            model.doc_string,
+            model.model_version,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
+
+    def fixed_shapes(self) -> dict[str, tuple[Any, ...]] | None:
+        """The inputs' shapes, unless some are dynamic."""
+        shapes = {name: tuple(argument.shape) for name, argument in self.inputs.items()}
+        is_fixed = all(isinstance(size, int) for shape in shapes.values() for size in shape)
+        return shapes if is_fixed and self._ranked == shapes.keys() else None
+
+    def check_names(self, names: Any, side: Mapping[str, NodeArg]) -> None:
+        what = "input" if side is self.inputs else "output"
+        if isinstance(names, str):
+            raise TypeError(f"expected a list of {what} names, not the string {names!r}")
+        if unknown := [name for name in names if name not in side]:
+            raise ValueError(f"unknown {what} {unknown[0]!r}: the model has {list(side)}")
+
+    def array_for(self, name: str, given: Any) -> Any:
+        """An input as an array of the model's dtype. Only lists and numbers are converted, as in onnxruntime."""
+        dtype = self.dtypes[name]
+        if dtype is None:
+            return given
+        if type(given) is not np.ndarray:
+            if isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
+                return np.array(given, dtype)
+            given = view_of_ort_value(given) if hasattr(given, "_get_c_value") else as_numpy(given)
+        if given.dtype != dtype:
+            raise ValueError(f"input {name!r} is {self.inputs[name].type}, so it takes {dtype} and not {given.dtype}")
+        return given
+
+    def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name in self._ranked:
+            given, declared = shapes[name], self.inputs[name].shape
+            if len(given) != len(declared) or any(
+                isinstance(wanted, int) and size != wanted for size, wanted in zip(given, declared, strict=True)
+            ):
+                raise ValueError(f"input {name!r} has shape {declared}, which {list(given)} does not fit")

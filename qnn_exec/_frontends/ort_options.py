@@ -1,0 +1,163 @@
+"""What onnxruntime's session options, providers and run options mean here, and which of them mean nothing."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .._qnn import power
+
+QNN, CPU = "QNNExecutionProvider", "CPUExecutionProvider"
+
+# Provider options with the values that ask for what happens here in any case.
+_ALREADY_SO = {
+    "device_id": ("0",),
+    "enable_htp_fp16_precision": ("1",),
+    "enable_htp_shared_memory_allocator": ("1",),
+    "htp_arch": ("0",),
+    "htp_graph_finalization_optimization_mode": ("0",),
+    "offload_graph_io_quantization": ("0",),
+    "profiling_level": ("off",),
+    "soc_model": ("0",),
+    "vtcm_mb": ("0",),
+}
+_COMPILE_OPTIONS = {"vtcm_mb": "vtcm_mb", "htp_graph_finalization_optimization_mode": "optimization"}
+
+# onnxruntime answers for a key that it is asked about, but cannot list those that were set.
+_PROVIDER_KEYS = """
+    backend_path backend_type htp_performance_mode dump_json_qnn_graph dump_qnn_ir_dlc enable_htp_spill_fill_buffer
+    enable_vtcm_backup_buffer_sharing htp_bf16_enable op_packages profiling_file_path qnn_context_priority
+    qnn_saver_path rpc_control_latency
+""".split()  # noqa: SIM905
+_SESSION_KEYS = """
+    ep.context_embed_mode ep.context_model_external_initializers_file_name ep.context_node_name_prefix
+    ep.share_ep_contexts ep.stop_share_ep_contexts mlas.enable_gemm_fastmath_arm64_bfloat16
+    optimization.disable_specified_optimizers optimization.enable_gelu_approximation session.disable_double_qdq_remover
+    session.disable_model_compile session.disable_prepacking session.disable_quant_qdq session.dynamic_block_base
+    session.enable_quant_qdq_cleanup session.inter_op.allow_spinning session.intra_op.allow_spinning
+    session.intra_op_thread_affinities session.load_model_format session.model_external_initializers_file_folder_path
+    session.qdqisint8allowed session.save_model_format session.set_denormal_as_zero
+    session.strict_shape_type_inference session.use_env_allocators session.use_ort_model_bytes_directly
+""".split()  # noqa: SIM905
+_RUN_KEYS = """
+    qnn.perf_mode qnn.htp_perf_mode qnn.htp_perf_mode_post_run qnn.lora_config qnn.rpc_control_latency
+    memory.enable_memory_arena_shrinkage
+""".split()  # noqa: SIM905
+_SESSION_FIELDS = """
+    enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse execution_mode execution_order graph_optimization_level
+    inter_op_num_threads intra_op_num_threads log_verbosity_level optimized_model_filepath use_deterministic_compute
+""".split()  # noqa: SIM905
+_WARNING_LEVEL = 2
+
+
+@dataclasses.dataclass
+class Settings:
+    backend: str = "htp"
+    soc: str | None = None
+    compile_options: dict[str, int] = dataclasses.field(default_factory=dict)
+    performance: str | None = None
+    cpu_fallback: bool = True
+    # Where to write the compiled model, or '' for beside the source.
+    context_path: str | None = None
+    profile_prefix: str | None = None
+    honoured_provider_options: dict[str, str] = dataclasses.field(default_factory=dict)
+    ignored: list[str] = dataclasses.field(default_factory=list)
+
+    def _take_provider_option(self, key: str, value: str) -> bool:
+        if value in _ALREADY_SO.get(key, ()):
+            return True
+        if key in ("backend_path", "backend_type"):
+            # Scripts name the library for one system, as QnnHtp.dll, or by a path on another machine.
+            is_htp = "qnnhtp." in value.lower() and not os.path.isfile(value)
+            self.backend = "htp" if is_htp else value
+        elif key == "soc_model":
+            self.soc = value
+        elif key in _COMPILE_OPTIONS and value.isdecimal():
+            self.compile_options[_COMPILE_OPTIONS[key]] = int(value)
+        elif key == "htp_performance_mode" and value in power.MODES:
+            self.performance = value
+        else:
+            return False
+        return True
+
+    def take_provider(self, name: str, options: Mapping[str, Any]) -> None:
+        if name not in (QNN, CPU):
+            self.ignored.append(f"provider {name}")
+            return
+        for key, value in options.items():
+            if name == QNN and self._take_provider_option(key, str(value)):
+                self.honoured_provider_options[key] = str(value)
+            else:
+                self.ignored.append(f"{key}={value}")
+
+    def take_session_options(self, options: Any) -> None:
+        import onnxruntime
+
+        if not isinstance(options, onnxruntime.SessionOptions):
+            raise TypeError(f"sess_options must be an onnxruntime.SessionOptions, not a {type(options).__name__}")
+        plain, entry = onnxruntime.SessionOptions(), options.get_session_config_entry
+        self.ignored += [
+            f"{field}={value}"
+            for field in _SESSION_FIELDS
+            if (value := getattr(options, field)) != getattr(plain, field)
+        ]
+        self.ignored += _chatty_log(options)
+        self.ignored += [f"{key}={value}" for key, value in _entries(entry, _SESSION_KEYS).items()]
+        # `add_provider_for_devices` leaves the provider's options here.
+        self.take_provider(QNN, _entries(entry, [*_ALREADY_SO, *_PROVIDER_KEYS], f"ep.{QNN.lower()}."))
+        self.cpu_fallback = "1" not in _entries(entry, ["session.disable_cpu_ep_fallback"]).values()
+        context = _entries(entry, ["enable", "file_path"], "ep.context_")
+        self.context_path = context.get("file_path", "") if context.get("enable") == "1" else None
+        self.profile_prefix = options.profile_file_prefix if options.enable_profiling else None
+
+
+def _entries(get: Any, keys: Sequence[str], prefix: str = "") -> dict[str, str]:
+    found = {}
+    for key in keys:
+        try:
+            found[key] = get(prefix + key)
+        except RuntimeError:
+            continue  # It was not set.
+    return found
+
+
+def _chatty_log(options: Any) -> list[str]:
+    level = options.log_severity_level
+    return [f"log_severity_level={level}"] if 0 <= level < _WARNING_LEVEL else []
+
+
+def _providers(providers: Any, provider_options: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if isinstance(providers, str) or not isinstance(providers, Sequence):
+        raise ValueError(f"providers must be a list, not {providers!r}")
+    if provider_options and (not isinstance(provider_options, Sequence) or len(provider_options) != len(providers)):
+        raise ValueError("provider_options must be a list with one dict for each of the providers")
+    for position, provider in enumerate(providers):
+        if isinstance(provider, str):
+            provider = (provider, provider_options[position] if provider_options else {})
+        elif provider_options:
+            raise ValueError("give a provider's options in providers or in provider_options, not in both")
+        match provider:
+            case (str(name), Mapping() as options):
+                yield name, options
+            case _:
+                raise ValueError(f"a provider is a name, with or without a dict of options, unlike {provider!r}")
+
+
+def settings_from(sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any]) -> Settings:
+    settings = Settings()
+    if sess_options is not None:
+        settings.take_session_options(sess_options)
+    chosen = dict(_providers(providers or [], provider_options))
+    for name, options in chosen.items():
+        settings.take_provider(name, options)
+    if next(iter(chosen), QNN) == CPU:
+        settings.ignored.append(f"{CPU} as the first provider (the NPU comes first)")
+    settings.ignored += [f"{key}={value}" for key, value in keywords.items()]
+    return settings
+
+
+def ignored_run_options(options: Any) -> list[str]:
+    if options.terminate:
+        raise RuntimeError("the run was not started, because run_options.terminate is set")
+    entries = _entries(options.get_run_config_entry, _RUN_KEYS)
+    return [*_chatty_log(options), *(f"{key}={value}" for key, value in entries.items())]

@@ -1,0 +1,249 @@
+"""`InferenceSession`: onnxruntime's interface over `compile_onnx`."""
+
+import operator
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import sharedmem as sm
+
+from .._entry import compile_onnx
+from .._formats import table
+from .._formats.format import Request
+from .._log import warn_user
+from .._model import onnx_files, onnx_storage
+from .._model.init_context import InitContext
+from .._qnn import backends
+from .._qnn.errors import QnnError
+from .._run.context import Context
+from .._run.cpu_part import CpuSession
+from .._run.graph import Graph
+from .._storage.atomic import PathLike
+from .._storage.blob import Blob
+from . import ort_options
+from .ort_binding import IOBinding
+from .ort_interface import Interface, ModelMetadata, NodeArg, ort_value
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class InferenceSession:
+    """Stands in for `onnxruntime.InferenceSession`, and takes its arguments. Any thread may run it.
+
+    backend, soc: as for `compile_onnx`. They take precedence over the provider's options.
+    max_shapes: how many sets of shapes of dynamic inputs are compiled. Any further set runs on the CPU.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: PathLike | bytes,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        backend: PathLike | None = None,
+        soc: str | int | None = None,
+        max_shapes: int = 8,
+        **kwargs: Any,
+    ) -> None:
+        if operator.index(max_shapes) < 1:
+            raise ValueError(f"max_shapes must be at least 1, not {max_shapes}")
+        self._settings = settings = ort_options.settings_from(sess_options, providers, provider_options, kwargs)
+        self._sess_options, self._max_shapes = sess_options, max_shapes
+        self._backend = settings.backend if backend is None else backend
+        self._soc = settings.soc if soc is None else soc
+        # What no shape could mend is raised now, and never taken for a reason to fall back.
+        library = backends.get(self._backend)
+        if self._soc is not None:
+            self._soc = library.target_soc(self._soc)
+        self._profile = None if settings.profile_prefix is None else sm.Profile()
+        self._lock = threading.RLock()
+        self._graphs: dict[Shapes, Graph | None] = {}  # None stands for the CPU.
+        self._cpu_session: Any = None
+        self._warned: set[str] = set()
+
+        # Other shapes are compiled later, when the file may have changed or gone.
+        self._source = Blob.of(path_or_bytes, "the given model").in_memory()
+        model = onnx_storage.read(self._source).model
+        self._interface, self._is_compiled = Interface(model), onnx_files.is_compiled(model)
+        self._unfit = next((name for name in self._interface.inputs if self._interface.dtypes[name] is None), None)
+        if not library.is_htp and not self._is_compiled:
+            raise ValueError(f"a session runs on the htp or sim backend, not on {library.name}")
+        shapes = self._interface.fixed_shapes()
+        if self._unfit is not None:
+            self._fall_back(f"input {self._unfit!r} is not a tensor of numbers")
+        graph = self._graph_for(tuple(shapes.values())) if shapes is not None and self._unfit is None else None
+        if settings.context_path is not None:
+            self._save_compiled(graph, settings.context_path, path_or_bytes)
+        self._name_ignored(settings.ignored)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn_user(message)
+
+    def _name_ignored(self, options: list[str]) -> None:
+        if options:
+            self._warn_once(f"qe.InferenceSession cannot honour {'; '.join(options)}")
+
+    def _save_compiled(self, graph: Graph | None, path: str, source: Any) -> None:
+        if not path and isinstance(source, str | os.PathLike):
+            path = f"{Path(source).with_suffix('')}_ctx.onnx"
+        if graph is None or self._is_compiled or not path.endswith(".onnx"):
+            self._settings.ignored.append("ep.context_enable (it needs fixed shapes, and an .onnx path to write to)")
+        else:
+            self._context.save(path)
+
+    def _fall_back(self, reason: str) -> None:
+        if not self._settings.cpu_fallback or self._is_compiled:
+            raise ValueError(f"{self._source.label} cannot run on the NPU, and may not fall back: {reason}")
+        if self._cpu_session is None:
+            # With its external data inside, since onnxruntime refuses data behind the links of a hub's cache.
+            pieces = onnx_storage.read(self._source).whole()
+            model = b"".join(piece.contents() if isinstance(piece, Blob) else piece for piece in pieces)
+            self._cpu_session = CpuSession(model, self._source.label)
+        self._warn_once(f"{self._source.label} runs on onnxruntime's CPU provider instead of the NPU: {reason}")
+
+    def _open(self, shapes: dict[str, tuple[int, ...]]) -> Context:
+        init = InitContext(tracer=self._profile)
+        if self._is_compiled:
+            request = Request(self._backend, init, self._soc)
+            return Context(request.backend, table.open_model(self._source, request), init)
+        options: dict[str, Any] = {"cpu_fallback": self._settings.cpu_fallback, **self._settings.compile_options}
+        return compile_onnx(self._source, self._soc, shapes, self._backend, init=init, **options)
+
+    def _graph_for(self, key: Shapes) -> Graph | None:
+        shapes = dict(zip(self._interface.inputs, key, strict=True))
+        self._interface.check_shapes(shapes)
+        with self._lock:
+            if key in self._graphs:
+                return self._graphs[key]
+            if any(0 in shape for shape in key):
+                self._fall_back("the NPU takes no empty input")
+                return None
+            if len(self._graphs) >= self._max_shapes:
+                self._fall_back(f"it has met more than max_shapes={self._max_shapes} sets of input shapes")
+                return None
+            try:
+                self._context = self._open(shapes)
+            except (QnnError, ValueError) as error:
+                if not self._settings.cpu_fallback or self._is_compiled:
+                    raise
+                self._fall_back(str(error))
+                self._graphs[key] = None
+                return None
+            if self._settings.performance:
+                self._context.set_performance(self._settings.performance)
+            self._graphs[key] = graph = self._context.graph()
+            return graph
+
+    def _run(
+        self, feed: Mapping[str, Any], places: dict[str, Any], earlier: Mapping[str, Any], run_options: Any
+    ) -> Mapping[str, Any]:
+        """`places` must receive those outputs. `earlier` results are written again, where they still fit."""
+        interface = self._interface
+        if run_options is not None:
+            self._name_ignored(ort_options.ignored_run_options(run_options))
+        if feed.keys() != interface.inputs.keys():
+            interface.check_names(feed, interface.inputs)
+            absent = (argument for name, argument in interface.inputs.items() if name not in feed)
+            if missing := [argument.name for argument in absent if not argument.type.startswith("optional")]:
+                raise ValueError(f"the inputs {missing} are missing from the feed")
+        arrays = {name: interface.array_for(name, feed[name]) for name in interface.inputs if name in feed}
+        if self._unfit is None:
+            key = tuple([array.shape for array in arrays.values()])
+            if graph := self._graphs.get(key) or self._graph_for(key):
+                reused = {
+                    name: array
+                    for name, array in earlier.items()
+                    if getattr(array, "shape", None) == graph.outputs[name].shape
+                }
+                return graph.run(arrays, reused | places or None)
+        results: dict[str, Any] = self._cpu_session.run(dict.fromkeys(interface.inputs) | arrays)
+        for name, place in places.items():
+            if place.shape != results[name].shape:
+                raise ValueError(f"output {name!r} has shape {results[name].shape}, but is bound as {place.shape}")
+            place[...] = results[name]
+        return results | places
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The named outputs, or all of them, as new arrays."""
+        if output_names:
+            self._interface.check_names(output_names, self._interface.outputs)
+        results = self._run(input_feed, {}, {}, run_options)
+        return [results[name] for name in output_names or self._interface.outputs]
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        return [ort_value(result) for result in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(results, user_data, error)`. The error is '' if none."""
+        feed = dict(input_feed)
+
+        def run_and_call() -> None:
+            try:
+                results, problem = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                results, problem = [], str(error) or repr(error)
+            callback(results, user_data, problem)
+
+        threading.Thread(target=run_and_call).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self._interface)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        if getattr(iobinding, "_interface", None) is not self._interface:
+            raise ValueError("the binding must come from this session's io_binding()")
+        if not iobinding._places:
+            raise ValueError("no output is bound: call bind_output")
+        places = {name: place for name, place in iobinding._places.items() if place is not None}
+        results = self._run(iobinding._inputs, places, iobinding._results, run_options)
+        iobinding._results = {name: results[name] for name in iobinding._places if name not in places}
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._interface.inputs.values())
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._interface.outputs.values())
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None is: weights are compiled in."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._interface.metadata
+
+    def get_providers(self) -> list[str]:
+        return [ort_options.QNN, ort_options.CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {ort_options.QNN: dict(self._settings.honoured_provider_options), ort_options.CPU: {}}
+
+    def get_session_options(self) -> Any:
+        import onnxruntime
+
+        return self._sess_options or onnxruntime.SessionOptions()
+
+    def end_profiling(self) -> str:
+        """Write the trace that `enable_profiling` asked for, and return its file's name, or '' if there is none."""
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return ""
+        path = f"{self._settings.profile_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
+        profile.save(path, "trace")
+        return path
