@@ -4,6 +4,8 @@ import sys as _sys
 
 from . import _old_pickles
 from ._entry import NodeSupport, check, compile, compile_onnx, load, load_group
+from ._frontends.ort_session import InferenceSession
+from ._frontends.torch_modules import compile_torch
 from ._model.builder import GraphBuilder, Value
 from ._model.init_context import InitContext
 from ._model.program import Program
@@ -22,6 +24,7 @@ __all__ = [
     "Context",
     "Graph",
     "GraphBuilder",
+    "InferenceSession",
     "InitContext",
     "NodeSupport",
     "Program",
@@ -32,6 +35,7 @@ __all__ = [
     "check",
     "compile",
     "compile_onnx",
+    "compile_torch",
     "load",
     "load_group",
     "verify",

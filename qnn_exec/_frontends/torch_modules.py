@@ -1,0 +1,59 @@
+"""`compile_torch`."""
+
+import importlib.util
+import warnings
+from typing import Any
+
+from .._compiler import scratch
+from .._entry import compile_onnx
+from .._model.onnx_nodes import listed
+from .._qnn import backends, socs
+from .._run.context import Context
+from .._storage.atomic import PathLike
+from .._storage.blob import Blob
+
+_MOST_NODES_NAMED = 32
+
+
+def _cpu_warning(context: Context, kind: str, soc: int) -> str:
+    parts = context.graph().parts
+    nodes = list(dict.fromkeys(node for part in parts if part.device == "cpu" for node in part.nodes))
+    # `compile_onnx` has warned already of a model with no part on the NPU.
+    if not nodes or all(part.device == "cpu" for part in parts):
+        return ""
+    named = listed(nodes, _MOST_NODES_NAMED)
+    advice = socs.quantized_model_advice(soc, is_onnx=True) if socs.lacks_floats(soc) else "graph.parts lists them"
+    return f"The CPU runs {len(nodes)} of {kind}'s nodes in place of the NPU: {named}. {advice}"
+
+
+def compile_torch(
+    module: Any,
+    example_inputs: Any,
+    soc: str | int | None = None,
+    backend: PathLike = "htp",
+    *,
+    cpu_fallback: bool = True,
+    **options: Any,
+) -> Context:
+    """Compile a torch module, as it computes in eval mode, for the shapes and dtypes of these inputs.
+
+    example_inputs: a tuple, or a dict by argument name. Its tensors become inputs, named as in `forward`.
+    cpu_fallback: run the nodes that QNN refuses on the CPU, with a warning that names them.
+    Further options are those of `compile_onnx`. Later changes to the module's weights are not seen.
+    """
+    if not all(map(importlib.util.find_spec, ("torch", "onnxscript"))):
+        raise ImportError("compile_torch needs `pip install torch onnxscript` (the [torch] extra)")
+    from .torch_export import export
+
+    # Before the export, which may take minutes.
+    target, kind = backends.get(backend).target_soc(soc), type(module).__name__
+    with scratch.folder() as folder:
+        path = folder / "module.onnx"
+        left_out = export(module, example_inputs, path)
+        context = compile_onnx(Blob.open(path, kind), target, backend=backend, cpu_fallback=cpu_fallback, **options)
+    if left_out:
+        message = f"{kind}.forward also returns {', '.join(left_out)}: only tensors become outputs"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if message := _cpu_warning(context, kind, target):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return context
