@@ -23,6 +23,7 @@ _BASIC_INDICES = (int, np.integer, slice, type(None), type(Ellipsis))
 _guard = _fork.Guarded()
 _wanted_by: list[object] = []
 _problems: dict[str, None] = {}
+_fork.in_child(_core.forget_other_threads)
 
 
 def _family(base: type) -> tuple[type, ...]:
@@ -94,7 +95,7 @@ _torch_imports = _TorchImports()
 
 
 def _watch_torch() -> None:
-    if not _wanted_by or sys.modules.get("torch") is None:
+    if not _wanted_by or (torch := sys.modules.get("torch")) is None:
         return
     # Not under the lock: this may wait for another thread's import of torch, which ends by coming here.
     try:
@@ -102,7 +103,7 @@ def _watch_torch() -> None:
     except RuntimeError as error:
         _problems[f"torch's new tensors ({str(error).partition('. Nothing')[0]})"] = None
     with _guard._lock:
-        if _wanted_by and not _core.watch_torch(_family(sys.modules["torch"].Tensor.__base__)):
+        if _wanted_by and not _core.watch_torch(_family(torch.Tensor.__base__), torch.Generator):
             _problems["copies into existing torch tensors, which this release of torch does not allow"] = None
 
 

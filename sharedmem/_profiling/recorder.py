@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from .. import _core
 from . import events, journal, libraries, lines, reports, table
 from .events import Event
-from .tally import MOST_EVENTS, TORCH_WORKERS, Sum, Tally
+from .tally import MOST_EVENTS, NO_LINE, Sum, Tally
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Profile(_core.ScopeBase, journal.Reader):
             libraries.set_watching(self, True)
             self._has_watched_libraries = True
         with journal.state._lock:
-            _share_out_worker_arrays()
+            _share_out_lineless_arrays()
             self._tally.look_at_pool(self._tally.remap_from)
             journal.set_reading(self, True)
         return self
@@ -71,7 +71,7 @@ class Profile(_core.ScopeBase, journal.Reader):
     def _close(self) -> None:
         # Another thread may have entered again meanwhile.
         with journal.state._lock:
-            _share_out_worker_arrays()
+            _share_out_lineless_arrays()
             journal.set_reading(self, self._is_open)
             self._tally.pause()
         if self._tally.counts_libraries:
@@ -146,7 +146,7 @@ class Profile(_core.ScopeBase, journal.Reader):
 
     def _arrays(self, kind: int) -> list[Temporary]:
         with journal.state._lock:
-            _share_out_worker_arrays()
+            _share_out_lineless_arrays()
             sums = list(self._current().arrays[kind].items())
             rows = [Temporary._make((*key, total.count, total.nbytes)) for key, total in sums]
         return sorted(rows, key=lambda row: -row.nbytes)
@@ -245,11 +245,11 @@ class Profile(_core.ScopeBase, journal.Reader):
         return self.table()
 
 
-def _share_out_worker_arrays() -> None:
-    count, nbytes = _core.take_worker_arrays()
+def _share_out_lineless_arrays() -> None:
+    count, nbytes = _core.take_lineless_arrays()
     for reader in journal.readers if count else ():
         if isinstance(reader, Profile) and reader._tally.counts_libraries:
-            reader._tally.add_arrays(journal.ARRAY, "torch", TORCH_WORKERS, count, nbytes)
+            reader._tally.add_arrays(journal.ARRAY, "torch", NO_LINE, count, nbytes)
 
 
 def profile(*, qnn: bool = False, libraries: bool = False) -> Profile:

@@ -14,7 +14,7 @@ MOST_EVENTS = 10_000
 MOST_SAMPLES = 1_000
 MOST_MAPPED_BLOCKS = 5_000
 OTHER = "(other)"
-TORCH_WORKERS = ("(torch's worker threads)", 0)
+NO_LINE = ("(inside torch, at no known line)", 0)
 
 
 @dataclasses.dataclass(slots=True)

@@ -150,3 +150,26 @@ def test_a_torch_that_cannot_be_hooked_is_named_in_the_report(monkeypatch):
     with sm.profile(libraries=True) as profile:
         np.ones(100)
     assert "not watched: torch's new tensors (c10::DataPtr" in str(profile) and profile.temporaries[0].nbytes == 800
+
+
+def test_seeding_in_one_thread_while_another_draws_does_not_deadlock():
+    """multinomial allocates under the generator's lock, which manual_seed waits for with the GIL held."""
+    code = """
+        import threading, torch
+        weights, is_done = torch.ones(100), False
+
+        def seed():
+            while not is_done:
+                torch.default_generator.manual_seed(0).get_state()
+                os.sched_yield()
+
+        sys.setswitchinterval(1e-5)
+        (thread := threading.Thread(target=seed)).start()
+        for _ in range(20):
+            with sm.profile(libraries=True) as profile:
+                for _ in range(50):
+                    torch.multinomial(weights, 5, True)
+            assert sum(row.count for row in profile.temporaries) >= 100
+        is_done = True
+    """
+    python(code, timeout=60)

@@ -17,7 +17,7 @@ typedef struct replacement {
 static replacement *replacements;
 static atomic_bool is_watching;
 static PyObject *measure_copy;
-static atomic_size_t worker_arrays, worker_bytes;
+static atomic_size_t lineless_arrays, lineless_bytes;
 
 /* False if the pointer lies in read-only memory. */
 static bool replace(PyObject *owner, void *where, void *ours) {
@@ -31,6 +31,51 @@ static bool replace(PyObject *owner, void *where, void *ours) {
     return true;
 }
 
+/* ---- torch's random generators ----
+
+   torch allocates under a generator's lock, and a Generator's methods wait for that lock with the GIL held. Waiting
+   for the GIL there would deadlock. So the two take turns: a method starts only when no allocator wants the GIL, and
+   while one runs, allocators do without the line. */
+
+enum { MOST_GENERATOR_METHODS = 16 };
+
+static PyCFunction generator_methods[MOST_GENERATOR_METHODS];
+static atomic_bool generators_take_turns;
+static atomic_size_t generator_calls, allocators_with_gil;
+static _Thread_local bool is_noting;
+
+static void let_allocators_finish(void) {
+    while (allocators_with_gil && !is_noting) {
+        Py_BEGIN_ALLOW_THREADS
+        os_nap();
+        Py_END_ALLOW_THREADS
+    }
+}
+
+static PyObject *call_generator(int method, PyObject *self, PyObject *argument) {
+    generator_calls++;
+    let_allocators_finish();
+    PyObject *result = generator_methods[method](self, argument);
+    generator_calls--;
+    return result;
+}
+
+#define EACH_METHOD(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12) DO(13) DO(14) DO(15)
+#define DEFINE_CALL(n) static PyObject *call_##n(PyObject *self, PyObject *argument) { return call_generator(n, self, argument); }
+#define NAME_CALL(n) call_##n,
+EACH_METHOD(DEFINE_CALL)
+static const PyCFunction generator_calls_in_turn[MOST_GENERATOR_METHODS] = {EACH_METHOD(NAME_CALL)};
+
+static bool make_generators_take_turns(PyTypeObject *type) {
+    PyMethodDef *methods = PyType_GetSlot(type, Py_tp_methods);
+    for (int i = 0; methods && methods[i].ml_name; i++) {
+        if (i == MOST_GENERATOR_METHODS || (methods[i].ml_flags != METH_O && methods[i].ml_flags != METH_NOARGS)) return false;
+        if (methods[i].ml_meth != generator_calls_in_turn[i]) generator_methods[i] = methods[i].ml_meth;
+        if (!replace(NULL, &methods[i].ml_meth, (void *)generator_calls_in_turn[i])) return false;
+    }
+    return methods != NULL;
+}
+
 /* ---- New arrays ---- */
 
 /* OpenCV has numpy allocate its results, so only the native caller tells the two apart. */
@@ -40,14 +85,7 @@ static const char *maker_of_numpy_array(void) {
 }
 
 static void note_array(const char *library, size_t nbytes) {
-    static _Thread_local bool is_noting;
     if (nbytes <= LARGEST_SCALAR || is_noting || !Py_IsInitialized()) return;
-    if (!PyGILState_GetThisThreadState()) {
-        /* One of torch's workers, which has no line of Python. */
-        worker_arrays++;
-        worker_bytes += nbytes;
-        return;
-    }
     is_noting = true;
     PyGILState_STATE gil = PyGILState_Ensure();
     py_shield shield;
@@ -64,7 +102,18 @@ void *py_note_numpy_array(void *address, size_t nbytes) {
     return address;
 }
 
-static void note_torch_array(size_t nbytes) { note_array("torch", nbytes); }
+static void note_torch_array(size_t nbytes) {
+    if (nbytes <= LARGEST_SCALAR || is_noting || !Py_IsInitialized()) return;
+    allocators_with_gil++;
+    /* torch's own workers have no Python state, and so no line. */
+    if (py_torch_may_take_gil() || (PyGILState_GetThisThreadState() && generators_take_turns && !generator_calls)) {
+        note_array("torch", nbytes);
+    } else {
+        lineless_arrays++;
+        lineless_bytes += nbytes;
+    }
+    allocators_with_gil--;
+}
 
 static PyDataMemAllocator numpys;
 
@@ -174,7 +223,9 @@ static PyObject *watch_numpy(PyObject *module, PyObject *args) {
 
 static PyObject *watch_torch(PyObject *module, PyObject *args) {
     PyObject *types;
-    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &types)) return NULL;
+    PyTypeObject *generator;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &types, &PyType_Type, &generator)) return NULL;
+    generators_take_turns = make_generators_take_turns(generator);
     py_torch_observer = note_torch_array;
     return PyBool_FromLong(Py_SIZE(types) && replace_set_item(types, &torchs_set_item, watched_torch_set_item) &&
                            replace_method(PyType_GetSlot((PyTypeObject *)PyTuple_GetItem(types, 0), Py_tp_methods), "copy_",
@@ -184,6 +235,9 @@ static PyObject *watch_torch(PyObject *module, PyObject *args) {
 static PyObject *stop_watching(PyObject *module, PyObject *unused) {
     is_watching = false;
     py_torch_observer = NULL;
+    generators_take_turns = false;
+    /* An allocator that is already waiting for the GIL relies on the generators' turns. */
+    let_allocators_finish();
     while (replacements) {
         replacement *undone = replacements;
         replacements = undone->next;
@@ -194,15 +248,21 @@ static PyObject *stop_watching(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *take_worker_arrays(PyObject *module, PyObject *unused) {
-    return Py_BuildValue("nn", (Py_ssize_t)atomic_exchange(&worker_arrays, 0), (Py_ssize_t)atomic_exchange(&worker_bytes, 0));
+static PyObject *take_lineless_arrays(PyObject *module, PyObject *unused) {
+    return Py_BuildValue("nn", (Py_ssize_t)atomic_exchange(&lineless_arrays, 0), (Py_ssize_t)atomic_exchange(&lineless_bytes, 0));
+}
+
+static PyObject *forget_other_threads(PyObject *module, PyObject *unused) {
+    generator_calls = allocators_with_gil = 0;
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
     {"watch_numpy", watch_numpy, METH_VARARGS, NULL},
     {"watch_torch", watch_torch, METH_VARARGS, NULL},
+    {"forget_other_threads", forget_other_threads, METH_NOARGS, NULL},
     {"stop_watching", stop_watching, METH_NOARGS, NULL},
-    {"take_worker_arrays", take_worker_arrays, METH_NOARGS, NULL},
+    {"take_lineless_arrays", take_lineless_arrays, METH_NOARGS, NULL},
     {0},
 };
 
