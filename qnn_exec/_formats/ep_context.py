@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._log import warn_user
 from .._model import onnx_nodes, onnx_storage, onnx_types
 from .._model.binary_info import BinaryInfo, GraphInfo, Port
 from .._model.onnx_files import inputs_of
@@ -229,6 +230,8 @@ class _Planner:
 def plan_of(file: OnnxFile, infos: Sequence[BinaryInfo], binaries: dict[str, int] | None = None) -> GraphPlan:
     """`binaries` has the position of each node's own binary, by its first output. Other nodes are found by name."""
     try:
+        for warning in Notes.of(file.model).warnings:
+            warn_user(f"in {file.label}, the node {warning}")
         return _Planner(file, binaries or {}, infos).plan()
     except (ValueError, TypeError) as error:
         raise ValueError(f"{file.label} is not an EPContext model that can run: {error}") from None

@@ -20,6 +20,8 @@ class Notes:
     state: dict[str, str] = dataclasses.field(default_factory=dict)
     # The files beside this one that hold the context's other graphs.
     more_graphs: list[str] = dataclasses.field(default_factory=list)
+    # For whoever compiles the model.
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     def add_to(self, model: Any) -> None:
         others = [(entry.key, entry.value) for entry in model.metadata_props if entry.key != _KEY]
@@ -43,6 +45,7 @@ class Notes:
                 list(map(str, given.get("float_edges", ()))),
                 {name: str(following) for name, following in given.get("state", {}).items()},
                 list(map(str, given.get("more_graphs", ()))),
+                list(map(str, given.get("warnings", ()))),
             )
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"its metadata {_KEY!r} is damaged: {error}") from None

@@ -60,7 +60,7 @@ def assemble(
     for tensor in list(onnx_storage.stored_tensors(model.graph))[len(kept) :]:
         onnx_types.load_data(tensor, file.open)  # Only the graph's own weights can be stored apart.
 
-    notes, on_cpu = Notes(), []
+    notes, on_cpu = Notes(warnings=prepared.warnings), []
     for index, (node, share) in enumerate(zip(model.graph.node, _stood_for(prepared, nodes), strict=True)):
         node.name = node.name or graph.new_name(f"node_{index}")
         notes.nodes[node.name] = _labels(prepared, share)

@@ -6,6 +6,8 @@ Each row was seen with QNN 2.51 on x86-64, and has a case in tests/onnx_nodes/ t
 import dataclasses
 from collections.abc import Callable, Collection
 
+import numpy as np
+
 from ..._model import onnx_nodes
 from . import ranges, rewrites, windows
 from .site import Site
@@ -32,8 +34,9 @@ def _has_unknown_shape(site: Site) -> bool:
 
 
 def _has_empty_tensor(site: Site) -> bool:
-    # An empty weight is how older models leave out an optional input.
-    names = (name for name in _tensors(site) if name not in site.graph.weights or name == site.inputs[0])
+    # An empty list of axes or scales is how a model leaves that input out.
+    optional = site.inputs[1:] if site.node.op_type.startswith(("Reduce", "Resize", "Squeeze", "Reshape")) else []
+    names = (name for name in _tensors(site) if name not in optional)
     return any(0 in (site.graph.shape(name) or ()) for name in names)
 
 
@@ -67,6 +70,10 @@ def _has_even_kernel_after_padding(site: Site) -> bool:
     return any(pool.before) and any(kernel % 2 == 0 for kernel in pool.kernel)
 
 
+def _may_index_integers_from_the_end(site: Site) -> bool:
+    return site.dtype().kind in "biu" and ((indices := site.value(1)) is None or bool(np.any(indices < 0)))
+
+
 def _normalizes_one_element(site: Site) -> bool:
     axis = site.attributes.get("axis", -1 if site.opset >= 13 else 1)
     return set(site.shape()[axis:][: 1 if site.opset >= 13 else None]) == {1}
@@ -89,11 +96,13 @@ TABLE = (
           lambda site: site.is_among(ranges.with_huge_floats)),
     Fault("infinity", "", "the NPU has no infinity, and the model tests for one",
           lambda site: site.is_among(ranges.testing_for_infinity)),
+    Fault("Equal to infinity", "Equal", "the NPU has no infinity, so nothing equals it",
+          lambda site: rewrites.infinite_input(site) is not None, rewrites.beyond_half_precision),
     Fault("computed scale", "", "a scale in half precision would quantize to other integers",
           lambda site: site.is_among(ranges.computing_scales)),
     Fault("IsNaN", "IsNaN", "QNN takes infinity and large numbers for NaN, which only a Softmax rules out",
-          lambda site: not site.maker() or site.maker().op_type != "Softmax"),
-    Fault("NonZero", "NonZero", "QNN pads the result to the largest size that it could have",
+          lambda site: site.dtype() != "float16" and getattr(site.maker(), "op_type", "") != "Softmax"),
+    Fault("NonZero", "NonZero NonMaxSuppression", "QNN pads the result to the largest size that it could have",
           lambda site: True),
 
     Fault("Cast from uint8", "Cast", "QNN turns every byte but 0 into 1.0",
@@ -115,10 +124,30 @@ TABLE = (
           lambda site: site.value(1) is None and not site.is_quantized, rewrites.one_for_a_power_of_zero),
     Fault("Gather", "Gather", "QNN reads the first row's indices for every row of a result with five axes",
           lambda site: len(site.output_shape) > 4 and len(site.shape(1)) > 1, rewrites.gather_by_flat_indices),
+    Fault("GatherND", "GatherND", "QNN picks other elements from integers with five axes",
+          lambda site: len(site.shape()) > 4 and site.dtype().kind != "f"),
+    Fault("Where", "Where", "QNN broadcasts wrongly over five axes",
+          lambda site: len(site.output_shape) > 4 and len(set(map(site.shape, range(3))) - {()}) > 1,
+          rewrites.broadcast_first),
+    Fault("MatMul", "MatMul", "the converter crashes when it broadcasts over five axes",
+          lambda site: len(site.shape(1)) > 4 and site.shape(0)[:-2] != site.shape(1)[:-2], rewrites.broadcast_first),
+    Fault("OneHot", "OneHot", "QNN skips indices that count from the end",
+          lambda site: site.opset >= 11, rewrites.count_classes_from_the_start),
+    Fault("TopK", "TopK", "QNN rounds integers to floats, and puts the last of equal ones first",
+          lambda site: site.dtype().kind in "iu"),
+    Fault("ReduceLogSumExp", "ReduceLogSumExp", "the sum of so many elements can overflow half precision",
+          lambda site: np.prod(site.shape()) > ranges.LARGEST_HALF * np.prod(site.output_shape)),
+    Fault("Slice", "Slice", "QNN crashes when it steps backwards through a tensor with five axes",
+          lambda site: len(site.shape()) > 4 and site.has(4) and np.any(np.asarray(site.value(4), float) < 0),
+          windows.by_indices),
     Fault("negative index", "GatherElements ScatterElements ScatterND", "QNN skips indices that count from the end",
           lambda site: site.value(1) is None, rewrites.count_indices_from_the_start),
+    Fault("negative index of integers", "Gather GatherND", "QNN counts from the end only in a tensor of floats",
+          _may_index_integers_from_the_end, rewrites.count_indices_from_the_start),
+    Fault("HardSwish in two", "Mul", "the converter makes x * HardSigmoid(x) into x * HardSwish(x)",
+          lambda site: getattr(site.maker(1), "op_type", "") == "HardSigmoid", rewrites.swap_inputs),
     Fault("Softplus", "Softplus", "QNN's approximation is up to 9% off",
-          lambda site: not site.is_quantized, rewrites.softplus_by_logarithm),
+          lambda site: not site.is_quantized, rewrites.softplus_by_polynomial),
     Fault("Tan", "Tan", "QNN divides by a cosine that is too coarse near the poles",
           lambda site: True),
     Fault("LogSoftmax", "LogSoftmax", "QNN gives large negative numbers along an axis of one element",
@@ -132,13 +161,15 @@ TABLE = (
           _has_even_kernel_after_padding, windows.padded_first),
     Fault("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter miscounts the windows",
           lambda site: site.attributes.get("ceil_mode") and not Pool(site).is_dilated, windows.with_explicit_pads),
+    Fault("Conv", "Conv", "QNN misplaces padding that is as wide as the kernel",
+          windows.pads_past_the_kernel, windows.convolve_padded),
     Fault("ConvTranspose", "ConvTranspose", "QNN misplaces the output's padding if just one stride is the kernel's",
           _pads_uneven_tiles),
     Fault("Pad", "Pad", "QNN pads floats with zeros along the last axis in the mode 'edge'",
-          lambda site: site.attributes.get("mode") == "edge" and not site.is_quantized, windows.pad_by_indices),
+          lambda site: site.attributes.get("mode") == "edge" and not site.is_quantized, windows.by_indices),
 
     Fault("Resize by an input", "Resize Upsample", "QNN ignores scales that are not constant",
-          windows.has_unknown_scales),
+          windows.has_unknown_scales, windows.assume_whole_scales),
     Fault("nearest Resize", "Resize Upsample", "QNN picks other neighbours, except in a plain repeat",
           lambda site: windows.is_nearest(site) and not windows.repeats_plainly(site), windows.resize_by_indices),
     Fault("Resize by a fraction", "Resize Upsample", "QNN takes the ratio of the sizes for the scale",

@@ -27,6 +27,8 @@ _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
 # Quantized weights must reach the converter as they are stored.
 _NEVER_FOLDED = {*_RANDOM, "DequantizeLinear"}
 
+QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
+
 
 def cpu_session(model: bytes, optimized: Path | None = None) -> Any:
     options = onnxruntime.SessionOptions()
@@ -34,6 +36,19 @@ def cpu_session(model: bytes, optimized: Path | None = None) -> Any:
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.optimized_model_filepath = str(optimized or "")
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def _as_loaded(model: bytes, path: Path) -> Any:
+    """A model's graph once onnxruntime has loaded it, with the types that it found for the outputs."""
+    outputs = cpu_session(model, path).get_outputs()
+    graph = onnx.ModelProto.FromString(path.read_bytes()).graph
+    for value, found in zip(graph.output, outputs, strict=True):
+        if tensor := re.fullmatch(r"tensor\((\w+)\)", found.type):
+            # It shows an unknown rank just as it does a scalar.
+            is_scalar = bool(graph.input) and all(onnx_types.static_shape(given.type) == () for given in graph.input)
+            shape = found.shape if found.shape or is_scalar else None
+            value.type.CopyFrom(helper.make_tensor_type_proto(getattr(onnx.TensorProto, tensor[1].upper()), shape))
+    return graph
 
 
 def reason_in(error: Exception) -> str:
@@ -47,6 +62,7 @@ class Graph:
     def __init__(self, model: Any, folder: Path) -> None:
         self.name, self.folder = model.graph.name or "main", folder
         self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+        self.opsets.setdefault("", 17)
         self.ir_version = max(model.ir_version, 4)  # Before that, every weight had to be an input too.
         self.inputs: list[str] = []
         self.outputs = list(dict.fromkeys(value.name for value in model.graph.output))
@@ -121,6 +137,8 @@ class Graph:
 
     def schema(self, node: Any) -> Any:
         try:
+            if node.domain == "com.microsoft" and node.op_type in QUANTIZING:  # How older opsets get 16 bits.
+                return onnx.defs.get_schema(node.op_type, 21)
             return onnx.defs.get_schema(node.op_type, self.opsets.get(node.domain, 1), node.domain)
         except onnx.defs.SchemaError:
             return None
@@ -165,10 +183,8 @@ class Graph:
         """The graph that onnxruntime's CPU provider runs for this node alone, or None if it cannot."""
         model = self._alone(node, self._small_weights(node) if with_values else {})
         if model not in self._resolved:
-            path = self.folder / self.new_name("resolved.onnx")
             try:
-                cpu_session(model, path)
-                self._resolved[model] = onnx.ModelProto.FromString(path.read_bytes()).graph
+                self._resolved[model] = _as_loaded(model, self.folder / self.new_name("resolved.onnx"))
             except Exception as error:  # onnxruntime's exceptions have no base of their own.
                 is_typed = all(self.types[name].WhichOneof("value") for name in onnx_nodes.reads(node))
                 # An op may have a kernel on the NPU alone, and ONNX may know one that onnxruntime does not yet.
@@ -206,7 +222,7 @@ class Graph:
         is_known = all(name in found and onnx_types.static_shape(found[name]) is not None for name in made)
         if not is_known and not onnx_nodes.subgraphs(node) and (alone := self.resolved(node)):
             for name, value in zip(made, alone.output, strict=True):
-                found[name] = onnx_types.completed(value.type, found.get(name))
+                found[name] = onnx_types.completed(found.get(name), value.type)
         for name in made:
             self.types[name] = onnx_types.completed(found.get(name), self._declared.get(name))
 

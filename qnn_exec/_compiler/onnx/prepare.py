@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 
@@ -16,7 +17,7 @@ from .site import Site
 from .windows import Pool
 
 # onnxruntime's CPU provider only has these as functions, but QNN has them whole, and for quantized tensors too.
-_KEPT_WHOLE = {"GroupNormalization", "HardSwish"}
+_KEPT_WHOLE = {"GroupNormalization", "HardSwish", "ReduceLogSumExp"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Prepared:
     held_back: dict[str, str] = dataclasses.field(default_factory=dict)
     # The rows of the table that were applied.
     applied: set[str] = dataclasses.field(default_factory=set)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     def take(self, node: Any, origin: Origin) -> None:
         """Adds a node of the source, or what it folds or expands into."""
@@ -46,6 +48,9 @@ class Prepared:
         if (branch := _chosen_branch(graph, node)) is not None:
             self._take_body(branch, node, {}, origin)
             return
+        for position, name in enumerate(node.input):
+            if name in graph.inputs and 0 in (shape := graph.shape(name) or ()):  # It can have only one value.
+                node.input[position] = graph.constant(name, np.empty(shape), graph.dtype(name))
         if node.op_type == "Range":
             node.input[:] = [self._as_scalar(name, origin) for name in node.input]
         graph.infer(node)
@@ -89,6 +94,7 @@ class Prepared:
         if fault and site.replacement and all(map(graph.can_have, site.replacement)):
             site.replacement[-1].output[0] = site.output
             graph.declare([site.output])
+            self.warnings += [f"{origin.mention} {site.assumption}"] if site.assumption else []
             for step in site.replacement:
                 graph.infer(step)
                 if not graph.fold(step):

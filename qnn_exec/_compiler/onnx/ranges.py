@@ -67,13 +67,8 @@ def with_huge_floats(graph: Graph) -> set[str]:
 
 
 def testing_for_infinity(graph: Graph) -> set[str]:
-    """The nodes that ask whether a value is infinite, and those that it comes through."""
-    tests = [
-        node
-        for node in graph.nodes
-        if node.op_type == "IsInf"
-        or (node.op_type == "Equal" and any(np.isinf(values).any() for values in _known_values(graph, node, "f")))
-    ]
+    """The IsInf nodes, and those that their values come through."""
+    tests = [node for node in graph.nodes if node.op_type == "IsInf"]
     tested = {name for node in tests for name in node.input}
     return {node.name for node in tests} | _leading_to(graph, tested, _KEEPING_INFINITY)
 

@@ -1,8 +1,15 @@
-"""Forms that QNN gets right, for nodes that it gets wrong. Each means exactly what its node does, on the CPU too."""
+"""Forms that QNN gets right, for nodes that it gets wrong. Their steps may yet end up on the CPU."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from .site import Site
+
+# Of half precision's values. Some ops leave infinity as the largest, and others as more than that.
+_JUST_BELOW_LARGEST = 65472
+# log(1 + x) / x, from the highest power down. It gives the logarithm to within 1e-4 for x from 0 to 1.
+_LOG1P = (-0.0587527, 0.2256685, -0.4712839, 0.9974442)
 
 
 def cast_through_int32(site: Site) -> None:
@@ -54,13 +61,51 @@ def gather_by_flat_indices(site: Site) -> None:
     site.step("Reshape", site.requantized(gathered), site.constant(site.output_shape))
 
 
-def count_indices_from_the_start(site: Site) -> None:
-    indices, dtype = site.inputs[1], site.dtype(1)
-    is_by_axis = site.node.op_type != "ScatterND"
-    extents = site.shape()[site.attributes.get("axis", 0)] if is_by_axis else site.shape()[: site.shape(1)[-1]]
+def _from_the_start(site: Site, position: int, extents: Sequence[int]) -> str:
+    indices, dtype = site.inputs[position], site.dtype(position)
+    added = site.constant(extents if len(extents) > 1 else extents[0], dtype)
     is_negative = site.step("Less", indices, site.constant(0, dtype))
-    wrapped = site.step("Where", is_negative, site.step("Add", indices, site.constant(extents, dtype)), indices)
-    site.again(site.inputs[0], wrapped, *site.inputs[2:])
+    return site.step("Where", is_negative, site.step("Add", indices, added), indices)
+
+
+def count_indices_from_the_start(site: Site) -> None:
+    if site.node.op_type.endswith("ND"):
+        extents = site.shape()[site.attributes.get("batch_dims", 0) :][: site.shape(1)[-1]]
+    else:
+        extents = site.shape()[site.attributes.get("axis", 0) :][:1]
+    site.again(site.inputs[0], _from_the_start(site, 1, extents), *site.inputs[2:])
+
+
+def count_classes_from_the_start(site: Site) -> None:
+    if site.dtype().kind == "i":
+        site.again(_from_the_start(site, 0, [site.output_shape[site.attributes.get("axis", -1)]]), *site.inputs[1:])
+
+
+def broadcast_first(site: Site) -> None:
+    """A MatMul's last two axes are its own."""
+    own, operands = 2 * (site.node.op_type == "MatMul"), []
+    for position, name in enumerate(site.inputs):
+        shape = site.shape(position)
+        whole = site.output_shape[: len(site.output_shape) - own] + shape[len(shape) - own :]
+        is_expanded = shape not in ((), whole) and len(shape) >= own
+        operands.append(
+            site.requantized(site.step("Expand", name, site.constant(whole)), position) if is_expanded else name
+        )
+    site.again(*operands)
+
+
+def infinite_input(site: Site) -> int | None:
+    values = {position: site.value(position) for position in (0, 1) if site.dtype(position).kind == "f"}
+    return next((at for at, value in values.items() if value is not None and np.isinf(value).any()), None)
+
+
+def beyond_half_precision(site: Site) -> None:
+    """As in half precision proper, whatever lies past its largest value counts as infinite."""
+    position = infinite_input(site) or 0
+    if (infinity := np.asarray(site.value(position))).size == 1:
+        # QNN's comparisons are false for such values, so they are first scaled into range.
+        quarter = site.step("Mul", site.inputs[1 - position], site.constant(np.sign(infinity) / 4, site.dtype()))
+        site.step("Greater", quarter, site.constant(_JUST_BELOW_LARGEST / 4, site.dtype()))
 
 
 def one_for_a_power_of_zero(site: Site) -> None:
@@ -68,11 +113,17 @@ def one_for_a_power_of_zero(site: Site) -> None:
     site.step("Where", is_zero, site.constant(1, site.output_dtype), site.again())
 
 
-def softplus_by_logarithm(site: Site) -> None:
+def softplus_by_polynomial(site: Site) -> None:
     source = site.inputs[0]
     small = site.step("Exp", site.step("Neg", site.step("Abs", source)))  # It cannot overflow.
-    bend = site.step("Log", site.step("Add", small, site.constant(1, site.dtype())))
+    bend = site.step("Mul", small, site.constant(_LOG1P[0], site.dtype()))
+    for coefficient in _LOG1P[1:]:
+        bend = site.step("Mul", small, site.step("Add", bend, site.constant(coefficient, site.dtype())))
     site.step("Add", site.step("Relu", source), bend)
+
+
+def swap_inputs(site: Site) -> None:
+    site.again(*reversed(site.inputs))
 
 
 def zeros(site: Site) -> None:

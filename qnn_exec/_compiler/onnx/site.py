@@ -21,6 +21,8 @@ class Site:
             attribute.name: _plain(helper.get_attribute_value(attribute)) for attribute in node.attribute
         }
         self.replacement: list[Any] = []
+        # What a rewrite could not know and took for granted, of which the user is warned.
+        self.assumption = ""
 
     def has(self, position: int) -> bool:
         return position < len(self.inputs) and bool(self.inputs[position])
@@ -78,14 +80,17 @@ class Site:
         stored = self.graph.dtype(self.maker().input[0])
         scale = values.max() / np.iinfo(stored).max
         steps, zero = self.constant(np.rint(values / scale), stored), self.constant(0, stored)
-        return self.step("DequantizeLinear", steps, self.constant(scale, self.dtype()), zero)
+        return self.step(
+            "DequantizeLinear", steps, self.constant(scale, self.dtype()), zero, domain=self.maker().domain
+        )
 
-    def requantized(self, name: str) -> str:
-        """For a step that only moves the first input's values, so that a quantized model stays quantized."""
-        if not self.is_quantized or self.graph.shape(self.maker().input[1]) not in ((), (1,)):
+    def requantized(self, name: str, position: int = 0) -> str:
+        """For a step that only moves that input's values, so that a quantized model stays quantized."""
+        maker = self.maker(position)
+        if not maker or maker.op_type != "DequantizeLinear" or self.graph.shape(maker.input[1]) not in ((), (1,)):
             return name
-        parameters = self.maker().input[1:]
-        return self.step("DequantizeLinear", self.step("QuantizeLinear", name, *parameters), *parameters)
+        stored = self.step("QuantizeLinear", name, *maker.input[1:], domain=maker.domain)
+        return self.step("DequantizeLinear", stored, *maker.input[1:], domain=maker.domain)
 
 
 def _plain(value: Any) -> Any:

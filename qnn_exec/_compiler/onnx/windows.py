@@ -54,14 +54,30 @@ def with_explicit_pads(site: Site) -> None:
         site.again(auto_pad=None, ceil_mode=None, pads=[*pool.before, *pool.after])
 
 
+def _padded(site: Site, pads: list[int], mode: str) -> str:
+    operands, attributes = ([site.constant(pads)], {}) if site.opset >= 11 else ([], {"pads": pads})
+    return site.requantized(site.step("Pad", site.inputs[0], *operands, mode=mode, **attributes))
+
+
 def padded_first(site: Site) -> None:
     """A Pad, and a pool whose windows all lie inside. Repeating the edge cannot change a window's largest value."""
     if (pool := Pool(site)).is_dilated:
         return
     pads, mode = [0, 0, *pool.before, 0, 0, *pool.after], "edge" if site.node.op_type == "MaxPool" else "constant"
-    operands, attributes = ([site.constant(pads)], {}) if site.opset >= 11 else ([], {"pads": pads})
-    padded = site.requantized(site.step("Pad", site.inputs[0], *operands, mode=mode, **attributes))
-    site.again(padded, auto_pad=None, ceil_mode=None, pads=None)
+    site.again(_padded(site, pads, mode), auto_pad=None, ceil_mode=None, pads=None)
+
+
+def pads_past_the_kernel(site: Site) -> bool:
+    kernel = site.shape(1)[2:]
+    sides = zip(
+        site.attributes.get("pads", ()), kernel, site.attributes.get("dilations", [1] * len(kernel)), strict=False
+    )
+    return any(before > (size - 1) * step > 0 for before, size, step in sides)
+
+
+def convolve_padded(site: Site) -> None:
+    before, after = np.reshape(site.attributes["pads"], (2, -1)).tolist()
+    site.again(_padded(site, [0, 0, *before, 0, 0, *after], "constant"), *site.inputs[1:], pads=None)
 
 
 def average_by_convolution(site: Site) -> None:
@@ -85,7 +101,7 @@ def _gather_along(site: Site, sources: Sequence[NDArray[np.int64]]) -> None:
         result = site.step("Gather", result, site.constant(sources[axis]), axis=axis)
 
 
-def pad_by_indices(site: Site) -> None:
+def by_indices(site: Site) -> None:
     if (sources := _sources(site, site.node)) is not None:
         _gather_along(site, sources)
 
@@ -109,21 +125,32 @@ def is_nearest(site: Site) -> bool:
     return bool(site.attributes.get("mode", "nearest") == "nearest")
 
 
+def _ratios(site: Site) -> NDArray[np.float64]:
+    axes = site.attributes.get("axes", range(len(site.shape())))
+    return np.array([site.output_shape[axis] / site.shape()[axis] for axis in axes])
+
+
 def has_unknown_scales(site: Site) -> bool:
-    position = _parameter(site, "sizes" if _keeps_aspect(site) else "scales")
-    is_unknown = position is not None and site.value(position) is None
-    return is_unknown and _transformation(site) != "align_corners"
+    position = _parameter(site, "scales")
+    return position is not None and site.value(position) is None and _transformation(site) != "align_corners"
+
+
+def assume_whole_scales(site: Site) -> None:
+    """The model declares the result's shape. If that is a multiple of the input's, little else is likely."""
+    if np.all((ratios := _ratios(site)) % 1 == 0):
+        inputs, position = list(site.inputs), _parameter(site, "scales") or 0
+        inputs[position] = site.constant(ratios, np.float32)
+        site.again(*inputs)
+        site.assumption = f"takes {site.inputs[position]!r} to be {ratios.tolist()}, as QNN cannot read scales at a run"
 
 
 def has_other_scales(site: Site) -> bool:
     """Whether they are not simply the output's extents over the input's, which is what QNN goes by."""
-    axes = site.attributes.get("axes", range(len(site.shape())))
-    ratios = np.array([site.output_shape[axis] / site.shape()[axis] for axis in axes])
     if _transformation(site) == "align_corners":
         return False
-    if (position := _parameter(site, "scales")) is not None:
-        return not np.allclose(np.asarray(site.value(position)), ratios, rtol=1e-6, atol=0)
-    return not np.allclose(site.attributes.get("scales", ratios[0] if _keeps_aspect(site) else ratios), ratios, 1e-6, 0)
+    ratios, position = _ratios(site), _parameter(site, "scales")
+    given = site.value(position) if position else site.attributes.get("scales", ratios)
+    return not np.allclose(ratios[0] if _keeps_aspect(site) and not position else np.asarray(given), ratios, 1e-6, 0)
 
 
 def shrinks_to_one(site: Site) -> bool:
@@ -151,7 +178,8 @@ def _sources(site: Site, node: Any) -> list[NDArray[np.int64]] | None:
 def resize_by_indices(site: Site) -> None:
     """A plain repeat where it comes to that, and otherwise a Gather along each axis."""
     node, shape = type(site.node).FromString(site.node.SerializeToString()), site.shape()
-    if (position := _parameter(site, "sizes")) and not _keeps_aspect(site):  # They need not be constant.
+    # Sizes need not be constant, where the result's shape tells them.
+    if (position := _parameter(site, "sizes")) and (not _keeps_aspect(site) or len(set(_ratios(site))) == 1):
         axes = site.attributes.get("axes", range(len(shape)))
         node.input[position] = site.constant([site.output_shape[axis] for axis in axes])
     if _transformation(site) == "tf_crop_and_resize" or (sources := _sources(site, node)) is None:
