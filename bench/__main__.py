@@ -17,6 +17,7 @@ GROUPS = {
     "growth": growth.growth,
     "runs": runs.runs,
     "profiling": profiling.profiling,
+    "split": runs.split_runs,
     "load": processes.load,
     "handover": processes.handover,
     "import": processes.importing,

@@ -16,9 +16,9 @@ def _devices() -> list[Any]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
 
 
-def session(model: Path, compile_to: Path | None = None, **dimensions: int) -> Any:
+def session(model: Path, compile_to: Path | None = None, falls_back: bool = False, **dimensions: int) -> Any:
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if falls_back else "1")
     if compile_to:
         options.add_session_config_entry("ep.context_enable", "1")
         options.add_session_config_entry("ep.context_file_path", str(compile_to))

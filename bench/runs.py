@@ -13,7 +13,7 @@ import numpy as np
 import qnn_exec as qe
 from qnn_exec._qnn import abi
 
-from .harness import Row, Sampler, child, interleave, timed
+from .harness import Row, Sampler, child, interleave, pair, timed
 
 ROUNDS = 301
 
@@ -51,7 +51,10 @@ def _c_loop(library: Path, binding: qe.Binding, turns: int) -> Sampler:
 
 
 def _onnxruntime_samplers(session: Any, inputs: dict[str, np.ndarray], turns: int) -> dict[str, Sampler]:
-    bound, outputs = session.io_binding(), {output.name: np.empty(64, np.float32) for output in session.get_outputs()}
+    bound, outputs = (
+        session.io_binding(),
+        {output.name: np.empty(output.shape, np.float32) for output in session.get_outputs()},
+    )
     for name, array in inputs.items():
         bound.bind_cpu_input(name, array)
     for name, array in outputs.items():
@@ -98,3 +101,26 @@ def runs() -> Iterator[Row]:
                 for ours, theirs, peer, target in comparisons:
                     work = "the floor (a C loop)" if ours == "C" else ours
                     yield Row(f"{work}, {graph_name}, {backend}", peer, samples[ours], samples[theirs], target)
+
+
+def split_runs() -> Iterator[Row]:
+    import onnx.parser
+
+    from . import ort_peer
+
+    for count, turns in ((64, 16), (1024, 2)):
+        text = f"""<ir_version: 9, opset_import: ["": 17]> split (float[{count}] x) => (float[{count}] y) {{
+            a = Add(x, x)  c = Sinh(a)  d = Add(c, x)  e = Sinh(d)  y = Add(e, c) }}"""
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            qe.compile_onnx(onnx.parser.parse_model(text), cpu_fallback=True) as context,
+        ):
+            context.save(compiled := Path(folder, "split.onnx"))
+            binding, parts = context.graph().bind(), len(context.graph().parts)
+            peer = _onnxruntime_samplers(ort_peer.session(compiled, falls_back=True), dict(binding.inputs), turns)
+            work, ours = (
+                f"Binding.run, {parts} parts of {count:,} elements, htp",
+                timed("run()", turns, run=binding.run),
+            )
+            yield pair(work, "onnxruntime-qnn, IOBinding", ours, peer.pop("IOBinding"), 1.0, ROUNDS)
+            del peer
