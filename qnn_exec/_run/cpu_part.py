@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from sharedmem.runtime import address_of, as_numpy
 
+from .. import _core
 from .._model.onnx_nodes import listed
 from .._model.onnx_types import is_packed
 from .._model.plan import CpuPart
@@ -73,6 +74,8 @@ class CpuSession:
             )
         except Exception as error:  # onnxruntime's exceptions have no base of their own.
             raise ValueError(f"onnxruntime cannot run {what} on the CPU: {error}") from None
+        # Freeing a session waits for its threads, which a forked child lacks.
+        self._keeper = _core.keep_from_children(self._session)
         self._what = what
         self._inputs = {value.name: value.type for value in self._session.get_inputs()}
         self._outputs = {value.name: value.type for value in self._session.get_outputs()}

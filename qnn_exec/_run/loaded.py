@@ -1,5 +1,6 @@
 """A model on a backend: its QNN contexts, their registrations, and the gate around them."""
 
+import atexit
 import collections
 import dataclasses
 import functools
@@ -221,8 +222,17 @@ def _drop_retired(registrations: Registrations) -> None:
     registrations.drop_regions(runtime.retired_regions())
 
 
-@runtime.on_retirement
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread must not be inside a part when the interpreter goes, even in a model that has no QNN context."""
+    for model in _models:
+        model.close()
+
+
 def _drop_retired_everywhere(wait: bool) -> None:
     if regions := runtime.retired_regions():
         for model in _models:
             model.drop_regions(regions, wait)
+
+
+runtime.on_retirement(_drop_retired_everywhere)

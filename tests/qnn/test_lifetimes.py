@@ -152,3 +152,26 @@ def test_the_leak_check_catches_planted_leaks(script):
         assert set(growth(lambda _: planted.append(sm.empty(1)), 20)) == {"buffers"}
         assert "rss" in growth(lambda cycle: planted.append(str(cycle)), 200_000)
     """)
+
+
+@pytest.mark.parametrize("nodes", ["a = Add(x, x) y = Sinh(a)", "y = Sinh(x)"])
+def test_parts_on_the_cpu_survive_a_fork_and_an_exit_during_a_run(script, nodes):
+    code = """
+        from onnx_models import parsed
+        warnings.simplefilter("ignore")
+        context = qe.compile_onnx(parsed("g (float[64] x) => (float[64] y) { %s }" % sys.argv[2]), cpu_fallback=True)
+        step, started = context.graph().bind(), threading.Event()
+        step.run()
+        if hasattr(os, "fork"):
+            if os.fork() == 0:
+                signal.alarm(60)
+                assert "spawn" in raises(RuntimeError, step.run)
+                del context, step
+                sys.exit(7)
+            assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+        def spin():
+            raises(ValueError, lambda: all(step.run() and not started.set() for _ in itertools.count()))
+        threading.Thread(target=spin, daemon=True).start()
+        started.wait()
+    """
+    assert script(code, nodes).stderr == ""
