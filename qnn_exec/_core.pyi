@@ -60,11 +60,10 @@ class FastRun:
     def __new__(
         cls,
         call: Call,
-        specs: tuple[tuple[str, tuple[int, ...], Any], ...],
+        specs: tuple[tuple[str, tuple[int, ...], Any, Callable[[], NDArray[Any]]], ...],
         input_count: int,
         spec_of_port: tuple[int, ...],
         takes_handles: bool,
-        empty: Callable[[Any, Any], NDArray[Any]],
         view_of: Callable[[Any], NDArray[Any] | None],
         block_around: Callable[[NDArray[Any], object], object],
         lease_type: type,

@@ -11,6 +11,7 @@
 typedef struct {
     PyObject *name, *shape;
     PyArray_Descr *dtype;
+    PyObject *allocate;
 } spec;
 
 typedef struct {
@@ -20,7 +21,7 @@ typedef struct {
     uint32_t *spec_of_port;
     uint32_t input_count, count;
     int takes_handles;
-    PyObject *empty, *view_of, *block_around, *lease_type;
+    PyObject *view_of, *block_around, *lease_type;
     PyObject *arguments; /* owns everything that the fields above borrow */
 } FastRun;
 
@@ -38,8 +39,8 @@ static bool read_specs(FastRun *self, PyObject *specs, PyObject *positions) {
     if (!self->specs || !self->spec_of_port) return PyErr_NoMemory();
     for (uint32_t i = 0; i < self->count; i++) {
         spec *wanted = &self->specs[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(specs, i), "UO!O!", &wanted->name, &PyTuple_Type, &wanted->shape,
-                              &PyArrayDescr_Type, &wanted->dtype))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(specs, i), "UO!O!O", &wanted->name, &PyTuple_Type, &wanted->shape,
+                              &PyArrayDescr_Type, &wanted->dtype, &wanted->allocate))
             return false;
     }
     for (uint32_t i = 0; i < self->call->count; i++) {
@@ -54,8 +55,8 @@ static PyObject *fast_run_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     FastRun *self = (FastRun *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!O!IO!pOOOO", Call_Type, &self->call, &PyTuple_Type, &specs, &self->input_count,
-                          &PyTuple_Type, &positions, &self->takes_handles, &self->empty, &self->view_of,
+    if (!PyArg_ParseTuple(args, "O!O!IO!pOOO", Call_Type, &self->call, &PyTuple_Type, &specs, &self->input_count,
+                          &PyTuple_Type, &positions, &self->takes_handles, &self->view_of,
                           &self->block_around, &self->lease_type) ||
         !read_specs(self, specs, positions))
         Py_CLEAR(self);
@@ -107,8 +108,7 @@ static bool gather(FastRun *self, PyObject *inputs, PyObject *out, bool needs_sh
     if (out != Py_None && outputs_given != PyDict_Size(out)) return false;
     for (uint32_t i = self->input_count; i < self->count; i++) {
         if (arguments[i].array) continue;
-        const spec *wanted = &self->specs[i];
-        arguments[i].array = (PyArrayObject *)PyObject_CallFunctionObjArgs(self->empty, wanted->shape, wanted->dtype, NULL);
+        arguments[i].array = (PyArrayObject *)PyObject_CallNoArgs(self->specs[i].allocate);
         if (!arguments[i].array) return false;
         arguments[i].is_shared = true;
     }

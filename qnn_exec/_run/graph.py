@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -30,8 +30,11 @@ class Part(NamedTuple):
     nodes: tuple[str, ...]  # The source model's, where the file names them.
 
 
-def _new_output(spec: TensorSpec) -> NDArray[Any]:
-    return sm.empty(spec.shape, spec.dtype)
+def _allocator_of(spec: TensorSpec) -> Callable[[], NDArray[Any]]:
+    # The pool keeps a registered place for the next request of the same shape, dtype and alignment. A quantized
+    # tensor is registered as another type than a plain one, so it asks for another alignment.
+    options = {"alignment": 512} if spec.quantization else {}
+    return functools.partial(sm.empty, spec.shape, spec.dtype, **options)
 
 
 class Graph:
@@ -128,8 +131,8 @@ class Graph:
         reason = self._model.why_no_handles
         rows = self._runner.rows([(specs[i].name, specs[i].nbytes, reason) for i in dict.fromkeys(of_ports)])
         self._report = functools.partial(self._runner.send_run, rows)
-        layouts = tuple((spec.name, spec.shape, spec.dtype) for spec in specs)
-        helpers = (sm.empty, runtime.view_of, runtime.block_around, runtime.Lease)
+        layouts = tuple((spec.name, spec.shape, spec.dtype, _allocator_of(spec)) for spec in specs)
+        helpers = (runtime.view_of, runtime.block_around, runtime.Lease)
         return _core.FastRun(call, layouts, len(plan.inputs), of_ports, takes_handles, *helpers)
 
     def _register_workspace(self) -> None:
@@ -139,7 +142,7 @@ class Graph:
     def _run_carefully(self, inputs: Any, out: Any, copy: bool | None, overlap: bool) -> Arrays:
         runner = self._runner
         self._model.check_open()
-        arguments, unfixed = runner.arguments(inputs, out, _new_output, True, bool(copy))
+        arguments, unfixed = runner.arguments(inputs, out, lambda spec: _allocator_of(spec)(), True, bool(copy))
         ban = "copy=False" if copy is not None and not copy else "no_copies()" if events.copies_are_banned() else ""
         overlaps = outputs_in_inputs(arguments) if out and not overlap else []
         if ban:

@@ -75,3 +75,13 @@ def test_warm_runs_register_nothing_however_graphs_alternate(layouts, new_inputs
     warm = (counts.registrations, counts.deregistrations)
     alternate(25)
     assert (counts.registrations, counts.deregistrations) == warm and counts.copied_bytes == 0
+
+
+def test_nor_when_only_their_quantization_differs(counts):
+    graphs = [qe.GraphBuilder(name) for name in ("plain", "quantized")]
+    for b, steps in zip(graphs, (None, qe.Quantization(1.0)), strict=True):
+        b.output(b.op("Reshape", [b.input("x", (64,), "uint8", steps)], (8, 8), name="y", quantization=steps))
+    context, inputs = qe.compile(graphs, backend="sim"), [sm.asarray(range(64), "uint8") for _ in graphs]
+    for name, x in [*zip(context.graph_names, inputs, strict=True)] * 10:
+        assert context.graph(name).run({"x": x})["y"][7, 7] == 63
+    assert (counts.registrations, counts.deregistrations) == (4, 0)
