@@ -13,11 +13,12 @@ from .._storage.atomic import PathLike
 from .._storage.blob import Blob
 
 _MOST_NODES_NAMED = 32
+_UNNAMED = ("one that the converter added",)
 
 
 def _cpu_warning(context: Context, kind: str, soc: int) -> str:
     parts = context.graph().parts
-    nodes = list(dict.fromkeys(node for part in parts if part.device == "cpu" for node in part.nodes))
+    nodes = list(dict.fromkeys(node for part in parts if part.device == "cpu" for node in part.nodes or _UNNAMED))
     # `compile_onnx` has warned already of a model with no part on the NPU.
     if not nodes or all(part.device == "cpu" for part in parts):
         return ""
