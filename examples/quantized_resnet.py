@@ -2,6 +2,7 @@
 frame as it is: uint8, with the colours last. Nothing is converted or copied on the way in."""
 
 import argparse
+import logging
 import tempfile
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def main() -> None:
     parser.add_argument("--backend", default="sim", help="htp on a device")
     arguments = parser.parse_args()
 
+    logging.disable(logging.WARNING)  # The exporter and the quantizer give much advice that does not apply.
     model = FrameClassifier()
     with compile_quantized(model, arguments.images, arguments.backend) as context:
         logits, profile = classify(context, arguments.images)
