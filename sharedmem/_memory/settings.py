@@ -6,7 +6,7 @@ import os
 from .. import _core, _fork
 from .._profiling import debug_mode
 from .._text import parse_size
-from . import budget, pins, providers
+from . import pins, providers
 
 # Reading the free memory costs about as much as mapping a small chunk, so small growth shares one reading.
 _GROWTH_BETWEEN_READINGS = 16 << 20
@@ -26,7 +26,6 @@ class Stats:
     limit: int
 
 
-@dataclasses.dataclass
 class _Settings:
     """No lock guards these: the pool holds what must be exact, and a stale value here costs only a reading."""
 
@@ -90,6 +89,8 @@ def snapshot() -> Stats:
 
 
 def _follow_free_memory(kind: int) -> None:
+    from . import budget  # It brings in pathlib, which is slow to import.
+
     before = snapshot()
     _settings.reserved_at_reading = before.reserved_bytes
     try:
