@@ -87,8 +87,16 @@ static inline uint32_t key_of(const pool_request *request) {
     return pool_hash(request->layout, request->nbytes ^ alignment << 33);
 }
 
+/* Each bucket lists its places, newest first. */
+enum { PLACE_BUCKETS = 4096 };
+extern _Atomic(place *) parked_by_key[PLACE_BUCKETS];
+
+static inline place *first_in_bucket(uint32_t key) {
+    return atomic_load_explicit(&parked_by_key[key % PLACE_BUCKETS], memory_order_relaxed);
+}
+
 /* A hint, which may be asked for without the mutex. */
-bool places_may_have(uint32_t key);
+static inline bool places_may_have(uint32_t key) { return first_in_bucket(key) != NULL; }
 /* The place that a block like this one left last, no longer parked; or NULL. */
 place *places_take(const block *fresh, size_t alignment);
 /* Parts a dying block from its place. True if that is now parked, and so keeps the block's span. */

@@ -6,20 +6,13 @@
    memory is short. */
 #include "books.h"
 
-enum { BUCKETS = 4096 };
-
-/* Parked places by key, newest first. */
-static _Atomic(place *) buckets[BUCKETS];
-/* Those in chunks. Large regions age in the idle cache. */
+_Atomic(place *) parked_by_key[PLACE_BUCKETS];
+/* The parked places in chunks. Large regions age in the idle cache. */
 static list by_age = LIST_EMPTY(by_age);
 
-static place *first_in_bucket(uint32_t key) { return atomic_load_explicit(&buckets[key % BUCKETS], memory_order_relaxed); }
-
 static void set_first_in_bucket(uint32_t key, place *first) {
-    atomic_store_explicit(&buckets[key % BUCKETS], first, memory_order_relaxed);
+    atomic_store_explicit(&parked_by_key[key % PLACE_BUCKETS], first, memory_order_relaxed);
 }
-
-bool places_may_have(uint32_t key) { return first_in_bucket(key) != NULL; }
 
 static void park(place *spot, const block *dying) {
     spot->is_parked = true;

@@ -124,14 +124,6 @@ bool py_parse_layout(PyObject *shape, PyObject *dtype, py_layout *out) {
     return true;
 }
 
-uint32_t py_hash_layout(const py_layout *layout) {
-    uint32_t hash = (uint32_t)layout->dtype->type_num;
-    /* int64 has two type numbers. The sizes tell the rest of the integers apart. */
-    if (PyTypeNum_ISINTEGER(hash)) hash = PyTypeNum_ISSIGNED(hash) ? NPY_INT : NPY_UINT;
-    for (int i = 0; i < layout->rank; i++) hash = pool_hash(hash, (uint64_t)layout->shape[i]);
-    return hash >> 1 | 1u << 30;
-}
-
 static PyObject *layout(PyObject *module, PyObject *args) {
     PyObject *shape, *dtype;
     py_layout parsed;

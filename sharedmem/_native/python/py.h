@@ -82,10 +82,17 @@ bool py_parse_call(const char *function, PyObject *const *args, Py_ssize_t count
 bool py_parse_size(PyObject *value, const char *what, size_t *out);
 bool py_parse_alignment(PyObject *value, size_t *out);
 bool py_parse_layout(PyObject *shape, PyObject *dtype, py_layout *out);
-/* Equal for equal shapes and dtypes, and never 0. */
-uint32_t py_hash_layout(const py_layout *layout);
 int py_address_converter(PyObject *value, void *out);
 int py_arguments_start(PyObject *module);
+
+/* Equal for equal shapes and dtypes, and never 0. */
+static inline uint32_t py_hash_layout(const py_layout *layout) {
+    uint32_t hash = (uint32_t)layout->dtype->type_num;
+    /* int64 has two type numbers. The sizes tell the rest of the integers apart. */
+    if (PyTypeNum_ISINTEGER(hash)) hash = PyTypeNum_ISSIGNED(hash) ? NPY_INT : NPY_UINT;
+    for (int i = 0; i < layout->rank; i++) hash = pool_hash(hash, (uint64_t)layout->shape[i]);
+    return hash >> 1 | 1u << 30;
+}
 
 /* lease.c: one reference to a block, over some of its bytes. It cannot be closed, which makes it
    a safe base for every view. */
