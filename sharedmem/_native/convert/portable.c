@@ -1,13 +1,12 @@
 /* The path for any processor, one item at a time. The others also use it for lines shorter than their stride. */
 #include <fenv.h>
-#include <math.h>
 
 #include "kernels.h"
 
 #define TARGETED
 enum { LANES = 1, UNROLL = 1 };
 typedef float vector;
-typedef bool nan_marks;
+typedef int nan_marks;
 
 ALWAYS_INLINE uint32_t bits_of(float x) { return (union { float x; uint32_t bits; }){.x = x}.bits; }
 ALWAYS_INLINE float float_of(uint32_t bits) { return (union { float x; uint32_t bits; }){.bits = bits}.x; }
@@ -17,9 +16,14 @@ ALWAYS_INLINE vector add(vector a, vector b) { return a + b; }
 ALWAYS_INLINE vector subtract(vector a, vector b) { return a - b; }
 ALWAYS_INLINE vector multiply(vector a, vector b) { return a * b; }
 ALWAYS_INLINE vector divide(vector a, vector b) { return a / b; }
-ALWAYS_INLINE vector round_even(vector x) { return rintf(x); }
-ALWAYS_INLINE nan_marks no_nans(void) { return false; }
-ALWAYS_INLINE nan_marks mark_nans(nan_marks marks, vector a, vector b) { return marks | isunordered(a, b); }
+/* rintf, but for the sign of zero, in a form that compilers vectorize. Floats from 2^23 up are whole numbers. */
+ALWAYS_INLINE vector round_even(vector x) {
+    uint32_t has_fraction = -(uint32_t)((bits_of(x) & 0x7FFFFFFF) < bits_of(0x1p23f));
+    float shift = float_of(((bits_of(x) & 0x80000000) | bits_of(0x1p23f)) & has_fraction);
+    return (x + shift) - shift;
+}
+ALWAYS_INLINE nan_marks no_nans(void) { return 0; }
+ALWAYS_INLINE nan_marks mark_nans(nan_marks marks, vector a, vector b) { return marks | (a != a) | (b != b); }
 ALWAYS_INLINE bool any_nan(nan_marks marks) { return marks; }
 
 ALWAYS_INLINE float widen_float16(uint32_t half) {
@@ -51,10 +55,11 @@ ALWAYS_INLINE uint16_t narrow_to_bfloat16(float x) {
     return (uint16_t)(x != x ? (bits >> 16 & 0x8000) | 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-ALWAYS_INLINE int32_t saturate(float x, float lowest, float highest) {
-    x = x > lowest ? x : lowest;
-    /* Floats near 1.5 * 2^23 are whole numbers, so the addition rounds. */
-    return (int32_t)bits_of((x < highest ? x : highest) + 0x1.8p23f) - (int32_t)bits_of(0x1.8p23f);
+/* Floats near 1.5 * 2^23 are whole numbers, so the addition rounds. Positive floats are ordered as their bits are. */
+ALWAYS_INLINE int32_t saturate(float x, int32_t lowest, int32_t highest) {
+    int32_t zero = (int32_t)bits_of(0x1.8p23f), bits = (int32_t)bits_of(x + 0x1.8p23f);
+    bits = bits > zero + lowest ? bits : zero + lowest;
+    return (bits < zero + highest ? bits : zero + highest) - zero;
 }
 
 ALWAYS_INLINE vector load(item_type type, const char *in) {

@@ -30,7 +30,8 @@ TARGETED ALWAYS_INLINE bool sweep(formula wanted, item_type from, item_type to, 
     vector scale = splat(wanted == CAST ? 1 : *scales), bias = splat(wanted == CAST ? 0 : *biases);
     nan_marks nans = no_nans();
     /* The last turn steps back to end with the items, and so does a few of them twice. */
-    for (ptrdiff_t start = 0, last = count - STRIDE;; start = start + STRIDE < last ? start + STRIDE : last) {
+    for (ptrdiff_t next = 0; next < count; next += STRIDE) {
+        ptrdiff_t start = STRIDE > 1 && next > count - STRIDE ? count - STRIDE : next;
         vector results[UNROLL];
         read_ahead(in + start * size_of(from), STRIDE * size_of(from));
 #pragma GCC unroll 4
@@ -42,8 +43,8 @@ TARGETED ALWAYS_INLINE bool sweep(formula wanted, item_type from, item_type to, 
         if (!is_float(to))
             nans = mark_nans(mark_nans(nans, results[0], results[UNROLL / 4]), results[UNROLL / 2], results[UNROLL - 1]);
         store(to, out + start * size_of(to), results);
-        if (start == last) return any_nan(nans);
     }
+    return any_nan(nans);
 }
 
 #define DEFINE_KERNEL(wanted, from, to)                                                                         \
