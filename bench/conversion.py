@@ -90,7 +90,7 @@ def _quantized_rows(size: str, reals: np.ndarray, dtype: str, libraries: dict[st
         f"quantize to {dtype}, {size}": "spec.quantize(x)",
         f"quantize to {dtype} with out=, which a NaN must leave untouched, {size}": "spec.quantize(x, out)",
         # The peers have less to do: they round some ties otherwise than division does, and let a NaN through.
-        f"floor of quantize to {dtype}: the kernel without its checks, {size}": "c.run(c.QUANTIZE, x, out, scale, zero, 0)",
+        f"floor of quantize to {dtype}: the kernel alone, {size}": "c.run(c.QUANTIZE, x, out, scale, zero, 0)",
         f"floor of out= for {dtype}: the added search for NaN, {size}": "c.run(c.FIND_NAN, x, x, 1, 0, 0)",
     }
     peers = {
