@@ -17,6 +17,11 @@ def test_before_and_after():
         for result in (before, after)
     ]
     assert reasons == [{"pixels": "dtype"}, {}]
+    in_the_loop = [
+        [row["nbytes"] for row in json.loads(result.stdout)["temporaries"] if row["count"] > 1]
+        for result in (before, after)
+    ]
+    assert in_the_loop == [[10 * 1080 * 1920 * 3 * item_size for item_size in (8, 4, 4, 1)], []]
 
 
 def test_a_data_loaders_workers_return_shared_batches():
