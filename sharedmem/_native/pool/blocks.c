@@ -47,9 +47,9 @@ static int grow_for_span(size_t size, size_t alignment, span **out) {
     return 0;
 }
 
-static int take_span(block *fresh, size_t alignment, bool may_grow) {
-    span *piece = tlsf_allocate(&books.heap, fresh->footprint, alignment);
-    int error = piece ? 0 : may_grow ? grow_for_span(fresh->footprint, alignment, &piece) : POOL_MUST_GROW;
+static int take_span(block *fresh, size_t footprint, size_t alignment, bool may_grow) {
+    span *piece = tlsf_allocate(&books.heap, footprint, alignment);
+    int error = piece ? 0 : may_grow ? grow_for_span(footprint, alignment, &piece) : POOL_MUST_GROW;
     if (error) return error;
     region *home = piece->owner;
     if (!home->blocks) region_leave_idle(home);
@@ -83,27 +83,28 @@ static int allocate(const pool_request *request, bool may_grow, block *fresh, bo
     size_t alignment = request->alignment > TLSF_GRANULE ? request->alignment : TLSF_GRANULE;
     /* This also keeps the sums below from overflowing. */
     if (request->nbytes > books.counters.limit) return may_grow ? POOL_OVER_BUDGET : POOL_MUST_GROW;
+    size_t guard_before = books.debug && !request->shareable ? alignment : 0;
+    /* Passed on in a register: reading it back from the new record would stall the search. */
+    size_t footprint = round_up(request->nbytes + !request->nbytes, TLSF_GRANULE);
+    if (books.debug) footprint += guard_before + GUARD_BYTES;
     *fresh = (block){.nbytes = request->nbytes,
-                     .footprint = round_up(request->nbytes + !request->nbytes, TLSF_GRANULE),
+                     .footprint = footprint,
                      .key = key_of(request),
+                     .guard_before = (uint32_t)guard_before,
                      .holder = (uint8_t)request->holder,
                      .guarded = books.debug};
-    if (fresh->guarded) {
-        fresh->guard_before = request->shareable ? 0 : (uint32_t)alignment;
-        fresh->footprint += fresh->guard_before + GUARD_BYTES;
-    }
 
     int error;
     if (request->shareable) error = take_region(fresh, REGION_SHAREABLE, alignment, may_grow, is_zero);
     else if (take_parked_place(fresh, alignment)) error = 0;
-    else if (fresh->footprint + alignment > POOL_LARGE_BYTES)
+    else if (footprint + alignment > POOL_LARGE_BYTES)
         error = take_region(fresh, REGION_LARGE, alignment, may_grow, is_zero);
-    else error = take_span(fresh, alignment, may_grow);
+    else error = take_span(fresh, footprint, alignment, may_grow);
     if (error) return error;
 
     pool_counters *counters = &books.counters;
     counters->live_buffers++;
-    counters->in_use_bytes += fresh->footprint;
+    counters->in_use_bytes += footprint;
     if (counters->in_use_bytes > counters->peak_bytes) counters->peak_bytes = counters->in_use_bytes;
     return 0;
 }
