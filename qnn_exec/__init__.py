@@ -8,6 +8,7 @@ from ._frontends.ort_session import InferenceSession
 from ._frontends.torch_modules import compile_torch
 from ._model.builder import GraphBuilder, Value
 from ._model.init_context import InitContext
+from ._model.onnx_model import OnnxModel
 from ._model.program import Program
 from ._model.quantization import Quantization
 from ._model.specs import TensorSpec
@@ -27,6 +28,7 @@ __all__ = [
     "InferenceSession",
     "InitContext",
     "NodeSupport",
+    "OnnxModel",
     "Program",
     "QnnError",
     "Quantization",

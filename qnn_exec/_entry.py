@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ._compiler import jobs
@@ -13,7 +13,9 @@ from ._compiler.programs import program_binary
 from ._formats import onnx, table
 from ._formats.format import Request
 from ._formats.program import model_of, open_program
+from ._model.builder import Definition
 from ._model.init_context import InitContext
+from ._model.onnx_model import OnnxModel
 from ._model.plan import Model, chosen_graphs
 from ._model.program import GraphSource, Program, definitions_in
 from ._qnn import abi, backends
@@ -101,8 +103,20 @@ def load_group(
     return load_all(0)
 
 
+def _graphs_in(source: Any) -> Iterator[OnnxModel | Definition]:
+    if isinstance(source, OnnxModel):
+        yield source
+    elif type(source).__name__ == "ModelProto":
+        raise TypeError("compile takes an ONNX model as qe.OnnxModel(model)")
+    elif isinstance(source, Iterable) and not isinstance(source, str | bytes | bytearray | memoryview):
+        for item in source:
+            yield from _graphs_in(item)
+    else:
+        yield from definitions_in(source)
+
+
 def compile(
-    graphs: GraphSource | Iterable[GraphSource],
+    graphs: GraphSource | OnnxModel | Iterable[GraphSource | OnnxModel],
     soc: str | int | None = None,
     backend: PathLike = "htp",
     *,
@@ -114,7 +128,7 @@ def compile(
     dump: bool | Iterable[str] = False,
     cache: bool = True,
 ) -> Context:
-    """Compile builders, programs or program files into one context.
+    """Compile builders, programs, program files and `OnnxModel`s, in any mix, into one context.
 
     soc: a name or QNN's number; by default the device's own, and SM8650 on a host.
     vtcm_mb, optimization: the on-chip memory to use, and the effort from 1 to 3; by default QNN's choice.
@@ -122,21 +136,30 @@ def compile(
     weight_sharing: store equal weights once; by default on from HTP v73, when graphs have 64 KiB in common.
     dump: names of intermediate tensors to return as further outputs, or True for all.
     """
-    program, init, library = Program(graphs), _checked(init), backends.get(backend)
-    chosen_graphs(program.graph_names, init.method_name)
-    binary = program_binary(
-        program,
-        library,
-        init,
-        soc,
-        vtcm_mb=vtcm_mb,
-        optimization=optimization,
-        io_handles=io_handles,
-        weight_sharing=weight_sharing,
-        dump=dump,
-        cache=cache,
-    )
-    return Context(library, model_of(program, binary), init)
+    options = {
+        "vtcm_mb": vtcm_mb,
+        "optimization": optimization,
+        "io_handles": io_handles,
+        "weight_sharing": weight_sharing,
+        "dump": dump,
+        "cache": cache,
+    }
+    sources, request = list(_graphs_in(graphs)), Request(backend, _checked(init), soc, options=options)
+    built = [source for source in sources if not isinstance(source, OnnxModel)]
+    if len(built) == len(sources):
+        program = Program(built)
+        chosen_graphs(program.graph_names, request.init.method_name)
+        model = model_of(program, program_binary(program, request.backend, request.init, soc, **request.options))
+        return Context(request.backend, model, request.init)
+
+    from_onnx = onnx.read_graphs([source for source in sources if isinstance(source, OnnxModel)])
+    in_turn = iter(from_onnx)
+    names = [(next(in_turn) if isinstance(source, OnnxModel) else source).name for source in sources]
+    if repeated := [name for position, name in enumerate(names) if name in names[:position]]:
+        raise ValueError(f"two graphs are named {repeated[0]!r}: give each OnnxModel its own name")
+    chosen_graphs(names, request.init.method_name)
+    model = onnx.compile_graphs(from_onnx, Program(built) if built else None, names, request)
+    return Context(request.backend, model, request.init)
 
 
 def compile_onnx(

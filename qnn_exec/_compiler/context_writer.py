@@ -11,7 +11,7 @@ from typing import Any
 from .._qnn import abi, socs
 from .._qnn.abi import Structs, ffi
 from .._qnn.backend import Backend
-from .._qnn.errors import check, complaints, forward_log
+from .._qnn.errors import check, complaints, forward_log, warn_on_failure
 from .options import CompileOptions
 
 
@@ -24,7 +24,7 @@ class ContextWriter:
         context = ffi.new("handle *")
         status = backend.api.contextCreate(backend.handle, backend.device(options.soc), listed, context)
         check(status, "contextCreate", f"The SoC is {self._soc}, and weight_sharing is {options.weight_sharing}")
-        self.handle = context[0]
+        self.handle, self.has_graphs = context[0], False
 
     @property
     def _soc(self) -> str:
@@ -48,6 +48,7 @@ class ContextWriter:
         listed += [structs.custom_option("htp_graph_option", choice) for choice in choices]
         status = self.backend.api.graphCreate(self.handle, structs.string(name), structs.option_list(listed), graph)
         check(status, "graphCreate", f"Check that SoC {self._soc} has an HTP, and room for vtcm_mb={options.vtcm_mb}")
+        self.has_graphs = True
         return graph[0]
 
     def check_vtcm(self) -> None:
@@ -66,6 +67,9 @@ class ContextWriter:
         if not status:
             self.check_vtcm()
         check(status, "graphFinalize", advice)
+
+    def free(self) -> None:
+        warn_on_failure(self.backend.api.contextFree(self.handle, ffi.NULL), "contextFree")
 
     def write(self, output: Path, report: Callable[[str], None]) -> None:
         report("writing the binary")

@@ -12,6 +12,8 @@ from .._qnn.tensors import read_spec
 from .context_writer import ContextWriter
 
 _GENERAL_ERROR = 1100
+# The converter's sessions call into a table until they are destroyed, whenever that is.
+_offered: list["Relay"] = []
 
 
 def _give(result: Any, value: Any) -> int:
@@ -78,6 +80,7 @@ class Relay:
     def as_library(self, folder: Path) -> str:
         """A path at which a QNN library offers `table`. libQnnSystem lies beside it, where the converter looks."""
         relay = libraries.find_relay()
+        _offered.append(self)
         libraries.load(relay).qnn_relay_offer(self.table)
         targets = {libraries.HTP: relay, libraries.SYSTEM: libraries.find(libraries.SYSTEM, self._context.backend.path)}
         for name, target in targets.items():

@@ -33,10 +33,6 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
         (folder / jobs.STAGE).write_text(stage, "utf-8")
 
     options = CompileOptions(**job["options"])
-    if job["task"] == "onnx":
-        from .onnx.convert import convert_job
-
-        return convert_job(job["model"], job["backend"], options, folder, report)
     backend = backends.get(job["backend"])
     if job["task"] in ("dlc", "list dlc"):
         context, path = ContextWriter(backend, options), folder / jobs.INPUTS / job["model"]
@@ -44,7 +40,12 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
             return dlc_compose.list_graphs(context, path, job["label"], report)
         dlc_compose.add_graphs(context, path, job["label"], report)
         return context.write(folder / jobs.BINARY, report)
-    graphs = program_file.read(Blob.open(folder / jobs.PROGRAM, "the program"))
+    program = folder / jobs.PROGRAM
+    graphs = program_file.read(Blob.open(program, "the program")) if program.exists() else []
+    if job["task"] == "onnx":
+        from .onnx.together import compile_models
+
+        return compile_models(job["models"], graphs, backend, options, folder, report)
     if job["task"] == "check":
         return list(compose.verdicts(backend, graphs, options))
     context = ContextWriter(backend, options)

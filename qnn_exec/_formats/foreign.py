@@ -39,7 +39,7 @@ _BY_MEMBER = (
 )
 
 
-def _verdict(file: Blob) -> str | None:
+def verdict(file: Blob) -> str | None:
     if names := member_names(file):
         rows = (row for row in _BY_MEMBER if any(re.fullmatch(row[0], name, re.DOTALL) for name in names))
         return next(f"{what}. {advice}" for _, what, advice in rows)
@@ -48,7 +48,7 @@ def _verdict(file: Blob) -> str | None:
 
 
 def _refuse(file: Blob, request: Request) -> NoReturn:
-    raise ValueError(f"{file.label} is {_verdict(file)}")
+    raise ValueError(f"{file.label} is {verdict(file)}")
 
 
-FORMAT = Format("foreign file", lambda file: _verdict(file) is not None, _refuse, _refuse)
+FORMAT = Format("foreign file", lambda file: verdict(file) is not None, _refuse, _refuse)

@@ -3,21 +3,27 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from .._compiler.onnx.job import compile_file
+from .._compiler.onnx.models import OnnxGraph, compile_together
 from .._log import warn_user
 from .._model import onnx_files, onnx_storage, onnx_types
+from .._model.binary_info import BinaryInfo
+from .._model.onnx_model import OnnxModel
 from .._model.onnx_nodes import listed
 from .._model.onnx_notes import Notes
-from .._model.onnx_storage import OnnxFile
-from .._model.plan import Model
+from .._model.onnx_storage import EP_CONTEXT, OnnxFile
+from .._model.plan import GraphPlan, Model
+from .._model.program import Program
 from .._qnn import socs
 from .._storage.blob import Blob
 from . import ep_context
 from .binary import has_known_start
 from .descriptions import describe_model
 from .format import Format, Request
+from .program import model_of
 
 
 def _recognises(file: Blob) -> bool:
@@ -56,18 +62,57 @@ def read_source(blob: Blob) -> OnnxFile:
     return file
 
 
-def compile_model(blob: Blob, file: OnnxFile, request: Request) -> Model:
-    compiled = compile_file(blob, file, request.backend, request.init, request.soc, request.shapes, **request.options)
-    notes = Notes.of(compiled.model)
-    if request.options.get("quantized_io") and not notes.quantization:
-        warn_user(f"quantized_io changes nothing: {blob.label} quantizes no input and dequantizes no output")
-    if not (model := ep_context.open_model(compiled)).binaries:
-        nodes = list(dict.fromkeys(label for labels in notes.nodes.values() for label in labels))
+def _own_name(file: OnnxFile) -> str:
+    name = str(file.model.graph.name)
+    return name if name and name.isprintable() else "main"
+
+
+def read_graphs(models: Sequence[OnnxModel]) -> list[OnnxGraph]:
+    """Each source is read once, so that all of its shapes come from the same bytes."""
+    sources: dict[str | int, tuple[Blob, OnnxFile]] = {}
+    graphs = []
+    for model in models:
+        path = os.path.abspath(os.fsdecode(model.source)) if isinstance(model.source, str | os.PathLike) else None
+        if (key := path or id(model.source)) not in sources:
+            sources[key] = (blob := blob_of(model.source)), read_source(blob)
+        blob, file = sources[key]
+        name = model.name or (Path(path).stem if path and path.isprintable() else _own_name(file))
+        graphs.append(OnnxGraph(name, blob, file, model.shapes, model.cpu_fallback, model.quantized_io))
+    return graphs
+
+
+def _warn_of_surprises(graph: OnnxGraph, compiled: OnnxFile, soc: int) -> None:
+    notes, label = Notes.of(compiled.model), graph.source.label
+    if graph.quantized_io and not notes.quantization:
+        warn_user(f"quantized_io changes nothing: {label} quantizes no input and dequantizes no output")
+    if not any(node.op_type == EP_CONTEXT for node in compiled.model.graph.node):
+        nodes = list(dict.fromkeys(node for labels in notes.nodes.values() for node in labels))
         where = f"the CPU runs {listed(nodes)}" if nodes else "its outputs are constants or inputs"
-        soc = socs.number_of(request.soc) if request.soc is not None else request.backend.target_soc(None)
         advice = f". {socs.quantized_model_advice(soc, is_onnx=True)}" if nodes and socs.lacks_floats(soc) else ""
-        warn_user(f"no part of {blob.label} runs on the NPU: {where}{advice}")
-    return dataclasses.replace(model, is_compiled_here=True)
+        warn_user(f"no part of {label} runs on the NPU: {where}{advice}")
+
+
+def compile_graphs(graphs: Sequence[OnnxGraph], program: Program | None, names: list[str], request: Request) -> Model:
+    """One context of these models and of the program's graphs, in the order of `names`."""
+    soc = request.backend.target_soc(request.soc)
+    binaries, files = compile_together(graphs, program, request.backend, request.init, soc, **request.options)
+    for graph, file in zip(graphs, files, strict=True):
+        _warn_of_surprises(graph, file, soc)
+
+    def plans(infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
+        by_name = {plan.name: plan for plan in model_of(program, binaries[0]).plans(infos)} if program else {}
+        for graph, file in zip(graphs, files, strict=True):
+            by_name[graph.name] = dataclasses.replace(ep_context.plan_of(file, infos), name=graph.name)
+        return [by_name[name] for name in names]
+
+    return Model(binaries, plans, is_compiled_here=True)
+
+
+def compile_model(blob: Blob, file: OnnxFile, request: Request) -> Model:
+    options = dict(request.options)
+    own = {name: options.pop(name, False) for name in ("cpu_fallback", "quantized_io")}
+    graph = OnnxGraph(_own_name(file), blob, file, request.shapes, **own)
+    return compile_graphs([graph], None, [graph.name], dataclasses.replace(request, options=options))
 
 
 def _describe(blob: Blob, request: Request) -> dict[str, Any]:

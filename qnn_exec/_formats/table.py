@@ -55,9 +55,12 @@ def _other_kind_than_program(file: Blob) -> str:
         return ""
     if kind is onnx.FORMAT:
         return (
-            "it is an ONNX model. Use qe.compile_onnx, which names the nodes that QNN refuses, or qe.load once compiled"
+            "it is an ONNX model. Use qe.compile_onnx, which names the nodes that QNN refuses, or give qe.compile "
+            "a qe.OnnxModel. Once it is compiled, use qe.load"
         )
-    return f"it is a {kind.name}. Use qe.load"
+    if kind is foreign.FORMAT:
+        return f"it is {foreign.verdict(file)}"
+    return f"it is {'an' if kind.name[0] in 'AEIOU' else 'a'} {kind.name}. Use qe.load"
 
 
 program_file.name_other_kind = _other_kind_than_program

@@ -79,7 +79,7 @@ class Definition:
     outputs: tuple[int, ...]
 
 
-def _checked_name(name: Any, what: str) -> str:
+def checked_name(name: Any, what: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a string, not {name!r}")
     if not name or not name.isprintable():
@@ -136,7 +136,7 @@ def _parameter(op: str, name: str, given: Any) -> NDArray[Any]:
             if not np.array_equal(narrow, array):
                 raise ValueError(f"parameter {name!r} of {op} does not fit in 32 bits: pass a numpy value")
             array = narrow
-    _checked_spec(f"{op}.{_checked_name(name, 'a parameter name')}", array.shape, array.dtype, None)
+    _checked_spec(f"{op}.{checked_name(name, 'a parameter name')}", array.shape, array.dtype, None)
     return array.copy(order="C")
 
 
@@ -150,7 +150,7 @@ class GraphBuilder:
     """A graph of QNN ops. A call that raises leaves it as it was."""
 
     def __init__(self, name: str = "main") -> None:
-        self.name = _checked_name(name, "a graph's name")
+        self.name = checked_name(name, "a graph's name")
         self._values: list[Value] = []
         self._names: set[str] = set()
         self._nodes: list[Node] = []
@@ -176,7 +176,7 @@ class GraphBuilder:
         under `key` or else its name.
         """
         if value is None:
-            key = _checked_name(name if key is None else key, "a constant's key")
+            key = checked_name(name if key is None else key, "a constant's key")
             return self._add([Value(_checked_spec(name, shape, dtype, quantization), len(self._values), _key=key)])[0]
         if key is not None:
             raise ValueError(f"constant {name!r} has both a value and a key: give one")
@@ -231,7 +231,7 @@ class GraphBuilder:
         For several results, `outputs` lists a dict of shape, dtype, name and quantization for each.
         A None among the inputs leaves out an optional one.
         """
-        op, package = _checked_name(op, "an op's name"), _checked_name(package, "a package's name")
+        op, package = checked_name(op, "an op's name"), checked_name(package, "a package's name")
         if not isinstance(inputs, Sequence) or not isinstance(params, Mapping | None):
             raise TypeError(f"{op} takes a list of inputs and a mapping of params")
         positions = tuple(None if value is None else self._position_of(value) for value in inputs)
@@ -280,7 +280,7 @@ class GraphBuilder:
         return value._index
 
     def _add(self, values: list[Value]) -> list[Value]:
-        names = [_checked_name(value.name, "a tensor's name") for value in values]
+        names = [checked_name(value.name, "a tensor's name") for value in values]
         for name, count in collections.Counter(names).items():
             if name in self._names or count > 1:
                 raise ValueError(f"graph {self.name!r} already has a tensor named {name!r}")
@@ -289,5 +289,5 @@ class GraphBuilder:
         return values
 
     def _definition(self) -> Definition:
-        name = _checked_name(self.name, "a graph's name")
+        name = checked_name(self.name, "a graph's name")
         return Definition(name, tuple(self._values), tuple(self._nodes), tuple(self._outputs))

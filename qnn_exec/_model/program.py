@@ -52,11 +52,15 @@ class Program:
     def _only(self, names: list[str]) -> Self:
         return type(self)([self._graphs[name] for name in names])
 
+    @property
+    def _results(self) -> set[str]:
+        return {value.name for graph in self._graphs.values() for value in graph.values if value._is_computed}
+
     def _dumping(self, dump: bool | str | Iterable[str]) -> Self:
         """The program with these intermediate tensors, or all of them, as further outputs."""
         if dump is False:
             return self
-        computed = {value.name for graph in self._graphs.values() for value in graph.values if value._is_computed}
+        computed = self._results
         wanted = computed if dump is True else {dump} if isinstance(dump, str) else set(dump)
         if unknown := wanted - computed:
             raise ValueError(f"cannot dump {sorted(unknown)}: the ops' results are {sorted(computed)}")

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import onnx.parser
@@ -16,7 +16,6 @@ from ..._model.onnx_storage import OnnxFile
 from ..._qnn import socs
 from ..._qnn.errors import QnnError
 from ..._storage.blob import Blob
-from .. import jobs
 from ..options import CompileOptions
 from . import assemble, edges
 from .graph import reason_in
@@ -34,6 +33,9 @@ _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 # Every SoC takes this, so if it fails too, no node is to blame.
 _HARMLESS = """<ir_version: 8, opset_import: ["": 13]> harmless (uint8[1,8] x) => (uint8[1,8] y) <float s = {1}> {
     a = DequantizeLinear(x, s)  b = Add(a, a)  y = QuantizeLinear(b, s) }"""
+
+# Several converters may write to one folder.
+_session_numbers = itertools.count(1)
 
 # Gives the backend's library for one session, and sees how that session ends.
 Library = Callable[[], AbstractContextManager[str]]
@@ -54,11 +56,13 @@ class Converter:
 
     def __init__(self, job: OnnxJob, backend: str, options: CompileOptions, report: Callable[[str], None]) -> None:
         self._job, self._backend, self._options, self._report = job, backend, options, report
-        self._sessions = 0
+        self._session_number = 0
         self.session: Any = None  # Kept, because starting QNN again takes longer than a small model does.
 
         report(f"preparing {job.label}")
         source = onnx.ModelProto.FromString(job.path.read_bytes())
+        for name in job.dump:
+            source.graph.output.add(name=name)
         try:
             self.prepared: Prepared = prepare(source, job.shapes, job.path.parent)
         except (ValueError, onnx.checker.ValidationError) as error:
@@ -71,19 +75,18 @@ class Converter:
         options = self._options
         # Left to itself, the converter gives a graph's first and last quantization steps to the CPU.
         settings = {"backend_path": library, "soc_model": str(options.soc), "offload_graph_io_quantization": "0"}
+        # Our own context would see to these, but trial sessions do not use it.
         if options.vtcm_mb is not None:
             settings["vtcm_mb"] = str(options.vtcm_mb)
         if options.optimization is not None:
             settings["htp_graph_finalization_optimization_mode"] = str(options.optimization)
-        if options.io_handles:
-            settings["enable_htp_shared_memory_allocator"] = "1"
         return settings
 
     def _run(self, model: Any, library: str) -> OnnxFile | None:
         """What the converter wrote, which is nothing if it took no node."""
-        self._sessions += 1
+        self._session_number = next(_session_numbers)
         folder = self._job.path.parent
-        output = folder / self.prepared.graph.new_name(f"{self._job.path.stem}-converted-{self._sessions}.onnx")
+        output = folder / self.prepared.graph.new_name(f"{self._job.path.stem}-converted-{self._session_number}.onnx")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         for key, value in (
@@ -113,7 +116,7 @@ class Converter:
         except _Failure:
             return True
         finally:
-            for path in self._job.path.parent.glob(f"{self._job.path.stem}-converted-{self._sessions}[._]*"):
+            for path in self._job.path.parent.glob(f"{self._job.path.stem}-converted-{self._session_number}[._]*"):
                 path.unlink()
         return False
 
@@ -188,10 +191,3 @@ class Converter:
             notes.float_edges = list(self._edges)
         notes.add_to(result.model)
         return result
-
-
-def convert_job(
-    fields: dict[str, Any], backend: str, options: CompileOptions, folder: Path, report: Callable[[str], None]
-) -> None:
-    converter = Converter(OnnxJob(**fields).inside(folder / jobs.INPUTS), backend, options, report)
-    onnx_storage.write(converter.convert().whole(), folder / jobs.BINARY)

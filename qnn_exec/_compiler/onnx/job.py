@@ -1,24 +1,25 @@
 """One ONNX model to be compiled, as the caller's process describes it to the worker."""
 
 import dataclasses
-import functools
 import importlib.metadata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..._model import onnx_files, onnx_storage
-from ..._model.init_context import InitContext
+from ..._model import onnx_files
 from ..._model.onnx_storage import OnnxFile
 from ..._qnn import libraries
 from ..._qnn.backend import Backend
 from ..._storage.blob import Blob
-from .. import jobs
-from ..caching import compiled
-from ..options import CompileOptions
 
 # Beside the model's external data, whose names it must not take.
 _SOURCE_NAME = "qnn-exec-source.onnx"
+# The worker's result is an archive of these.
+BINARY_MEMBER = "context.bin"
+
+
+def model_member(position: int) -> str:
+    return f"{position}.onnx"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,8 @@ class OnnxJob:
     shapes: dict[str, list[int]]
     cpu_fallback: bool
     quantized_io: bool
+    # Results of nodes that are to be outputs too.
+    dump: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def path(self) -> Path:
@@ -40,7 +43,7 @@ class OnnxJob:
 
 
 def job_for(
-    source: Blob, file: OnnxFile, shapes: Mapping[str, Any], cpu_fallback: bool, quantized_io: bool, folder: str = "."
+    source: Blob, file: OnnxFile, shapes: Mapping[str, Any], cpu_fallback: bool, quantized_io: bool, folder: str
 ) -> tuple[OnnxJob, dict[str, Blob]]:
     """The job, and the files that the worker needs under `folder`. `file` is what `source` reads as."""
     files = {**file.external_files(), _SOURCE_NAME: source}
@@ -49,13 +52,14 @@ def job_for(
     return job, {str(Path(folder, name)): blob for name, blob in files.items()}
 
 
-def key_of(job: OnnxJob, files: Mapping[str, Blob]) -> list[Any]:
+def key_of(by_name: Mapping[str, OnnxJob], files: Mapping[str, Blob]) -> list[Any]:
     try:
         converter = [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime", "onnx")]
     except importlib.metadata.PackageNotFoundError as error:
         raise ImportError("compiling ONNX needs `pip install onnxruntime-qnn` (the [qnn] extra)") from error
     signatures = {name: file.signature for name, file in files.items()}
-    return [signatures, dataclasses.asdict(dataclasses.replace(job, label="")), converter]
+    models = [[name, dataclasses.asdict(dataclasses.replace(job, label=""))] for name, job in by_name.items()]
+    return [signatures, models, converter]
 
 
 def converter_library(backend: Backend) -> str:
@@ -63,28 +67,3 @@ def converter_library(backend: Backend) -> str:
         raise ValueError(f"onnxruntime-qnn writes context binaries for htp and sim, not for {backend.name}")
     # The converter drives the library itself, so it gets the one that sim wraps.
     return libraries.find(libraries.HTP) if backend.name == "sim" else backend.path
-
-
-def compile_file(
-    source: Blob,
-    file: OnnxFile,
-    backend: Backend,
-    init: InitContext,
-    soc: str | int | None = None,
-    shapes: Mapping[str, Any] | None = None,
-    *,
-    vtcm_mb: int | None = None,
-    optimization: int | None = None,
-    io_handles: bool = False,
-    cpu_fallback: bool = False,
-    quantized_io: bool = False,
-    cache: bool = True,
-) -> OnnxFile:
-    """An EPContext model with the source's own interface, through the cache."""
-    library = converter_library(backend)
-    options = CompileOptions(backend.target_soc(soc), vtcm_mb, optimization, bool(io_handles))
-    job, files = job_for(source, file, {} if shapes is None else shapes, cpu_fallback, quantized_io)
-    key = [*key_of(job, files), dataclasses.asdict(options)] if cache else None
-    make = functools.partial(jobs.make, "onnx", library, options, files=files, model=dataclasses.asdict(job))
-    result = compiled(make, key, backend, init)
-    return onnx_storage.read(result.span(0, result.nbytes, source.label), any_size=True)

@@ -1,0 +1,29 @@
+"""An ONNX model as `qe.compile` takes it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from .builder import checked_name
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnnxModel:
+    """One graph of a context, from a path, bytes or a `ModelProto`. The source is read when it is compiled.
+
+    `name` is by default the file's without its suffix, or else the one that the model gives its graph. The other
+    fields are as for `compile_onnx`.
+    """
+
+    source: Any = dataclasses.field(repr=False)
+    name: str | None = None
+    shapes: Mapping[str, Any] | None = None
+    _: dataclasses.KW_ONLY
+    cpu_fallback: bool = False
+    quantized_io: bool = False
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            checked_name(self.name, "a graph's name")
+        if isinstance(self.shapes, Mapping):
+            object.__setattr__(self, "shapes", dict(self.shapes))  # A loop may go on to change the caller's.
