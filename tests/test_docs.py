@@ -15,7 +15,9 @@ PAGES = {page: page.read_text("utf-8") for page in [PROJECT / "README.md", *sort
 )
 def test_the_snippets_run(page, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
-    assert python("\n".join(snippets), cwd=tmp_path).stderr == ""
+    # torch's exporter talks of its own affairs.
+    quiet = {"TORCH_LOGS": "-all", "PYTHONWARNINGS": "ignore::FutureWarning"} if "onnx.export" in PAGES[page] else {}
+    assert python("\n".join(snippets), cwd=tmp_path, env=quiet).stderr == ""
 
 
 def test_the_reference_names_everything_public():
