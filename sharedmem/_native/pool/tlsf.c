@@ -84,8 +84,30 @@ static void absorb_above(tlsf *heap, span *piece) {
     spares_give(&heap->records, above);
 }
 
+static void merge_last_freed(tlsf *heap) {
+    span *piece = heap->last_freed;
+    if (!piece) return;
+    heap->last_freed = NULL;
+    if (piece->above && piece->above->is_free) {
+        unlist_free(heap, piece->above);
+        absorb_above(heap, piece);
+    }
+    if (piece->below && piece->below->is_free) {
+        piece = piece->below;
+        unlist_free(heap, piece);
+        absorb_above(heap, piece);
+    }
+    list_free(heap, piece);
+}
+
 span *tlsf_allocate(tlsf *heap, size_t size, size_t alignment) {
-    span *piece = find_fit(heap, size, alignment);
+    span *piece = heap->last_freed;
+    if (piece && piece->size == size && !padding_before(piece, alignment)) {
+        heap->last_freed = NULL;
+        return piece;
+    }
+    merge_last_freed(heap);
+    piece = find_fit(heap, size, alignment);
     if (!piece) return NULL;
     unlist_free(heap, piece);
     size_t padding = padding_before(piece, alignment);
@@ -101,16 +123,8 @@ span *tlsf_allocate(tlsf *heap, size_t size, size_t alignment) {
 }
 
 void tlsf_free(tlsf *heap, span *piece) {
-    if (piece->above && piece->above->is_free) {
-        unlist_free(heap, piece->above);
-        absorb_above(heap, piece);
-    }
-    if (piece->below && piece->below->is_free) {
-        piece = piece->below;
-        unlist_free(heap, piece);
-        absorb_above(heap, piece);
-    }
-    list_free(heap, piece);
+    merge_last_freed(heap);
+    heap->last_freed = piece;
 }
 
 span *tlsf_add_range(tlsf *heap, uintptr_t start, size_t size, void *owner) {
@@ -122,6 +136,7 @@ span *tlsf_add_range(tlsf *heap, uintptr_t start, size_t size, void *owner) {
 }
 
 void tlsf_remove_range(tlsf *heap, span *piece) {
+    merge_last_freed(heap);
     while (piece) {
         span *above = piece->above;
         if (piece->is_free) unlist_free(heap, piece);

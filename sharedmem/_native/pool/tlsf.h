@@ -27,6 +27,7 @@ typedef struct {
     uint32_t levels_in_use;
     uint32_t steps_in_use[TLSF_LEVELS];
     span *free_lists[TLSF_LEVELS][TLSF_STEPS];
+    span *last_freed; /* not merged yet: a loop is likely to ask for it again */
     spares records;
 } tlsf;
 
