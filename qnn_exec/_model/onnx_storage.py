@@ -78,6 +78,11 @@ class OnnxFile:
         names = sorted({entry.value for entry in entries if entry.key == "location"})
         return {name: self.open(name) for name in names if not (name.startswith(_INSIDE) and name in self._opened)}
 
+    def load_inner_tensors(self) -> None:
+        """Those of attributes and subgraphs. Only the graph's own weights can be moved to another file."""
+        for tensor in list(stored_tensors(self.model.graph))[len(self.model.graph.initializer) :]:
+            onnx_types.load_data(tensor, self.open)
+
     def binary_of(self, node: Any) -> Blob | None:
         """The context binary that an EPContext node holds or names. Nodes that name one file get the same blob."""
         attributes = attributes_of(node)

@@ -3,24 +3,38 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..._model import onnx_nodes, onnx_storage, onnx_types
+from ..._model import onnx_nodes, onnx_types
 from ..._model.onnx_notes import Notes
 from ..._model.onnx_storage import EP_CONTEXT, OnnxFile
-from .prepare import Prepared
+from .graph import QUANTIZING
+from .prepare import Origin, Prepared
 from .split import Split
+
+
+def _fused_into(prepared: Prepared, node: Any, surviving: set[str]) -> list[str]:
+    """onnxruntime names a node that it fuses after the first of its members. Those that read on from it follow."""
+    starts = [other for other in prepared.graph.nodes if node.name.startswith(other.name)]
+    members = [max(starts, key=lambda other: len(other.name))] if starts else []
+    for other in prepared.graph.nodes if members else ():
+        if set(members[-1].output).difference(surviving).intersection(other.input):
+            members.append(other)
+    return [member.name for member in members]
 
 
 def _stood_for(prepared: Prepared, nodes: Sequence[Any]) -> list[list[Any]]:
     """For each of the result's nodes, the prepared nodes that it computes. The converter fuses and drops some."""
-    graph = prepared.graph
+    graph, surviving = prepared.graph, {name for node in nodes for name in node.output}
     by_name = {node.name: node for node in graph.nodes}
     owners = {node.name: index for index, node in enumerate(nodes) if node.name in by_name}
     for index, node in enumerate(nodes):
-        wanted = [] if node.name in by_name else list(node.output)
+        if node.op_type != EP_CONTEXT and node.name not in by_name:
+            owners = dict.fromkeys(_fused_into(prepared, node, surviving), index) | owners
+    for index, node in enumerate(nodes):
+        wanted, seen = [] if node.name in by_name else list(node.output), set()
         while wanted:
             maker = graph.makers.get(wanted.pop())
-            if maker is not None and maker.name not in owners:
-                owners[maker.name] = index
+            if maker is not None and maker.name not in seen and owners.setdefault(maker.name, index) == index:
+                seen.add(maker.name)
                 wanted += onnx_nodes.reads(maker)
     shares: list[list[Any]] = [[] for _ in nodes]
     for node in graph.nodes:
@@ -57,12 +71,14 @@ def assemble(
     for name in (name for node in nodes for name in node.output if name in types and name not in graph.outputs):
         model.graph.value_info.add(name=name).type.CopyFrom(types[name])
     file = OnnxFile(model, label, graph.folder)
-    for tensor in list(onnx_storage.stored_tensors(model.graph))[len(kept) :]:
-        onnx_types.load_data(tensor, file.open)  # Only the graph's own weights can be stored apart.
+    file.load_inner_tensors()
 
     notes, on_cpu = Notes(warnings=prepared.warnings), []
     for index, (node, share) in enumerate(zip(model.graph.node, _stood_for(prepared, nodes), strict=True)):
         node.name = node.name or graph.new_name(f"node_{index}")
+        if not share and node.op_type not in (EP_CONTEXT, "Identity", *QUANTIZING):  # The converter made it.
+            prepared.origins.setdefault(node.name, Origin(onnx_nodes.label(node), onnx_nodes.name_nodes([node])))
+            share = [node]
         notes.nodes[node.name] = _labels(prepared, share)
         on_cpu += [] if node.op_type == EP_CONTEXT else share
     return file, notes, on_cpu

@@ -161,7 +161,12 @@ class Converter:
 
     def _computes_floats(self, node: Any) -> bool:
         site = Site(self.prepared.graph, node)
-        return node.op_type not in _QUANTIZING and site.output_dtype.kind == "f" and not site.is_quantized
+        return (
+            node.op_type not in _QUANTIZING
+            and site.output in self.prepared.graph.types
+            and site.output_dtype.kind == "f"
+            and not site.is_quantized
+        )
 
     def _refusal(self, nodes: Sequence[Any]) -> QnnError:
         prepared = self.prepared

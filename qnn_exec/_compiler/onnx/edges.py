@@ -63,7 +63,8 @@ def _merge(prepared: Prepared, source: str, target: str, beside: Any) -> None:
         _rename(graph, source, target)
     else:
         graph.types[target] = graph.types[source]
-        prepared.append(helper.make_node("Identity", [source], [target]), prepared.origins[beside.name])
+        prepared.append(copy := helper.make_node("Identity", [source], [target]), prepared.origins[beside.name])
+        prepared.held_back[copy.name] = "the converter would take its tensor for plain integers"
 
 
 def use_stored_types(prepared: Prepared, names: list[str]) -> None:

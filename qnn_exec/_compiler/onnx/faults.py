@@ -1,6 +1,6 @@
 """The one table of nodes that QNN or its converter takes and then gets wrong, by op and attribute.
 
-Each row was seen with QNN 2.51 on x86-64, and has a case in tests/onnx_nodes/ that is wrong without it.
+Each row was seen with QNN 2.51 on x86-64, and has a case in tests/onnx_nodes/test_faults.py.
 """
 
 import dataclasses
@@ -74,6 +74,17 @@ def _may_index_integers_from_the_end(site: Site) -> bool:
     return site.dtype().kind in "biu" and ((indices := site.value(1)) is None or bool(np.any(indices < 0)))
 
 
+def _broadcasts_over_five_axes(site: Site) -> bool:
+    shapes = {site.shape(position) for position in range(len(site.inputs))} - {()}
+    return len(site.output_shape) > 4 and site.output_shape[0] > 1 and len(shapes) > 1
+
+
+def _multiplies_over_five_axes(site: Site) -> bool:
+    """Only weights crash it."""
+    is_broadcast = len(site.shape(1)) > 4 and len(site.shape()) > 1 and site.shape()[:-2] != site.shape(1)[:-2]
+    return is_broadcast and site.inputs[1] in site.graph.constants
+
+
 def _normalizes_one_element(site: Site) -> bool:
     axis = site.attributes.get("axis", -1 if site.opset >= 13 else 1)
     return set(site.shape()[axis:][: 1 if site.opset >= 13 else None]) == {1}
@@ -127,10 +138,10 @@ TABLE = (
     Fault("GatherND", "GatherND", "QNN picks other elements from integers with five axes",
           lambda site: len(site.shape()) > 4 and site.dtype().kind != "f"),
     Fault("Where", "Where", "QNN broadcasts wrongly over five axes",
-          lambda site: len(site.output_shape) > 4 and len(set(map(site.shape, range(3))) - {()}) > 1,
-          rewrites.broadcast_first),
+          _broadcasts_over_five_axes,
+          rewrites.over_four_axes),
     Fault("MatMul", "MatMul", "the converter crashes when it broadcasts over five axes",
-          lambda site: len(site.shape(1)) > 4 and site.shape(0)[:-2] != site.shape(1)[:-2], rewrites.broadcast_first),
+          _multiplies_over_five_axes, rewrites.over_four_axes),
     Fault("OneHot", "OneHot", "QNN skips indices that count from the end",
           lambda site: site.opset >= 11, rewrites.count_classes_from_the_start),
     Fault("TopK", "TopK", "QNN rounds integers to floats, and puts the last of equal ones first",
@@ -156,7 +167,7 @@ TABLE = (
     Fault("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
           lambda site: Pool(site).overhangs and not Pool(site).is_centred, windows.average_by_convolution),
     Fault("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
-          lambda site: Pool(site).overhangs, windows.padded_first),
+          lambda site: Pool(site).overhangs),
     Fault("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",
           _has_even_kernel_after_padding, windows.padded_first),
     Fault("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter miscounts the windows",

@@ -81,17 +81,17 @@ def count_classes_from_the_start(site: Site) -> None:
         site.again(_from_the_start(site, 0, [site.output_shape[site.attributes.get("axis", -1)]]), *site.inputs[1:])
 
 
-def broadcast_first(site: Site) -> None:
-    """A MatMul's last two axes are its own."""
-    own, operands = 2 * (site.node.op_type == "MatMul"), []
+def over_four_axes(site: Site) -> None:
+    """Merges the leading axes, over which each input is broadcast first."""
+    leading, operands = site.output_shape[:-3], []
     for position, name in enumerate(site.inputs):
-        shape = site.shape(position)
-        whole = site.output_shape[: len(site.output_shape) - own] + shape[len(shape) - own :]
-        is_expanded = shape not in ((), whole) and len(shape) >= own
-        operands.append(
-            site.requantized(site.step("Expand", name, site.constant(whole)), position) if is_expanded else name
-        )
-    site.again(*operands)
+        if len(site.shape(position)) > 3:
+            shape = (1,) * (len(site.output_shape) - len(site.shape(position))) + site.shape(position)
+            steps = [("Reshape", (*shape[:-3], -1)), ("Expand", (*leading, 1)), ("Reshape", (-1, *shape[-3:]))]
+            for op, extents in steps if shape[:-3] != leading else steps[-1:]:
+                name = site.requantized(site.step(op, name, site.constant(extents)), position)
+        operands.append(name)
+    site.step("Reshape", site.again(*operands), site.constant(site.output_shape))
 
 
 def infinite_input(site: Site) -> int | None:

@@ -63,8 +63,7 @@ def padded_first(site: Site) -> None:
     """A Pad, and a pool whose windows all lie inside. Repeating the edge cannot change a window's largest value."""
     if (pool := Pool(site)).is_dilated:
         return
-    pads, mode = [0, 0, *pool.before, 0, 0, *pool.after], "edge" if site.node.op_type == "MaxPool" else "constant"
-    site.again(_padded(site, pads, mode), auto_pad=None, ceil_mode=None, pads=None)
+    site.again(_padded(site, [0, 0, *pool.before, 0, 0, *pool.after], "edge"), auto_pad=None, ceil_mode=None, pads=None)
 
 
 def pads_past_the_kernel(site: Site) -> bool:
@@ -72,7 +71,7 @@ def pads_past_the_kernel(site: Site) -> bool:
     sides = zip(
         site.attributes.get("pads", ()), kernel, site.attributes.get("dilations", [1] * len(kernel)), strict=False
     )
-    return any(before > (size - 1) * step > 0 for before, size, step in sides)
+    return any(before > (size - 1) * step for before, size, step in sides)
 
 
 def convolve_padded(site: Site) -> None:
@@ -149,7 +148,8 @@ def has_other_scales(site: Site) -> bool:
     if _transformation(site) == "align_corners":
         return False
     ratios, position = _ratios(site), _parameter(site, "scales")
-    given = site.value(position) if position else site.attributes.get("scales", ratios)
+    if (given := site.value(position) if position else site.attributes.get("scales", ratios)) is None:
+        return False
     return not np.allclose(ratios[0] if _keeps_aspect(site) and not position else np.asarray(given), ratios, 1e-6, 0)
 
 
