@@ -1,9 +1,11 @@
 """The compiler's worker, kept running between jobs: starting it takes twenty times as long as a small model does."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -11,8 +13,11 @@ from qnn_exec._compiler import jobs, worker
 
 
 @contextlib.contextmanager
-def warm_compiler():
-    """A crash is still reported as one, and the next job gets a new worker."""
+def warm_compiler(without_row=lambda: ""):
+    """A crash is still reported as one, and the next job gets a new worker.
+
+    `without_row` names a row of the table of faults to leave out of the next job.
+    """
     running = []
 
     def run_worker(folder):
@@ -20,7 +25,7 @@ def warm_compiler():
             command = [sys.executable, __file__]
             running.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         (folder / jobs.OUTPUT).touch()
-        print(folder, file=running[0].stdin, flush=True)
+        print(json.dumps([str(folder), without_row()]), file=running[0].stdin, flush=True)
         return 0 if running[0].stdout.readline() else stop() or 1
 
     def stop():
@@ -37,7 +42,7 @@ def warm_compiler():
 
 
 def _serve():
-    from qnn_exec._compiler.onnx import convert
+    from qnn_exec._compiler.onnx import convert, faults
 
     replies, nowhere = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
@@ -52,14 +57,14 @@ def _serve():
 
     convert.onnxruntime.InferenceSession = keeping_qnn_started
     worker._end_with_parent = os._exit = lambda _: None
+    table = faults.TABLE
     for line in sys.stdin:
-        sys.argv[1:] = [str(Path(line.rstrip("\n")))]
+        *sys.argv[1:], left_out = json.loads(line)
+        faults.TABLE = [row for row in table if row.name != left_out]
         worker.logger.handlers.clear()
         try:
             worker.main()
         except Exception:
-            import traceback
-
             (Path(sys.argv[1]) / jobs.OUTPUT).write_text(traceback.format_exc())
         print(file=replies, flush=True)
 

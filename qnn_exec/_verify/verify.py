@@ -13,7 +13,7 @@ from sharedmem.runtime import as_numpy
 from .._compiler import scratch
 from .._entry import compile_onnx
 from .._formats import onnx as onnx_format
-from .._model import onnx_files, onnx_nodes, onnx_storage, onnx_types
+from .._model import onnx_files, onnx_nodes
 from .._model.onnx_storage import OnnxFile
 from .._model.specs import TensorSpec, is_float
 from .._run.context import Context
@@ -22,37 +22,45 @@ from .._storage.atomic import PathLike
 from . import report, samples, search
 from .report import OutputReport, VerifyReport
 
-_LARGEST_HALF = 65504
+_LARGEST_HALF = int(np.finfo(np.float16).max)
 # Models mask with such values, and it does not matter that the NPU makes them smaller.
 _MASKING = -1e9
 
 
 class _Comparison:
-    """One model and its inputs. It is written to `folder` once, and then cut short at any tensor."""
+    """One model and its inputs. The model can be cut short at any tensor, and is then written to `folder`."""
 
-    def __init__(self, file: OnnxFile, folder: Path, tolerance: float | None) -> None:
-        self.model, self.feeds = file.model, dict[str, Any]()
-        self._path = folder / "model.onnx"
-        for tensor in list(onnx_storage.stored_tensors(file.model.graph))[len(file.model.graph.initializer) :]:
-            onnx_types.load_data(tensor, file.open)
-        file.move_weights_to(folder / "weights")
-        self._stored = {node.output[0] for node in self.model.graph.node if node.op_type == "QuantizeLinear"}
+    def __init__(self, file: OnnxFile, feeds: Mapping[str, Any], folder: Path, tolerance: float | None) -> None:
+        self.model, self.feeds, self._file, self._folder = file.model, feeds, file, folder
+        file.load_inner_tensors()
+        # The integers that stand for reals.
+        nodes = (
+            node for node in self.model.graph.node if "QuantizeLinear" in node.op_type or "QLinear" in node.op_type
+        )
+        self._stored = {onnx_nodes.first_result(node) for node in nodes}
         usual = report.QUANTIZED_TOLERANCE if self._stored else report.FLOAT_TOLERANCE
         self._tolerance = usual if tolerance is None else tolerance
 
     def as_far_as(self, outputs: Sequence[str]) -> Path:
-        model = type(self.model).FromString(self.model.SerializeToString())
-        graph, whole = model.graph, self.model.graph
+        model, whole = type(self.model).FromString(self.model.SerializeToString()), self.model.graph
         given = [value.name for value in (*whole.input, *whole.initializer)]
+        nodes = onnx_nodes.needed_for(onnx_nodes.in_running_order(whole.node, given), outputs)
+        used = {*outputs, *(name for node in nodes for name in onnx_nodes.reads(node))}
         declared = {value.name: value for value in whole.output}
-        del graph.node[:], graph.output[:]
-        graph.node.extend(onnx_nodes.needed_for(onnx_nodes.in_running_order(whole.node, given), outputs))
-        graph.output.extend(declared.get(name) or type(whole.output[0])(name=name) for name in outputs)
-        self._path.write_bytes(model.SerializeToString())
-        return self._path
+        for field, values in (
+            ("node", nodes),
+            ("input", [value for value in whole.input if value.name in used or value.name in self.feeds]),
+            ("output", [declared.get(name) or type(whole.output[0])(name=name) for name in outputs]),
+            ("initializer", [tensor for tensor in whole.initializer if tensor.name in used]),
+        ):
+            model.graph.ClearField(field)
+            getattr(model.graph, field).extend(values)
+        dataclasses.replace(self._file, model=model).move_weights_to(self._folder / "weights")
+        (path := self._folder / "model.onnx").write_bytes(model.SerializeToString())
+        return path
 
-    def reference(self, outputs: Sequence[str]) -> dict[str, Any]:
-        return CpuSession(self.as_far_as(outputs), "the model", is_optimized=False).run(self.feeds)
+    def reference(self, path: Path) -> dict[str, Any]:
+        return CpuSession(path, self._file.label, is_optimized=False).run(self.feeds)
 
     def compare(self, name: str, ours: Any, theirs: Any) -> OutputReport:
         batch = next((len(value) for value in self.feeds.values() if getattr(value, "ndim", 0) > 1), None)
@@ -67,7 +75,7 @@ def _without_masks(ours: Any, theirs: Any) -> tuple[Any, Any]:
 
 
 def _hint(comparison: _Comparison, node: Any, tensor: str) -> str:
-    values = comparison.reference([tensor, *(name for name in node.input if name and name != tensor)])
+    values = comparison.reference(comparison.as_far_as(list(dict.fromkeys([tensor, *filter(None, node.input)]))))
     for name, value in values.items():
         is_floats = isinstance(value, np.ndarray) and is_float(value.dtype)
         if is_floats and not (peak := float(np.abs(value).max(initial=0))) <= _LARGEST_HALF:
@@ -77,9 +85,10 @@ def _hint(comparison: _Comparison, node: Any, tensor: str) -> str:
 
 def _blame(comparison: _Comparison, output: str, compile: Callable[[Path], Context]) -> dict[str, Any]:
     def diverges(tensor: str) -> bool:
-        with warnings.catch_warnings(action="ignore"), compile(comparison.as_far_as([tensor])) as context:
+        path = comparison.as_far_as([tensor])
+        with warnings.catch_warnings(action="ignore"), compile(path) as context:
             ours = context.graph().run(comparison.feeds)[tensor]
-        return not comparison.compare(tensor, *_without_masks(ours, comparison.reference([tensor])[tensor])).ok
+        return not comparison.compare(tensor, *_without_masks(ours, comparison.reference(path)[tensor])).ok
 
     node, tensor = search.first_diverging(comparison.model.graph, output, diverges)
     if node is None:
@@ -136,16 +145,15 @@ def verify(
         feeds = samples.seeded({n: spec for n, spec in graph.inputs.items() if n not in given}, file.model.graph, seed)
         feeds |= {name: _as_fed(value, graph.inputs[name]) for name, value in given.items()}
         ours = graph.run(feeds)
-        on_cpu = tuple(name for part in graph._runner.plan.parts if part.device == "cpu" for name in part.nodes)
+        on_cpu = tuple(name for part in graph.parts if part.device == "cpu" for name in part.nodes)
         ran_on = context.backend + (f" for {context.soc}" if context.soc else "")
 
     def compile_part(path: Path) -> Context:
         return compile_onnx(path, soc, sizes, backend, **{**options, "cpu_fallback": True, "cache": False})
 
     with scratch.folder() as folder:
-        comparison = _Comparison(file, folder, tolerance)
-        comparison.feeds = feeds
-        theirs = comparison.reference(list(ours))
+        comparison = _Comparison(file, feeds, folder, tolerance)
+        theirs = comparison.reference(comparison.as_far_as(list(ours)))
         outputs = {name: comparison.compare(name, ours[name], theirs[name]) for name in ours}
         result = VerifyReport(blob.label, ran_on, outputs, on_cpu)
         wrong = next((name for name, output in outputs.items() if not output.ok), None)
