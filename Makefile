@@ -3,7 +3,7 @@ VENV := $(CURDIR)/.venv
 PY := $(VENV)/bin/python
 NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 
-.PHONY: demo test test-models test-sanitizers test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
+.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
@@ -13,6 +13,12 @@ test: $(VENV)/developing
 
 test-models: $(VENV)/developing
 	$(PY) -m pytest -q tests/models
+
+test-onnx: $(VENV)/developing
+	$(PY) tests/onnx_nodes/survey.py
+
+test-onnx-sample: $(VENV)/developing
+	$(PY) -m pytest -q tests/onnx_nodes
 
 test-sanitizers: $(VENV)/developing
 	bash tests/machines/sanitizers.sh $(PY)
