@@ -59,7 +59,7 @@ def test_mistakes_are_named(tmp_path):
 @pytest.mark.parametrize("first", ["Relu", "Sinh"])
 def test_unsupported_nodes_are_named_and_nothing_is_split(tmp_path, first):
     nodes = [make_node(first, ["x"], ["r"]), make_node("Det", ["r"], ["y"], name="determinant")]
-    with pytest.raises(qe.QnnError, match=r"'determinant' \(Det\)"):
+    with pytest.raises(qe.QnnError, match=r"'determinant' \(Det\).*cpu_fallback=True"):
         qe.compile_onnx(save_model(tmp_path / "m.onnx", nodes, {"x": [2, 3, 3]}, {"y": [2]}, {}))
 
 

@@ -70,7 +70,23 @@ def test_integers_beyond_32_bits_are_refused_or_exact():
         assert qe.compile_onnx(model, cpu_fallback=True).graph().run(x)["y"].tolist() == [2**40 + 1, 2**40 + 2]
 
     graph = qe.compile_onnx(parsed("g (int64[2] x) => (int64[1,2] y) { y = Reshape(x, s) }", s=[1, 2])).graph()
-    assert graph.run({"x": np.array([2**31 - 1, -(2**31)])})["y"].tolist() == [[2**31 - 1, -(2**31)]]
+    assert graph.run({"x": np.array([2**31 - 1, 1 - 2**31])})["y"].tolist() == [[2**31 - 1, 1 - 2**31]]
+    with pytest.raises(ValueError, match="32"):
+        graph.run({"x": np.array([2**40 + 7, 0])})
+
+
+def test_a_cast_from_uint8_gives_the_bytes_values():
+    x = np.uint8([[0, 1, 2, 64, 127, 128, 200, 255]])
+    graph = qe.compile_onnx(parsed("g (uint8[1,8] x) => (float[1,8] y) { y = Cast<to = 1>(x) }")).graph()
+    assert_agrees(graph.run({"x": x}), {"y": np.float32(x)}, 1e-6)
+
+
+def test_scales_that_must_be_assumed_are_warned_of():
+    model = parsed('g (float[1,1,2,2] x, float[4] s) => (float[1,1,4,6] y) { [up] y = Resize(x, "", s) }')
+    with pytest.warns(RuntimeWarning, match=r"'up' \(Resize\) takes 's' to be \[1.0, 1.0, 2.0, 3.0\]"):
+        graph = qe.compile_onnx(model).graph()
+    inputs = {"x": noise(1, 1, 2, 2), "s": np.float32([1, 1, 2, 3])}
+    assert_agrees(graph.run(inputs), reference(model, inputs))
 
 
 def test_half_precision_does_what_the_docs_say():
