@@ -29,6 +29,7 @@ class Lease:
     serial: int
     freed: bool
     is_dma_buf: bool
+    fd_is_opaque: bool
     def slice(self, offset: int, nbytes: int, /) -> Lease: ...
     def hold_by_address(self) -> None: ...
     def sync(self, start: bool, write: bool, /) -> None: ...
@@ -40,6 +41,7 @@ class Pin:
     nbytes: int
     fd: int
     is_dma_buf: bool
+    fd_is_opaque: bool
     region_address: int
     def __new__(cls, lease: Lease, /) -> Self: ...
 

@@ -5,6 +5,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Marks the entry points of our own backend libraries. */
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
 typedef uint64_t qnn_status;
 
 enum { QNN_RAW_MEMORY = 0, QNN_HANDLE_MEMORY = 1 };

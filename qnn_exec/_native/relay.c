@@ -3,8 +3,6 @@
 
 #include "qnn_abi.h"
 
-#define EXPORT __attribute__((visibility("default")))
-
 static const void *offered;
 
 EXPORT void qnn_relay_offer(const void *table) { offered = table; }

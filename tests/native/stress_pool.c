@@ -73,7 +73,7 @@ static void *begin_slow_work(void) { return pins; }
 static void end_slow_work(void *begun) { REQUIRE(pool_read_counters().reserved_bytes <= LIMIT); }
 
 int main(void) {
-    REQUIRE(pool_start((pool_slow_work){begin_slow_work, end_slow_work}) == 0 && pool_set_provider(&provider_memfd) == 0);
+    REQUIRE(pool_start((pool_slow_work){begin_slow_work, end_slow_work}) == 0 && pool_set_provider(provider_of_system("memfd")) == 0);
     pool_set_limit(LIMIT, LIMIT_FIXED);
     pthread_t threads[THREADS];
     for (uintptr_t i = 0; i < THREADS; i++) REQUIRE(pthread_create(&threads[i], NULL, work, (void *)(i + 1)) == 0);

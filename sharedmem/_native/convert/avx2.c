@@ -10,9 +10,13 @@
 enum { LANES = 8, UNROLL = 4 };
 typedef __m256 vector, nan_marks;
 
+/* __builtin_cpu_supports needs a run-time library that Windows' toolchains do not link. */
 bool avx2_is_usable(void) {
     unsigned eax, ebx, ecx, edx;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_OSXSAVE) || !(ecx & bit_AVX) || !(ecx & bit_F16C)) return false;
+    /* The system must also save the wide registers. */
+    __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+    return (eax & 6) == 6 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_AVX2);
 }
 
 TARGETED ALWAYS_INLINE vector splat(float x) { return _mm256_set1_ps(x); }

@@ -28,6 +28,7 @@ typedef struct {
     ptrdiff_t tile_pixels;
     bool gathers, scatters, streams, coefficients_vary;
     tiles *tiles;
+    char *room_for_tiles;
     const char *gathered_from[OPERANDS]; /* spares gathering the same coefficients again */
     bool met_nan;
 } walk;
@@ -139,8 +140,10 @@ static bool plan(walk *w, convert_job *job, bool is_in_place) {
     if (most > SHORT_AXIS) most -= most % SHORT_AXIS;
     if (most < w->tile_pixels) w->tile_pixels = most;
     if (w->gathers) staging_plan_shuffle(&w->lines[SOURCE]);
-    /* Not on the stack, since a thread's may be smaller than this. */
-    return (w->tiles = aligned_alloc(CACHE_LINE, sizeof(tiles))) != NULL;
+    /* Not on the stack, since a thread's may be smaller than this. Windows has no aligned_alloc. */
+    if (!(w->room_for_tiles = malloc(sizeof(tiles) + CACHE_LINE))) return false;
+    w->tiles = (tiles *)(w->room_for_tiles + -(uintptr_t)w->room_for_tiles % CACHE_LINE);
+    return true;
 }
 
 int convert_run(const convert_path *path, convert_job *job, int waived) {
@@ -162,7 +165,7 @@ int convert_run(const convert_path *path, convert_job *job, int waived) {
     convert_all(&w, job);
     if (w.streams) path->fence();
     int raised = fetestexcept(watched);
-    free(w.tiles);
+    free(w.room_for_tiles);
     return (w.met_nan ? CONVERT_NAN : 0) | (raised & FE_OVERFLOW ? CONVERT_OVERFLOW : 0) |
            (raised & FE_UNDERFLOW ? CONVERT_UNDERFLOW : 0) | (raised & FE_INVALID ? CONVERT_INVALID : 0);
 }

@@ -11,16 +11,25 @@ typedef struct {
     int fd; /* -1 for host memory */
     bool is_dma_buf;
     bool readonly;
+    bool fd_is_opaque; /* it means something only to the NPU's driver: never duplicate, close or map it */
 } os_mapping;
+
+/* On Linux, rpcmem's fds are dma-bufs. What they are on Windows is undocumented. */
+#ifdef _WIN32
+#define OS_DRIVER_FDS_ARE_OPAQUE true
+#else
+#define OS_DRIVER_FDS_ARE_OPAQUE false
+#endif
 
 size_t os_page_size(void);
 
-/* New memory is zeroed. */
+/* New memory is zeroed. The first two are Linux's, and the third is Windows'. */
 int os_map_memfd(size_t size, os_mapping *out);
 int os_map_dma_heap(const char *heap_path, size_t size, os_mapping *out);
+int os_map_section(size_t size, os_mapping *out);
 int os_map_host(size_t size, os_mapping *out);
 
-/* Maps a duplicate of a dma-buf or memfd. ENOTSUP for any other file, ENODATA for an empty one. */
+/* Maps a duplicate of a dma-buf, memfd or section handle. ENOTSUP for any other file, ENODATA for an empty one. */
 int os_map_foreign(int fd, bool readonly, os_mapping *out);
 void os_unmap(const os_mapping *mapping);
 

@@ -15,9 +15,9 @@ typedef struct provider {
     bool is_bound_to_process;
 } provider;
 
-/* kernel.c */
 #define PROVIDER_HEAP_PATH "/dev/dma_heap/system"
-extern const provider provider_dma_heap, provider_memfd;
+/* linux.c and windows.c: the provider of this name that needs no library, or NULL. */
+const provider *provider_of_system(const char *name);
 
 /* rpcmem.c: libcdsprpc's entry points, found by the Python side. alloc2 may be NULL. */
 typedef struct {

@@ -74,6 +74,7 @@ GETTER(fd, PyLong_FromLong(self->held->home->map.fd))
 GETTER(region_address, PyLong_FromVoidPtr(self->held->home->map.base))
 GETTER(readonly, PyBool_FromLong(self->held->home->map.readonly))
 GETTER(is_dma_buf, PyBool_FromLong(self->held->home->map.is_dma_buf))
+GETTER(fd_is_opaque, PyBool_FromLong(self->held->home->map.fd_is_opaque))
 GETTER(capacity, PyLong_FromSize_t(self->held->guarded ? self->held->nbytes : self->held->footprint))
 GETTER(serial, PyLong_FromUnsignedLongLong(self->held->serial))
 GETTER(freed, PyBool_FromLong(pool_is_freed_by_address(self->held)))
@@ -82,7 +83,7 @@ GETTER(freed, PyBool_FromLong(pool_is_freed_by_address(self->held)))
 static PyGetSetDef lease_attributes[] = {
     ATTRIBUTE(address),  ATTRIBUTE(nbytes),    ATTRIBUTE(fd),     ATTRIBUTE(region_address),
     ATTRIBUTE(readonly), ATTRIBUTE(capacity),  ATTRIBUTE(serial), ATTRIBUTE(freed),
-    ATTRIBUTE(is_dma_buf),
+    ATTRIBUTE(is_dma_buf), ATTRIBUTE(fd_is_opaque),
     {0},
 };
 

@@ -17,10 +17,8 @@ static PyObject *set_provider(PyObject *module, PyObject *args) {
     const char *name;
     unsigned long long alloc = 0, alloc2 = 0, release = 0, to_fd = 0;
     if (!PyArg_ParseTuple(args, "s|KKKK", &name, &alloc, &alloc2, &release, &to_fd)) return NULL;
-    const provider *source = NULL;
-    if (!strcmp(name, provider_memfd.name)) source = &provider_memfd;
-    else if (!strcmp(name, provider_dma_heap.name)) source = &provider_dma_heap;
-    else if (alloc) source = provider_over_rpcmem((rpcmem_functions){(void *)alloc, (void *)alloc2, (void *)release, (void *)to_fd});
+    const provider *source = provider_of_system(name);
+    if (!source && alloc) source = provider_over_rpcmem((rpcmem_functions){(void *)alloc, (void *)alloc2, (void *)release, (void *)to_fd});
     if (!source) return PyLong_FromLong(ENODEV);
     int error = pool_set_provider(source);
     small_cache_flush();

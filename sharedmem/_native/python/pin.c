@@ -30,12 +30,14 @@ static PyObject *get_nbytes(Pin *self, void *unused) { return PyLong_FromSize_t(
 static PyObject *get_region_address(Pin *self, void *unused) { return PyLong_FromVoidPtr(self->home->map.base); }
 static PyObject *get_fd(Pin *self, void *unused) { return PyLong_FromLong(self->home->map.fd); }
 static PyObject *get_is_dma_buf(Pin *self, void *unused) { return PyBool_FromLong(self->home->map.is_dma_buf); }
+static PyObject *get_fd_is_opaque(Pin *self, void *unused) { return PyBool_FromLong(self->home->map.fd_is_opaque); }
 
 static PyGetSetDef pin_attributes[] = {
     {"retired", (getter)get_retired, NULL, NULL, NULL},
     {"nbytes", (getter)get_nbytes, NULL, NULL, NULL},
     {"region_address", (getter)get_region_address, NULL, NULL, NULL},
     {"fd", (getter)get_fd, NULL, NULL, NULL},
+    {"fd_is_opaque", (getter)get_fd_is_opaque, NULL, NULL, NULL},
     {"is_dma_buf", (getter)get_is_dma_buf, NULL, NULL, NULL},
     {0},
 };

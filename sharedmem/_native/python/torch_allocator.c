@@ -94,6 +94,9 @@ static void free_either_kind(void *address) {
 static deleter *raw_deleter(void *self) { return free_either_kind; }
 
 static PyObject *hook_torch(PyObject *module, PyObject *args) {
+#ifdef _WIN32
+    return PyErr_Format(PyExc_NotImplementedError, "torch's allocator cannot be hooked on Windows, whose C++ layouts differ");
+#endif
     char *allocator, *thrower;
     if (!PyArg_ParseTuple(args, "O&O&", py_address_converter, &allocator, py_address_converter, &thrower)) return NULL;
     if (torchs_deleter) Py_RETURN_NONE;

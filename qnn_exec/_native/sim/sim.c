@@ -1,18 +1,11 @@
 /* The sim backend: a QNN backend library that wraps the real libQnnHtp and adds memory registration,
    which no x86 build has. Like a device, it sees only descriptors, maps each fd itself, refuses with a
    device's codes, and copies unregistered buffers in and out. libQnnHtp computes every result. */
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <pthread.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 
-#include "qnn_abi.h"
-
-#define EXPORT __attribute__((visibility("default")))
+#include "../qnn_abi.h"
+#include "os.h"
 
 enum { SLOTS_FORWARDED = 44, BUCKETS = 65521 };
 enum {
@@ -27,10 +20,8 @@ enum { CAN_TAKE_HANDLES = 502, ION = 1, CUSTOM = 2, HTP_SHARED_BUFFER = 1 };
 typedef struct mapping {
     struct mapping *next;
     int fd;
-    ino_t inode;
-    char *base;
-    uint64_t nbytes, users;
-    bool writable;
+    os_view view;
+    uint64_t users;
 } mapping;
 
 typedef struct {
@@ -55,8 +46,7 @@ typedef struct {
 static const qnn_interface *real;
 static qnn_interface ours;
 
-/* The mutex guards everything below, and is never held during a call into libQnnHtp. */
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+/* os_lock guards everything below, and is never held during a call into libQnnHtp. */
 static mapping *mappings;
 static registration *registrations;
 static size_t registration_capacity;
@@ -76,31 +66,24 @@ static uint64_t bytes_of(uint32_t data_type, uint32_t rank, const uint32_t *dime
 /* ---- Registration ---- */
 
 static qnn_status use_mapping(int fd, uint64_t nbytes, bool size_is_declared, mapping **out) {
-    struct stat status;
-    if (fstat(fd, &status) < 0) return MAPPING_FAILED;
-    if (!size_is_declared) nbytes = (uint64_t)status.st_size;
+    if (!size_is_declared && !os_size_of(fd, &nbytes)) return MAPPING_FAILED;
     for (mapping *known = mappings; known; known = known->next) {
         if (known->fd != fd) continue;
         /* The fd was closed under a live registration, and its number used again. */
-        if (known->inode != status.st_ino) return MAPPING_FAILED;
-        if (known->nbytes != nbytes) return BAD_ARGUMENT;
+        if (!os_view_is_of(&known->view, fd)) return MAPPING_FAILED;
+        if (known->view.nbytes != nbytes) return BAD_ARGUMENT;
         known->users++;
         *out = known;
         return 0;
     }
     if (mappings_until_refusal && !--mappings_until_refusal) return MAPPING_FAILED;
-    if (nbytes > (uint64_t)status.st_size || mapped_bytes + nbytes > ADDRESS_SPACE) return MAPPING_FAILED;
-    char *base = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    bool writable = base != MAP_FAILED;
-    if (!writable) base = mmap(NULL, nbytes, PROT_READ, MAP_SHARED, fd, 0);
-    /* Older kernels refuse any shared mapping of a write-sealed memfd. */
-    if (base == MAP_FAILED) base = mmap(NULL, nbytes, PROT_READ, MAP_PRIVATE, fd, 0);
-    if (base == MAP_FAILED) return MAPPING_FAILED;
+    os_view view;
+    if (nbytes > ADDRESS_SPACE - mapped_bytes || !os_view_open(fd, nbytes, &view)) return MAPPING_FAILED;
     if (!(*out = malloc(sizeof **out))) {
-        munmap(base, nbytes);
+        os_view_close(&view);
         return OUT_OF_MEMORY;
     }
-    **out = (mapping){mappings, fd, status.st_ino, base, nbytes, 1, writable};
+    **out = (mapping){mappings, fd, view, 1};
     mappings = *out;
     mapped_bytes += nbytes;
     counters.mapped_fds++;
@@ -112,8 +95,8 @@ static void leave_mapping(mapping *memory) {
     mapping **link = &mappings;
     while (*link != memory) link = &(*link)->next;
     *link = memory->next;
-    munmap(memory->base, memory->nbytes);
-    mapped_bytes -= memory->nbytes;
+    os_view_close(&memory->view);
+    mapped_bytes -= memory->view.nbytes;
     counters.mapped_fds--;
     free(memory);
 }
@@ -182,7 +165,7 @@ static qnn_status register_one(void *context, const qnn_descriptor *asked, void 
     if (status) return status;
 
     registration *entry = NULL;
-    uint64_t size = wanted.memory->nbytes;
+    uint64_t size = wanted.memory->view.nbytes;
     status = wanted.offset > size || wanted.nbytes > size - wanted.offset ? BAD_ARGUMENT : find_entry_for(&wanted, &entry);
     if (status) {
         leave_mapping(wanted.memory);
@@ -201,7 +184,7 @@ static qnn_status register_one(void *context, const qnn_descriptor *asked, void 
 static qnn_status mem_register(void *context, const qnn_descriptor *asked, uint32_t count, void **handles) {
     if (!context) return BAD_HANDLE;
     if (!asked || !count || !handles) return BAD_ARGUMENT;
-    pthread_mutex_lock(&mutex);
+    os_lock();
     counters.register_calls++;
     qnn_status status = 0;
     uint32_t done = 0;
@@ -211,21 +194,21 @@ static qnn_status mem_register(void *context, const qnn_descriptor *asked, uint3
         handles[done] = NULL;
     }
     counters.registrations += done;
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
     return status;
 }
 
 static qnn_status mem_deregister(void *const *handles, uint32_t count) {
     if (!handles || !count) return BAD_ARGUMENT;
     qnn_status status = 0;
-    pthread_mutex_lock(&mutex);
+    os_lock();
     for (uint32_t i = 0; i < count; i++) {
         registration *entry = registration_of(handles[i]);
         if (entry) forget(entry);
         else status = BAD_HANDLE;
         counters.deregistrations += entry != NULL;
     }
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
     return status;
 }
 
@@ -239,7 +222,7 @@ static void *context_of(const void *graph) {
 
 static qnn_status note_graph(qnn_status status, void *context, void *const *graph) {
     if (status) return status;
-    pthread_mutex_lock(&mutex);
+    os_lock();
     if (context_of(*graph) != context) {
         graph_record *record = malloc(sizeof *record);
         if (record) {
@@ -249,7 +232,7 @@ static qnn_status note_graph(qnn_status status, void *context, void *const *grap
             status = OUT_OF_MEMORY;
         }
     }
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
     return status;
 }
 
@@ -264,9 +247,9 @@ static qnn_status graph_retrieve(void *context, const char *name, void **graph) 
 }
 
 static qnn_status count_context(qnn_status status) {
-    pthread_mutex_lock(&mutex);
+    os_lock();
     counters.live_contexts += !status;
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
     return status;
 }
 
@@ -281,7 +264,7 @@ static qnn_status context_load(void *backend, void *device, void *options, void 
 }
 
 static qnn_status context_free(void *context, void *profile) {
-    pthread_mutex_lock(&mutex);
+    os_lock();
     counters.live_contexts--;
     for (size_t i = 0; context && i < registration_capacity; i++) {
         if (registrations[i].context != context) continue;
@@ -296,7 +279,7 @@ static qnn_status context_free(void *context, void *profile) {
         *link = record->next;
         free(record);
     }
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
     return ((qnn_context_free)real->functions[QNN_CONTEXT_FREE])(context, profile);
 }
 
@@ -306,9 +289,9 @@ static qnn_status resolve_handle(qnn_tensor *tensor, const void *context, bool i
     const registration *entry = registration_of(tensor->memory);
     if (!entry || entry->context != context) return BAD_HANDLE;
     if (entry->data_type != tensor->data_type || entry->nbytes != tensor->nbytes) return BAD_SHAPE;
-    if (is_output && !entry->memory->writable) return MAPPING_FAILED;
+    if (is_output && !entry->memory->view.writable) return MAPPING_FAILED;
     tensor->memory_type = QNN_RAW_MEMORY;
-    tensor->memory = entry->memory->base + entry->offset;
+    tensor->memory = entry->memory->view.base + entry->offset;
     return 0;
 }
 
@@ -323,7 +306,7 @@ static const qnn_tensor *given(const run *call, uint32_t i) {
 
 static qnn_status resolve_tensors(void *graph, const run *call, qnn_tensor *seen, size_t *staged_bytes) {
     qnn_status status = 0;
-    pthread_mutex_lock(&mutex);
+    os_lock();
     const void *context = context_of(graph);
     for (uint32_t i = 0; !status && i < call->count; i++) {
         qnn_tensor *tensor = &seen[i];
@@ -338,7 +321,7 @@ static qnn_status resolve_tensors(void *graph, const run *call, qnn_tensor *seen
         counters.executions++;
         counters.copied_bytes += *staged_bytes;
     }
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
     return status;
 }
 
@@ -378,9 +361,9 @@ static qnn_status has_capability(uint32_t key) {
 /* Names the libQnnHtp to wrap; the first success stands. Returns NULL, or what went wrong. */
 EXPORT const char *qnn_sim_wrap(const char *path) {
     if (real) return NULL;
-    void *library = dlopen(path, RTLD_NOW);
-    qnn_status (*providers)(const qnn_interface ***, uint32_t *) = library ? dlsym(library, "QnnInterface_getProviders") : NULL;
-    if (!providers) return dlerror();
+    const char *error;
+    qnn_status (*providers)(const qnn_interface ***, uint32_t *) = os_find_in_library(path, "QnnInterface_getProviders", &error);
+    if (!providers) return error;
     const qnn_interface **list;
     uint32_t count;
     if (providers(&list, &count) || !count) return "libQnnHtp offers no interface";
@@ -408,21 +391,21 @@ EXPORT qnn_status QnnInterface_getProviders(const qnn_interface ***list, uint32_
 }
 
 EXPORT void qnn_sim_read_counters(sim_counters *out) {
-    pthread_mutex_lock(&mutex);
+    os_lock();
     *out = counters;
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
 }
 
 /* Injects a fault: the nth new mapping from now fails, as when the DSP's address space is full. */
 EXPORT void qnn_sim_refuse_mapping(uint64_t nth) {
-    pthread_mutex_lock(&mutex);
+    os_lock();
     mappings_until_refusal = nth;
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
 }
 
 /* The same for the nth descriptor from now, whether or not its fd is mapped already. */
 EXPORT void qnn_sim_refuse_registration(uint64_t nth) {
-    pthread_mutex_lock(&mutex);
+    os_lock();
     descriptors_until_refusal = nth;
-    pthread_mutex_unlock(&mutex);
+    os_unlock();
 }
