@@ -3,6 +3,9 @@ VENV := $(CURDIR)/.venv
 PY := $(VENV)/bin/python
 NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 
+WHEELS := $(addprefix wheel-,manylinux_2_28_x86_64 manylinux_2_28_aarch64 win_amd64 win_arm64)
+
+.PHONY: wheels $(WHEELS)
 .PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
 
 demo: $(VENV)/built
@@ -26,13 +29,13 @@ test-sanitizers: $(VENV)/developing
 test-vm: $(VENV)/developing
 	bash tests/machines/vm.sh $(PY)
 
-test-aarch64: $(VENV)/developing
+test-aarch64: wheel-manylinux_2_28_aarch64
 	bash tests/machines/aarch64.sh $(PY)
 
 test-older-qnn: $(VENV)/developing
 	bash tests/machines/older_qnn.sh $(PY)
 
-test-install: dist
+test-install: dist wheel-manylinux_2_28_x86_64
 	bash tests/machines/install.sh $(PY)
 
 lint: $(VENV)/developing
@@ -44,11 +47,16 @@ bench: $(VENV)/developing
 	$(PY) -m bench $(BENCH)
 
 dist: $(VENV)/developing
-	rm -rf dist
-	$(PY) -m build --quiet
+	rm -f dist/*.tar.gz
+	$(PY) -m build --quiet --sdist
+
+wheels: $(WHEELS)
+
+$(WHEELS): wheel-%: $(VENV)/developing
+	$(PY) tools/build_wheels.py $*
 
 clean:
-	rm -rf .venv build dist *.egg-info sharedmem/*.so qnn_exec/*.so qnn_exec/_declarations.py
+	rm -rf .venv build dist *.egg-info sharedmem/*.so qnn_exec/*.so */*.pyd qnn_exec/_declarations.py
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)
