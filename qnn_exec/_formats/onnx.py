@@ -19,7 +19,7 @@ from .._model.plan import GraphPlan, Model
 from .._model.program import Program
 from .._qnn import socs
 from .._storage.blob import Blob
-from . import ep_context
+from . import dlc, ep_context, executorch, foreign, litert
 from .binary import has_known_start
 from .descriptions import describe_model
 from .format import Format, Request
@@ -57,6 +57,10 @@ def blob_of(source: Any) -> Blob:
 
 def read_source(blob: Blob) -> OnnxFile:
     """A model that has yet to be compiled."""
+    if loadable := [kind.name for kind in (dlc.FORMAT, executorch.FORMAT, litert.FORMAT) if kind.recognises(blob)]:
+        raise ValueError(f"{blob.label} is not an ONNX model: open this {loadable[0]} with qe.load")
+    if verdict := foreign.verdict(blob):
+        raise ValueError(f"{blob.label} is not an ONNX model: it is {verdict}")
     if onnx_files.is_compiled((file := onnx_storage.read(blob)).model):
         raise ValueError(f"{blob.label} is compiled already: use qe.load")
     return file

@@ -73,7 +73,7 @@ class Emulator(Backend):
             return twin
         raise QnnError(
             f"{binary.label} shares weights between its graphs, which QNN can only load on a device. "
-            "On this host, load its program instead, or compile it with weight_sharing=False",
+            "On this host, compile its program or its OnnxModels, or make it without sharing (weight_sharing=False)",
             "contextCreateFromBinary",
         )
 

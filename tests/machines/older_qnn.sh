@@ -2,7 +2,8 @@
 # A short set on older QNN releases, whose layouts differ.
 set -euo pipefail
 python=$1
-tests=(tests/qnn/test_model_files.py::test_a_dlc_is_compiled_once_and_runs_without_copies
+tests=(tests/qnn/test_onnx_graphs.py::test_two_files_share_the_weights_that_they_have_in_common
+    tests/qnn/test_model_files.py::test_a_dlc_is_compiled_once_and_runs_without_copies
     tests/qnn/test_{run,registration,load}.py tests/qnn/test_compile.py::test_socs_and_options_reach_the_binary
     tests/qnn/test_compile.py::test_shared_weights_are_stored_once
     tests/qnn/test_compile.py::test_a_quantized_convolution_with_per_axis_weights

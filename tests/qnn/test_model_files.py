@@ -147,6 +147,7 @@ def test_a_pte_keeps_the_names_of_keywords_and_of_a_returned_dict():
 
 def test_a_ptes_delegates_hand_over_in_place():
     graph = qe.load(SAMPLES / "chained.pte", "sim").graph()
+    assert [part.device for part in graph.parts] == ["npu", "npu"]
     assert_close(run_without_copies(graph, {"x": noise(2, 3)})["output_0"], (2 * noise(2, 3)) ** 2)
 
 
@@ -159,6 +160,15 @@ def test_a_pte_carries_its_state_from_run_to_run(name, start):
             x = noise(2, 3, seed=seed)
             expected = expected + x * x - x
             assert_close(run_without_copies(graph, {"x": x})["output_0"], expected)
+
+
+def test_a_ptes_state_survives_saving_and_each_binding_has_its_own(tmp_path):
+    qe.load(SAMPLES / "state-outside.pte").save(tmp_path / "state.onnx")
+    graph, x = qe.load(tmp_path / "state.onnx", "sim").graph(), sm.asarray(np.full((2, 3), 2, np.float32))
+    binding = graph.bind({"x": x})
+    results = [binding.run()["output_0"][0, 0], binding.run()["output_0"][0, 0], graph.run({"x": x})["output_0"][0, 0]]
+    binding.reset()
+    assert_close([*results, binding.run()["output_0"][0, 0]], [-8, -6, -8, -8])
 
 
 def test_a_tflite_has_its_signatures_names_order_and_shapes(difference):
@@ -230,6 +240,13 @@ def test_a_file_that_cannot_run_is_named_by_its_content(message, tmp_path, capsy
     with pytest.raises(ValueError, match=f"model.onnx .*{message}") as refusal:
         qe.load(path)
     assert main(["inspect", str(path)]) == 1 and str(refusal.value) in capsys.readouterr().err
+
+
+def test_the_onnx_functions_say_what_they_were_given_instead():
+    with pytest.raises(ValueError, match=r"not an ONNX model: open this DLC with qe\.load"):
+        qe.compile_onnx(SAMPLES / "layers.dlc")
+    with pytest.raises(ValueError, match="not an ONNX model: it is a Git LFS pointer"):
+        qe.compile(qe.OnnxModel(b"version https://git-lfs.github.com/spec/v1"))
 
 
 def test_every_command_opens_them_whatever_their_names(difference, tmp_path, capsys):
