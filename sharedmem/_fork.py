@@ -1,11 +1,11 @@
 """Everything that the Python side does about forks. The pool's part is in _native/pool/forks.c."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
 
 from . import _core
+from ._os import system
 
 # Held while the library starts. A fork waits for it: a child would wait for ever for the imports made under it.
 start_up_lock = threading.RLock()
@@ -26,7 +26,7 @@ class Guarded:
 
 
 def in_child(callback: Callable[[], object]) -> None:
-    os.register_at_fork(after_in_child=callback)
+    system.register_at_fork(after_in_child=callback)
 
 
 def _renew_locks() -> None:
@@ -37,7 +37,7 @@ def _renew_locks() -> None:
 
 in_child(_renew_locks)
 # The fork itself would wait for the same calls, but with the GIL held.
-os.register_at_fork(before=_core.await_providers)
-os.register_at_fork(
+system.register_at_fork(before=_core.await_providers)
+system.register_at_fork(
     before=start_up_lock.acquire, after_in_parent=start_up_lock.release, after_in_child=start_up_lock.release
 )

@@ -10,10 +10,13 @@ from ._memory.pins import is_dma_buf, lease_of, on_retirement
 from ._memory.providers import NAMES as PROVIDERS
 from ._memory.providers import Unavailable as ProviderUnavailable
 from ._memory.providers import install as probe_provider
+from ._os import system as _system
 from ._profiling import events
 from ._profiling.comparison import compare_reports, comparison_table, read_report
 from ._profiling.reports import format_of as report_format_of
 from ._text import columns, format_seconds, format_size, parse_size, printable
+
+fastrpc_libraries = _system.fastrpc_libraries
 
 __all__ = [
     "PROVIDERS",
@@ -30,6 +33,7 @@ __all__ = [
     "comparison_table",
     "described_tensors",
     "events",
+    "fastrpc_libraries",
     "format_seconds",
     "format_size",
     "hold_torch_memory",

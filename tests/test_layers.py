@@ -13,6 +13,7 @@ LAYERS = {
         "_core",
         "_convert",
         "_text",
+        "_os",
         "_fork",
         "_scope",
         "_interop",
@@ -26,6 +27,7 @@ LAYERS = {
     "qnn_exec": [
         *["_core", "_declarations", "_log", "_version", "_weak"],
         *[
+            "_os",
             "_storage",
             "_model",
             "_qnn",

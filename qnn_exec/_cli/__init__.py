@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "inputs" not in arguments or any(word.startswith("-") for word in left_over):
             parser.error(f"unrecognized arguments: {' '.join(left_over)}")
         arguments.inputs = [*arguments.inputs, *left_over]
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() in ("ascii", "ansi_x3.4-1968"):
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
         sys.stdout.reconfigure(errors="backslashreplace")  # An accented name must not cost the whole report.
     if arguments.verbose:
         logging.basicConfig(level=logging.DEBUG, format="%(name)s: %(message)s")

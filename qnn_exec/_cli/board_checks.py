@@ -2,14 +2,31 @@
 
 import ctypes
 import functools
+import glob
 import os
 import platform
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from sharedmem import runtime
+
+from .._os import linux_qualcomm as qualcomm
 from .._qnn import fastrpc, libraries, socs
 from .findings import Finding, Lack, examine
 
+assert sys.platform != "win32"
+
+_HEAP_ADVICE = "use a kernel with CONFIG_DMABUF_HEAPS_SYSTEM, and give your user access to the heap; a host needs none"
+PROVIDER_ADVICE = {
+    "rpcmem": "on a board, install libfastrpc1 or set SHAREDMEM_LIBCDSPRPC, and see to the heap; a host needs none",
+    "dma_heap": _HEAP_ADVICE,
+    "memfd": "allow memfd_create in this sandbox",
+}
+SESSION_ADVICE = "see to the lacks above; `dmesg` shows whether the cDSP's firmware started"
+REGISTRATION_ADVICE = "on a board, get rpcmem or dma_heap working"
+MAPPABLE = "dma-bufs"
 _DSP_PACKAGE = (
     "install your board's DSP files: on Debian, hexagon-dsp-binaries (non-free-firmware), "
     "or just its hexagon-dsp-binaries-VENDOR-BOARD"
@@ -18,7 +35,7 @@ _DSP_PACKAGE = (
 
 def _glibc() -> str:
     name, version = platform.libc_ver()
-    if not libraries.has_recent_glibc():
+    if not qualcomm.has_recent_glibc():
         raise Lack(f"{name} {version}".strip() or "not glibc")
     return version
 
@@ -29,13 +46,13 @@ def _system_library(file: str) -> str:
 
 
 def _fastrpc_library() -> str:
-    opened = fastrpc.open_library()
-    return opened if opened == fastrpc.LINK_NAME else f"{opened}, offered to the stubs as {fastrpc.LINK_NAME}"
+    opened = qualcomm.open_fastrpc()
+    return opened if opened == qualcomm.LINK_NAME else f"{opened}, offered to the stubs as {qualcomm.LINK_NAME}"
 
 
 def _stub(backend_path: str, htp: int | None) -> str:
-    stubs = sorted(Path(backend_path).parent.glob(f"libQnnHtpV{htp or '*'}Stub.so"))
-    path = str(stubs[0]) if stubs else f"libQnnHtpV{htp or 68}Stub.so"
+    stubs = sorted(Path(backend_path).parent.glob(libraries.stub_file(htp)))
+    path = str(stubs[0]) if stubs else libraries.stub_file(htp or 68)
     try:
         ctypes.CDLL(path, os.RTLD_NOW)
     except OSError as error:
@@ -44,10 +61,35 @@ def _stub(backend_path: str, htp: int | None) -> str:
 
 
 def _dsp_file(name: str) -> str:
-    if path := fastrpc.find_dsp_file(name):
+    # A shell starts the DSP's process, and is looked for before the path is.
+    listed = [] if name.startswith("fastrpc_shell") else fastrpc.listed_folders()
+    folders = [*listed, *map(str, qualcomm.board_folders()), *qualcomm.DSP_FOLDERS, "/usr/lib/dsp", "/vendor/dsp"]
+    places = (Path(folder, inner, name) for folder in folders for inner in ("cdsp", ""))
+    if path := next(filter(os.path.isfile, places), None):
         return str(path)
-    board = fastrpc.board_name()
+    board = qualcomm.board_name()
     raise Lack(f"no {name} on FastRPC's path" + (f" for {board!r}" if board else ""))
+
+
+def _device_node(pattern: str, access: int) -> str:
+    nodes = sorted(glob.glob(pattern))
+    if usable := [node for node in nodes if os.access(node, access)]:
+        return ", ".join(usable)
+    raise Lack(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
+
+
+def machine() -> str:
+    return f"{platform.system()} {platform.machine()}"
+
+
+def other_limits() -> str:
+    return f" and {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} fds"
+
+
+def access_findings() -> Iterator[Finding]:
+    yield examine("dma-buf heap", lambda: _device_node(runtime.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
+    advice = "on a board, start the cDSP and join the node's group (fastrpc, from fastrpc-support); a host has none"
+    yield examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
 
 
 def system_findings() -> Iterator[Finding]:
@@ -61,7 +103,7 @@ def dsp_findings(backend_path: str, soc: int | None) -> Iterator[Finding]:
     """In the order in which a first call reaches them."""
     known = socs.find(soc or 0)
     htp = known.htp if known else None
-    yield examine("FastRPC", _fastrpc_library, libraries.advice_for(fastrpc.LINK_NAME), required=True)
+    yield examine("FastRPC", _fastrpc_library, libraries.advice_for(qualcomm.LINK_NAME), required=True)
     yield examine("stub", lambda: _stub(backend_path, htp), "", required=True)
     # Images differ in where they keep these, so only the DSP itself can fail the board for them.
     if htp:

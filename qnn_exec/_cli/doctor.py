@@ -3,11 +3,10 @@
 import argparse
 import contextlib
 import functools
-import glob
 import importlib.metadata
 import os
 import platform
-import resource
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,18 +16,18 @@ import sharedmem as sm
 from sharedmem import runtime
 from sharedmem.runtime import columns, format_size
 
+from .._os import qualcomm
 from .._qnn import backends, libraries, socs
 from .._storage import cache
-from . import board_checks, common
+from . import common
 from .findings import Finding, Lack, examine
 
+if sys.platform == "win32":
+    from . import laptop_checks as checks
+else:
+    from . import board_checks as checks
+
 _INSTALL = "pip install onnxruntime-qnn onnx (the [qnn] extra)"
-_HEAP_ADVICE = "use a kernel with CONFIG_DMABUF_HEAPS_SYSTEM, and give your user access to the heap; a host needs none"
-_PROVIDER_ADVICE = {
-    "rpcmem": "on a board, install libfastrpc1 or set SHAREDMEM_LIBCDSPRPC, and see to the heap; a host needs none",
-    "dma_heap": _HEAP_ADVICE,
-    "memfd": "allow memfd_create in this sandbox",
-}
 # Around the pool's alignment and a page, where a wrong offset would show.
 _SELFTEST_OFFSETS = (0, 256, 4096, 4096 + 256, 1 << 20)
 _SELFTEST_WIDTH = 64
@@ -49,15 +48,8 @@ def _provider(name: str) -> str:
 
 
 def _memory() -> str:
-    stats, fds = sm.stats(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return f"from {stats.provider}, up to {format_size(stats.limit)} and {fds} fds"
-
-
-def _device_node(pattern: str, access: int) -> str:
-    nodes = sorted(glob.glob(pattern))
-    if usable := [node for node in nodes if os.access(node, access)]:
-        return ", ".join(usable)
-    raise Lack(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
+    stats = sm.stats()
+    return f"from {stats.provider}, up to {format_size(stats.limit)}{checks.other_limits()}"
 
 
 def _backend_library(name: str) -> str:
@@ -83,7 +75,7 @@ def _registration(name: str) -> str:
     if not backends.get(name).takes_handles:
         raise Lack(f"{name} takes no memory handles here")
     if not runtime.is_dma_buf(sm.Buffer(1)) and not backends.get(name).is_emulated:
-        raise Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only dma-bufs")
+        raise Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only {checks.MAPPABLE}")
     return f"{name} takes memory handles"
 
 
@@ -108,9 +100,8 @@ def _board_findings(name: str) -> Iterator[Finding]:
         if not (backend := backends.get(name)).is_htp:
             return
         soc = backend.own_soc()
-    yield from board_checks.dsp_findings(path, soc)
-    advice = "see to the lacks above; `dmesg` shows whether the cDSP's firmware started"
-    yield examine("DSP session", lambda: _dsp_session(name), advice, required=True)
+    yield from checks.dsp_findings(path, soc)
+    yield examine("DSP session", lambda: _dsp_session(name), checks.SESSION_ADVICE, required=True)
 
 
 def _cache_folder() -> str:
@@ -147,22 +138,22 @@ def _selftest(arguments: argparse.Namespace) -> str:
 
 def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     name = arguments.backend or "htp"
-    yield Finding("python", True, f"{platform.python_version()} on {platform.system()} {platform.machine()}", "", False)
-    if is_board := platform.machine() == "aarch64":
-        yield from board_checks.system_findings()
+    yield Finding("python", True, f"{platform.python_version()} on {checks.machine()}", "", False)
+    if is_board := qualcomm.is_device():
+        yield from checks.system_findings()
     for package in ("qnn-sharedmem", "numpy", "onnxruntime-qnn", "onnx"):
         yield examine(package, functools.partial(importlib.metadata.version, package), _INSTALL)
     for provider in runtime.PROVIDERS:
-        yield examine(f"provider {provider}", functools.partial(_provider, provider), _PROVIDER_ADVICE[provider])
+        yield examine(f"provider {provider}", functools.partial(_provider, provider), checks.PROVIDER_ADVICE[provider])
     yield examine("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
-    yield examine("dma-buf heap", lambda: _device_node(runtime.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
-    advice = "on a board, start the cDSP and join the node's group (fastrpc, from fastrpc-support); a host has none"
-    yield examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
+    yield from checks.access_findings()
     yield examine(f"backend {name}", lambda: _backend_library(name), f"{_INSTALL}, or set QNN_SDK_ROOT", required=True)
-    yield examine("libQnnSystem", lambda: _system_library(name), "put it beside the backend", required=True)
+    yield examine(
+        libraries.SYSTEM.partition(".")[0], lambda: _system_library(name), "put it beside the backend", required=True
+    )
     if is_board:
         yield from _board_findings(name)
-    advice = "on a host, use the sim backend to follow a device's path; on a board, get rpcmem or dma_heap working"
+    advice = f"on a host, use the sim backend to follow a device's path; {checks.REGISTRATION_ADVICE}"
     yield examine("registration", lambda: _registration(name), advice)
     yield examine("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {socs.HOST_DEFAULT}")
     yield examine("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")

@@ -8,7 +8,6 @@ import dataclasses
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from typing import Any
 from .._log import logger
 from .._model import program_file
 from .._model.builder import Definition
+from .._os import system
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
 from . import scratch
@@ -36,7 +36,7 @@ _POLL_SECONDS = 0.02
 def _wait(worker: "subprocess.Popen[bytes]", stage_file: Path) -> None:
     start, shown = time.monotonic(), ""
     if not (sys.stderr and sys.stderr.isatty()):
-        worker.wait()
+        system.wait_for(worker)
     try:
         while worker.poll() is None:
             time.sleep(_POLL_SECONDS)
@@ -58,7 +58,14 @@ def _run_worker(folder: Path) -> int:
     command = [sys.executable, "-P", "-m", "qnn_exec._compiler.worker", str(folder)]
     with (
         (folder / OUTPUT).open("wb") as output,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as worker,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            creationflags=system.CHILD_FLAGS,
+        ) as worker,
     ):
         try:
             _wait(worker, folder / STAGE)
@@ -105,7 +112,7 @@ def run(
         for line in printed:
             logger.debug("%s", line)
         if status or not (folder / RESULT).exists():
-            ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            ending = system.describe_ending(status)
             stage = (folder / STAGE).read_text("utf-8", "replace")
             raise QnnError("\n  ".join([f"{CRASHED} ({ending}) at: {stage}", *printed[-4:]]), task, 0, printed)
         result = json.loads((folder / RESULT).read_text())
@@ -113,4 +120,4 @@ def run(
             logger.log(level, "%s", line)
         if "error" in result:
             raise {kind.__name__: kind for kind in (QnnError, *PASSED_ON)}[result["error"]](*result["arguments"])
-        return Blob.open(folder / BINARY, "the compiled model") if (folder / BINARY).exists() else result["value"]
+        return scratch.take(folder / BINARY, "the compiled model") if (folder / BINARY).exists() else result["value"]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._model.specs import TensorSpec
+from .._os import system
 from .._qnn import abi, libraries
 from .._qnn.abi import ffi
 from .._qnn.tensors import read_spec
@@ -81,9 +82,9 @@ class Relay:
         """A path at which a QNN library offers `table`. libQnnSystem lies beside it, where the converter looks."""
         relay = libraries.find_relay()
         _offered.append(self)
-        libraries.load(relay).qnn_relay_offer(self.table)
         targets = {libraries.HTP: relay, libraries.SYSTEM: libraries.find(libraries.SYSTEM, self._context.backend.path)}
         for name, target in targets.items():
-            if not (folder / name).is_symlink():
-                (folder / name).symlink_to(target)
+            if not (folder / name).exists():
+                system.alias(folder / name, target)
+        libraries.load(str(folder / libraries.HTP)).qnn_relay_offer(self.table)
         return str(folder / libraries.HTP)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import sys
 import threading
@@ -11,6 +10,7 @@ from typing import Any
 
 from .._log import logger
 from .._model import program_file
+from .._os import system
 from .._qnn import backends
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
@@ -54,9 +54,9 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
 
 
 def _end_with_parent(folder: Path) -> None:
-    os.read(0, 1)
+    system.wait_until_input_closes()
     shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
+    system.exit_at_once(1)
 
 
 def main() -> None:
@@ -73,7 +73,7 @@ def main() -> None:
         kind = next(kind for kind in jobs.PASSED_ON if isinstance(error, kind))
         result = {"error": kind.__name__, "arguments": [str(error)]}
     (folder / jobs.RESULT).write_text(json.dumps({**result, "log": keeper.lines}))
-    os._exit(0)  # Tearing the compiler down would only take time.
+    system.exit_at_once(0)  # Tearing the compiler down would only take time.
 
 
 if __name__ == "__main__":

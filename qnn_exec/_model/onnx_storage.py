@@ -65,7 +65,7 @@ class OnnxFile:
             if self.folder is None:
                 raise ValueError(f"the model refers to the file {name!r}: load it from a path, not from bytes")
             # Only the name is checked. It may be a link to anywhere, as in a hub's cache.
-            if os.path.isabs(name) or ".." in Path(name).parts:
+            if Path(name).anchor or ".." in Path(name).parts:
                 raise ValueError(f"{self.label} refers to {name!r}, outside its own folder")
             if _INSIDE in name or not os.path.isfile(self.folder / name):
                 raise FileNotFoundError(f"{self.label} needs {name}, which should be beside it")

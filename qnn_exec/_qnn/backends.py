@@ -1,7 +1,6 @@
 """The backends of this process, each started once and kept until exit."""
 
 import atexit
-import platform
 
 from .. import _core
 from .._storage.atomic import PathLike
@@ -15,7 +14,7 @@ def _started_backend(path: str) -> Backend:
     if path not in _started:
         api = libraries.interface(path, "backend_interface", "QnnInterface_getProviders")
         kind = Backend
-        if api.backend_id == abi.HTP_BACKEND_ID and platform.machine() != "aarch64":
+        if api.backend_id == abi.HTP_BACKEND_ID and libraries.is_emulator(path):
             from .emulator import Emulator as kind
         # Listed before it makes any handle, so that an interrupted start is finished by the next.
         _started[path] = kind(path, api)

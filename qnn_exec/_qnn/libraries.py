@@ -4,30 +4,19 @@ import contextlib
 import glob
 import importlib.util
 import os
-import platform
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .. import _core
+from .._os import qualcomm
 from . import fastrpc
 from .abi import ffi, text
 from .errors import QnnError
 
-HTP, SYSTEM = "libQnnHtp.so", "libQnnSystem.so"
-_FILES = {"htp": HTP, "cpu": "libQnnCpu.so", "gpu": "libQnnGpu.so"}
+HTP, SYSTEM = qualcomm.library_file("QnnHtp"), qualcomm.library_file("QnnSystem")
+_FILES = {"htp": HTP, "cpu": qualcomm.library_file("QnnCpu"), "gpu": qualcomm.library_file("QnnGpu")}
 _INSTALL = "Install Qualcomm's wheel with `pip install onnxruntime-qnn` (the [qnn] extra), or set QNN_SDK_ROOT"
-# By a word of the loader's complaint.
-_PACKAGES = {
-    "libatomic.so": "Install libatomic (Debian's libatomic1)",
-    "libcdsprpc.so": "Install FastRPC's library (Debian's libfastrpc1, in trixie-backports/contrib)",
-    "GLIBCXX_": "Install a newer libstdc++ (Debian's libstdc++6)",
-    "GLIBC_": "Use a system with a newer glibc (libc6), or an SDK build for this one through QNN_SDK_ROOT",
-    "libstdc++.so": "Install libstdc++ (Debian's libstdc++6)",
-}
-# The wheel, like the SDK's other builds by this compiler, needs this glibc.
-_RECENT_GCC, _RECENT_GLIBC = (11,), (2, 34)
 
 
 def _package_file(name: str) -> Path | None:
@@ -35,40 +24,20 @@ def _package_file(name: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def _numbers_in(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)))
-
-
-def has_recent_glibc() -> bool:
-    name, version = platform.libc_ver()
-    return name == "glibc" and _numbers_in(version) >= _RECENT_GLIBC
-
-
-def _toolchain_folders(sdk: str) -> list[Path]:
-    """The SDK's Linux builds for this machine: the newest first, but those too new for this system last."""
-
-    def preference(folder: Path) -> tuple[bool, tuple[int, ...], str]:
-        gcc = _numbers_in(folder.name.partition("gcc")[2])
-        return gcc < _RECENT_GCC or has_recent_glibc(), gcc, folder.name
-
-    folders = Path(sdk, "lib").glob(f"{platform.machine()}-*")
-    return sorted((f for f in folders if re.search("linux|ubuntu", f.name)), key=preference, reverse=True)
-
-
 def _folders() -> Iterator[Path]:
     if sdk := os.environ.get("QNN_SDK_ROOT"):
-        yield from _toolchain_folders(sdk)
+        yield from qualcomm.sdk_folders(sdk)
         yield from (Path(sdk, "lib"), Path(sdk))
     if wheel := _package_file("onnxruntime_qnn"):
-        yield wheel.parent
+        yield from qualcomm.wheel_folders(wheel.parent)
 
 
 def find(file: str, beside: str = "") -> str:
     """The library's path, or its bare name for the system loader to try."""
-    folders = [Path(beside).parent] if os.sep in beside else []
-    return next(
-        (str((folder / file).resolve()) for folder in [*folders, *_folders()] if (folder / file).is_file()), file
-    )
+    if os.path.dirname(beside) and (neighbour := Path(beside).with_name(file)).is_file():
+        return str(neighbour.resolve())
+    paths = (folder / file for folder in _folders())
+    return next((str(path.resolve()) for path in paths if path.is_file() and qualcomm.suits(path)), file)
 
 
 def find_relay() -> str:
@@ -83,11 +52,20 @@ def find_backend(backend: str | os.PathLike[str]) -> str:
         return find(_FILES[name.lower()])
     if os.path.isfile(name):
         return os.path.realpath(name)
-    if os.sep in name:
+    if os.path.dirname(name):
         raise FileNotFoundError(f"there is no backend library at {name}")
-    if ".so" not in name:
+    if qualcomm.SUFFIX not in name:
         raise ValueError(f"unknown backend {name!r}: choose htp, sim, cpu or gpu, or give a library's path")
     return find(name)
+
+
+def is_emulator(htp_backend: str) -> bool:
+    return qualcomm.is_emulator(find(HTP) if htp_backend == find_backend("sim") else htp_backend)
+
+
+def stub_file(htp: int | None = None) -> str:
+    """The library that calls this version of the NPU, or a pattern for any."""
+    return qualcomm.library_file(f"QnnHtpV{htp or '*'}Stub")
 
 
 def prepare_fastrpc(library: str) -> None:
@@ -97,14 +75,14 @@ def prepare_fastrpc(library: str) -> None:
     skeletons = glob.glob(f"{folder}/libQnnHtpV*Skel.so") or glob.glob(f"{folder}/../hexagon-v*/unsigned/*Skel.so")
     if skeletons:
         fastrpc.put_first_on_path(sorted({os.path.dirname(os.path.normpath(skeleton)) for skeleton in skeletons}))
-    if os.path.basename(library) == HTP and glob.glob(f"{folder}/libQnnHtpV*Stub.so"):
+    if os.path.basename(library) == HTP and glob.glob(f"{folder}/{stub_file()}"):
         with contextlib.suppress(OSError):  # QNN says so if it needs a stub, and `doctor` says why.
-            fastrpc.open_library()
+            qualcomm.open_fastrpc()
 
 
 def advice_for(complaint: str) -> str:
     """What to install, given what the loader could not find."""
-    return next((advice for word, advice in _PACKAGES.items() if word in complaint), _INSTALL)
+    return next((advice for word, advice in qualcomm.PACKAGES.items() if word in complaint), _INSTALL)
 
 
 def refuse_if_forked() -> None:
@@ -126,9 +104,13 @@ def load(path: str) -> Any:
     refuse_if_forked()
     prepare_fastrpc(path)
     try:
+        if not os.path.dirname(path) and not qualcomm.loader_may_search():
+            raise OSError("there is no build of it for this machine")
         library = ffi.dlopen(ffi.cast("void *", _core.load_quietly(os.fsencode(path))))
     except OSError as error:
-        looked = "" if os.sep in path else f" Looked in {', '.join([*map(str, _folders()), 'the system paths'])}."
+        looked = (
+            "" if os.path.dirname(path) else f" Looked in {', '.join([*map(str, _folders()), 'the system paths'])}."
+        )
         raise QnnError(f"cannot load {path} ({error}).{looked} {advice_for(str(error))}", "dlopen") from None
     if wrap := _function(library, "qnn_sim_wrap"):
         wrapped = find(HTP)

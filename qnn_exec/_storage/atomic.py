@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._os import system
+
 PathLike = str | os.PathLike[str]
 UNFINISHED_SUFFIX = ".unfinished"
 
@@ -24,9 +26,6 @@ def replacing(path: PathLike) -> Iterator[Path]:
     try:
         mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
-        scratch.chmod(mode)
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
-        scratch.replace(target)
+        system.put_in_place(scratch, target, mode)
     finally:
         scratch.unlink(missing_ok=True)

@@ -3,17 +3,16 @@
 Files are read and never mapped: a mapped file that shrinks kills the process.
 """
 
-import contextlib
 import functools
 import hashlib
 import io
-import mmap
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._os import system
 from .atomic import PathLike, replacing
 
 _CHUNK_BYTES = 1 << 20
@@ -26,7 +25,7 @@ class _File(io.FileIO):
     __del__ = io.FileIO.close
 
     def __init__(self, path: PathLike) -> None:
-        super().__init__(path)
+        super().__init__(path, opener=system.open_shared)
         self.stamp = self._stamp()
 
     def _stamp(self) -> tuple[int, int]:
@@ -35,7 +34,7 @@ class _File(io.FileIO):
 
     def fill(self, target: memoryview, offset: int) -> bool:
         """False if these may not be the bytes that the file held when it was opened."""
-        while target and (count := os.preadv(self.fileno(), [target], offset)):
+        while target and (count := system.read_at(self.fileno(), target, offset)):
             target, offset = target[count:], offset + count
         return not target and self._stamp() == self.stamp
 
@@ -113,10 +112,6 @@ def _new_memory(nbytes: int) -> memoryview:
     if nbytes <= _CHUNK_BYTES:
         return memoryview(bytearray(nbytes))
     try:
-        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        return memoryview(system.private_memory(nbytes))
     except OSError:
         raise MemoryError(f"cannot find {nbytes} bytes of memory to read a model into") from None
-    # Faulting in small pages would take longer than the read itself.
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)

@@ -13,9 +13,9 @@ from typing import Any
 from sharedmem.runtime import parse_size
 
 from .._log import logger
+from .._os import system
 from .atomic import UNFINISHED_SUFFIX
 from .blob import Blob
-from .locks import locked
 
 _TRAILER = struct.Struct("<32s8sI")  # SHA-256 of the binary, magic, version
 _MAGIC, _VERSION = b"QNNXCACH", 1
@@ -26,7 +26,7 @@ _ABANDONED_SECONDS = 3600
 def folder() -> Path:
     if chosen := os.environ.get("QNN_EXEC_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qnn-exec")
+    return Path(system.user_cache(), "qnn-exec")
 
 
 def read_entry(path: Path) -> Blob | None:
@@ -58,7 +58,7 @@ def _turn_to_compile(entry: Path) -> Iterator[None]:
             # Keys share 256 lock files, which are never removed: removing one would race with its users.
             lock = entry.with_name(f"{entry.name[:2]}.lock")
             lock.touch()
-            stack.enter_context(locked(lock))
+            stack.enter_context(system.locked(lock))
         yield
 
 

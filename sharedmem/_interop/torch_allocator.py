@@ -10,6 +10,7 @@ import sys
 from typing import NoReturn
 
 from .. import _core
+from .._os import system
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # A table of virtual functions starts with two other words, and then has both destructors.
@@ -84,6 +85,7 @@ def install() -> None:
     """Hook torch for the rest of the process, or raise a RuntimeError if this release of it differs."""
     if _core.is_torch_hooked():
         return
+    system.require("torch allocator")
     import torch  # noqa: F401
 
     try:

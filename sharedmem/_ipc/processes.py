@@ -5,12 +5,12 @@ A queue or pipe carries only a ticket. The receiver shows it to a thread of the 
 
 import functools
 import os
-import sys
 import time
 from typing import Any
 
 from .. import _fork, _pickling
 from .._memory.buffer import Buffer, SharedRegion
+from .._os import system
 
 # How long a pool's worker outlives the reading of its last result, for tickets that nobody may ever show.
 _PATIENCE_SECONDS = 5.0
@@ -28,16 +28,29 @@ def _reduce_buffer(buffer: Buffer) -> tuple[Any, ...]:
 
 
 def _reduce_region(region: SharedRegion) -> tuple[Any, ...]:
-    from multiprocessing import context, reduction
+    from multiprocessing import context
 
     # A process that is being started inherits the fd, and needs no ticket.
     is_argument = context.get_spawning_popen() is not None
-    ticket = reduction.DupFd(region.lease.fd) if is_argument else _issue_ticket(region)
+    ticket = system.bequeath(region.lease.fd) if is_argument else _issue_ticket(region)
     return _receive_region, (ticket, region.lease.readonly)
 
 
-def _issue_ticket(region: SharedRegion) -> object:
+class _Ticket:
     """Like `resource_sharer.DupFd`, whose duplicate fd would keep the memory without the pool's knowledge."""
+
+    def __init__(self, identity: object) -> None:
+        self._identity = identity
+
+    def detach(self) -> int:
+        from multiprocessing import reduction, resource_sharer
+
+        sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
+        with sharer.get_connection(self._identity) as connection:
+            return int(reduction.recv_handle(connection))
+
+
+def _issue_ticket(region: SharedRegion) -> _Ticket:
     from multiprocessing import reduction, resource_sharer
 
     def send(connection: Any, pid: int) -> None:
@@ -45,10 +58,8 @@ def _issue_ticket(region: SharedRegion) -> object:
 
     _outlive_tickets_in(os.getpid())
     _awaited[send] = region
-    ticket: Any = object.__new__(resource_sharer.DupFd)
     sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
-    ticket._id = sharer.register(send, functools.partial(_awaited.pop, send, None))
-    return ticket
+    return _Ticket(sharer.register(send, functools.partial(_awaited.pop, send, None)))
 
 
 @functools.cache
@@ -63,13 +74,12 @@ def _outlive_tickets_in(pid: int) -> None:
 
 
 def _wait_for_receivers(results: Any) -> None:
-    import fcntl
-    import termios
     from multiprocessing import parent_process
 
+    is_unread = system.watch_pipe(results)
     parent, deadline = parent_process(), time.monotonic() + _PATIENCE_SECONDS
     while _awaited and parent is not None and parent.is_alive() and time.monotonic() < deadline:
-        if int.from_bytes(fcntl.ioctl(results, termios.FIONREAD, bytes(4)), sys.byteorder):
+        if is_unread():
             deadline = time.monotonic() + _PATIENCE_SECONDS
         time.sleep(0.002)
 
@@ -85,7 +95,7 @@ def _receive_region(ticket: Any, readonly: bool) -> Buffer:
     try:
         return Buffer.from_fd(fd, readonly=readonly, shareable=True)
     finally:
-        os.close(fd)
+        system.close_handle(fd)
 
 
 def _slice_of_region(whole: Buffer, offset: int, nbytes: int) -> Buffer:

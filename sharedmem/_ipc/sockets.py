@@ -13,6 +13,7 @@ import numpy as np
 from .. import _core, _fork
 from .._memory.arena import Arena
 from .._memory.buffer import Buffer, Tensor
+from .._os import system
 
 if TYPE_CHECKING:
     import socket
@@ -52,6 +53,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 def _check_socket(connection: "socket.socket") -> None:
     import socket
 
+    system.require("sockets")
     if not isinstance(connection, socket.socket) or connection.family != socket.AF_UNIX:
         raise TypeError("fds only cross a socket.socket of family AF_UNIX")
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
+from .._os import system
 from .._scope import Scope
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ Shape = int | Sequence[int]
 
 _ADOPTION_FAILURES = {
     errno.EBADF: "is not an open file descriptor",
-    errno.ENOTSUP: "is neither a dma-buf nor a memfd",
+    errno.ENOTSUP: system.NOT_ADOPTABLE,
     errno.ENODATA: "is empty",
     errno.EACCES: "is not open for reading",
 }

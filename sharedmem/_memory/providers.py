@@ -1,21 +1,15 @@
 """Choosing where memory comes from."""
 
 import errno
-import functools
 import os
 from collections.abc import Sequence
 
 from .. import _core
+from .._os import system
 
-NAMES = ("rpcmem", "dma_heap", "memfd")
+NAMES = system.PROVIDERS
 
 # rpcmem_init and rpcmem_deinit are left out on purpose: init forgets every live buffer in the process.
-_RPCMEM_DECLARATIONS = """
-void *rpcmem_alloc(int, unsigned, int);
-void *rpcmem_alloc2(int, unsigned, size_t);
-void rpcmem_free(void *);
-int rpcmem_to_fd(void *);
-"""
 _RPCMEM_FUNCTIONS = ("rpcmem_alloc", "rpcmem_alloc2", "rpcmem_free", "rpcmem_to_fd")
 
 
@@ -23,32 +17,27 @@ class Unavailable(Exception):
     pass
 
 
-@functools.cache
 def _open_rpcmem(file: str) -> list[int]:
-    import cffi
+    import ctypes
 
-    ffi = cffi.FFI()
-    ffi.cdef(_RPCMEM_DECLARATIONS)
     # Never unloaded: a DLPack deleter may free a buffer after the interpreter has gone.
-    library = ffi.dlopen(file, os.RTLD_NOW | os.RTLD_NODELETE)
-    addresses = []
+    library, addresses = system.load_for_good(file), []
     for name in _RPCMEM_FUNCTIONS:
         function = getattr(library, name, None)
         if function is None and name != "rpcmem_alloc2":
             raise Unavailable(f"{file} has no {name}")
-        addresses.append(0 if function is None else int(ffi.cast("uintptr_t", function)))
+        addresses.append(0 if function is None else ctypes.c_size_t.from_buffer(function).value)
     return addresses
 
 
 def _rpcmem_functions() -> list[int]:
-    import ctypes
-
-    chosen = os.environ.get("SHAREDMEM_LIBCDSPRPC")
+    try:
+        files = [chosen] if (chosen := os.environ.get("SHAREDMEM_LIBCDSPRPC")) else system.fastrpc_libraries()
+    except OSError as error:
+        raise Unavailable(error) from None
     failures = []
-    for file in [chosen] if chosen else ["libcdsprpc.so.1", "libcdsprpc.so"]:
+    for file in files:
         try:
-            # cffi answers a missing library by starting ldconfig and gcc to look for it.
-            ctypes.CDLL(file)
             return _open_rpcmem(file)
         except (OSError, Unavailable) as error:
             failures.append(str(error))
@@ -62,7 +51,7 @@ def install(name: str) -> None:
     elif name == "dma_heap":
         error, subject = _core.set_provider(name), _core.PROVIDER_HEAP_PATH
     else:
-        error, subject = _core.set_provider(name), "memfd_create"
+        error, subject = _core.set_provider(name), system.HOST_PROVIDER_CALL
     if error:
         raise Unavailable(f"{subject}: {os.strerror(error)}")
 
@@ -72,6 +61,7 @@ def install_first(names: Sequence[str]) -> None:
     tried = []
     for name in names:
         if name not in NAMES:
+            system.require(name)
             raise ValueError(f"unknown provider {name!r}: choose one of {', '.join(NAMES)}")
         try:
             install(name)

@@ -3,7 +3,7 @@ import pytest
 from support import MIB, python
 
 import sharedmem as sm
-from sharedmem._memory import budget
+from sharedmem._os import system
 
 
 def test_past_the_limit_the_pool_trims_retries_and_gives_figures():
@@ -47,10 +47,10 @@ def test_the_default_limit_follows_free_memory(monkeypatch, live):
 
 
 @pytest.mark.parametrize(
-    ("membership", "mount", "files", "unlimited"),
-    [("0::/a/b", "", budget._CGROUP_V2, "max"), ("4:memory:/a/b\n3:cpu:/", "memory", budget._CGROUP_V1, str(2**63))],
+    ("membership", "mount", "unlimited"), [("0::/a/b", "", "max"), ("4:memory:/a/b\n3:cpu:/", "memory", str(2**63))]
 )
-def test_the_tightest_cgroup_counts(tmp_path, membership, mount, files, unlimited):
+def test_the_tightest_cgroup_counts(tmp_path, membership, mount, unlimited):
+    files = system._CGROUP_V1 if mount else system._CGROUP_V2
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text(membership)
     for group, limit in (("a", "1000"), ("a/b", unlimited)):
@@ -58,7 +58,7 @@ def test_the_tightest_cgroup_counts(tmp_path, membership, mount, files, unlimite
         folder.mkdir(parents=True)
         for name, text in ((files[0], limit), (files[1], "700"), ("memory.stat", f"anon 5\n{files[2]} 100")):
             (folder / name).write_text(text + "\n")
-    assert min(budget.cgroup_headrooms(tmp_path)) == 400
+    assert min(system.headrooms(tmp_path)) == 400
 
 
 def test_memory_that_cannot_be_backed_fails_at_allocation():

@@ -1,0 +1,76 @@
+"""Linux: memory is an fd, which crosses a Unix socket, and cgroups limit it."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+assert sys.platform != "win32"
+
+# Best first.
+PROVIDERS = ("rpcmem", "dma_heap", "memfd")
+HOST_PROVIDER_CALL = "memfd_create"
+NOT_ADOPTABLE = "is neither a dma-buf nor a memfd"
+
+# The files that hold a cgroup's limit and usage, and the entry of memory.stat that it can reclaim.
+_CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+register_at_fork = os.register_at_fork
+close_handle = os.close
+
+
+def require(feature: str) -> None:
+    """Raises NotImplementedError for a feature that this system lacks. Linux has them all."""
+
+
+def fastrpc_libraries() -> list[str]:
+    return ["libcdsprpc.so.1", "libcdsprpc.so"]
+
+
+def load_for_good(file: str) -> Any:
+    import ctypes
+
+    return ctypes.CDLL(file, os.RTLD_NOW | os.RTLD_NODELETE)
+
+
+def _headroom_of(group: Path, limit_file: str, usage_file: str, reclaimable: str) -> Iterator[int]:
+    try:
+        limit = int((group / limit_file).read_text())
+        usage = int((group / usage_file).read_text())
+        figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        yield max(0, limit - usage + int(figures.get(reclaimable, 0)))
+    except (OSError, ValueError):
+        return  # No such controller here, or a limit of "max".
+
+
+def headrooms(root: Path = Path("/")) -> Iterator[int]:
+    """What is left under each memory limit of this process's cgroup and its ancestors."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield from _headroom_of(mount / group, *(_CGROUP_V1 if controllers else _CGROUP_V2))
+
+
+def bequeath(fd: int) -> Any:
+    """For the process that is being started: `detach()` gives it its own fd."""
+    from multiprocessing import reduction
+
+    return reduction.DupFd(fd)
+
+
+def watch_pipe(writer: Any) -> Callable[[], bool]:
+    """A function that says whether some of what was written to this pipe has yet to be read."""
+    import fcntl
+    import termios
+
+    return lambda: any(fcntl.ioctl(writer, termios.FIONREAD, bytes(4)))
