@@ -10,8 +10,6 @@ from typing import Any
 from .._model import onnx_nodes
 from .._model.onnx_files import inputs_of
 
-_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
-
 
 def first_diverging(graph: Any, output: str, diverges: Callable[[str], bool]) -> tuple[Any, str]:
     """A node and its result, which diverges although what the node reads does not. `output` is known to diverge."""
@@ -37,6 +35,6 @@ def first_diverging(graph: Any, output: str, diverges: Callable[[str], bool]) ->
         else:
             suspects -= {middle, *leading_to(middle)}
     node = makers.get(guilty)
-    while node is not None and node.op_type in _QUANTIZING and node.input[0] in inside & set(makers):
+    while node is not None and node.op_type in onnx_nodes.QUANTIZING and node.input[0] in inside & set(makers):
         node = makers[node.input[0]]
     return node, guilty

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from node_cases import ON_CPU, ON_NPU, Case, judge, on_cpu
+from node_cases import ON_CPU, ON_NPU, SPLIT, Case, judge, on_cpu
 from onnx_models import parsed
 from support import TESTS
 from warm_compiler import warm_compiler
@@ -70,6 +70,12 @@ CASES = {
     "Cast from uint32": case("y = Cast<to=1>(x)", ON_CPU, x=np.uint32([1, 2**31 + 2**20])),
     "Cast and back": case("a = Cast<to=6>(x)  y = Cast<to=1>(a)", ON_NPU, x=np.float32([2.7, -0.5])),
     "Mod": case("y = Mod(a, b)", ON_NPU, a=np.int32([70001, -70001, 7, -7]), b=np.int32([3, 3, -2, -2])),
+    "Div": case("y = Div(x, c)", ON_NPU, weights={"c": np.int32(2)}, x=np.int32([-3, -2, 3])),
+    "AveragePool of a Pad": case("a = Pad(x, p)  y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(a)", ON_NPU,
+                                 weights={"p": [0, 0, 0, 0, 0, 0, 1, 1]}, x=floats(1, 3, 7, 7) + 2),
+    "Softmax": case("a = Mul(x, c)  y = Softmax(a)", ON_NPU, weights={"c": np.float32(-0.5)}, x=floats(2, 3, 7)),
+    "packed output": case("a = Relu(x)  y = QuantizeLinear<output_dtype=22>(a, s)", SPLIT, 21,
+                          weights={"s": np.float32(0.5)}, x=np.float32([1, 2, 3, -1])),
     "Clip of integers": case("y = Clip(x, a, b)", ON_NPU, weights={"a": np.int32(0), "b": np.int32(2**24 + 3)},
                              x=np.int32([-1, 5, 2**30])),
     "Pow": case("y = Pow(a, b)", ON_NPU, a=np.float32([0, 2, -2]), b=np.float32([0, 3, 2])),

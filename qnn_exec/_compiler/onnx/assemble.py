@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..._model import onnx_nodes, onnx_types
+from ..._model.onnx_nodes import QUANTIZING
 from ..._model.onnx_notes import Notes
 from ..._model.onnx_storage import EP_CONTEXT, OnnxFile
-from .graph import QUANTIZING
 from .prepare import Origin, Prepared
 from .split import Split
 

@@ -12,6 +12,7 @@ import onnxruntime
 import onnxruntime_qnn
 
 from ..._model import onnx_storage
+from ..._model.onnx_nodes import QUANTIZING
 from ..._model.onnx_storage import OnnxFile
 from ..._qnn import socs
 from ..._qnn.errors import QnnError
@@ -29,7 +30,6 @@ _CALL = "onnxruntime-qnn"
 _MOST_SEARCHES = 64
 # It would put padding back into the pools that QNN gets wrong.
 _UNDOING_REWRITES = ["Pad_Fusion"]
-_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 # Every SoC takes this, so if it fails too, no node is to blame.
 _HARMLESS = """<ir_version: 8, opset_import: ["": 13]> harmless (uint8[1,8] x) => (uint8[1,8] y) <float s = {1}> {
     a = DequantizeLinear(x, s)  b = Add(a, a)  y = QuantizeLinear(b, s) }"""
@@ -124,7 +124,7 @@ class Converter:
         """Halves the nodes until one fails alone, or two halves fail only together. All of it costs two compiles."""
         graph, offered = self.prepared.graph, self._split().offered
         variable = [node for node in offered if not graph.is_constant(node)]
-        everyone = [node for node in variable if node.op_type not in _QUANTIZING] or variable or offered
+        everyone = [node for node in variable if node.op_type not in QUANTIZING] or variable or offered
 
         def fail(nodes: Sequence[Any]) -> bool:
             return self._fails(self._split({node.name for node in everyone} - {node.name for node in nodes}).model)
@@ -162,7 +162,7 @@ class Converter:
     def _computes_floats(self, node: Any) -> bool:
         site = Site(self.prepared.graph, node)
         return (
-            node.op_type not in _QUANTIZING
+            node.op_type not in QUANTIZING
             and site.output in self.prepared.graph.types
             and site.output_dtype.kind == "f"
             and not site.is_quantized
@@ -171,7 +171,7 @@ class Converter:
     def _refusal(self, nodes: Sequence[Any]) -> QnnError:
         prepared = self.prepared
         mentions: dict[str, str] = {}
-        for node in [node for node in nodes if node.op_type not in _QUANTIZING] or nodes:
+        for node in [node for node in nodes if node.op_type not in QUANTIZING] or nodes:
             mention = prepared.origins[node.name].mention
             mentions[mention] = mentions.get(mention) or prepared.held_back.get(node.name, "")
         by_reason = {reason: [name for name in mentions if mentions[name] == reason] for reason in mentions.values()}

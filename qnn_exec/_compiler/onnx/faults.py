@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ..._model import onnx_nodes
+from ..._model import onnx_nodes, onnx_types
+from ..._model.onnx_nodes import QUANTIZING
 from . import ranges, rewrites, windows
 from .site import Site
 from .windows import Pool
@@ -71,7 +72,8 @@ def _has_even_kernel_after_padding(site: Site) -> bool:
 
 
 def _may_index_integers_from_the_end(site: Site) -> bool:
-    return site.dtype().kind in "biu" and ((indices := site.value(1)) is None or bool(np.any(indices < 0)))
+    is_integers = site.dtype().kind in "biu" or site.is_quantized
+    return is_integers and ((indices := site.value(1)) is None or bool(np.any(indices < 0)))
 
 
 def _broadcasts_over_five_axes(site: Site) -> bool:
@@ -83,6 +85,22 @@ def _multiplies_over_five_axes(site: Site) -> bool:
     """Only weights crash it."""
     is_broadcast = len(site.shape(1)) > 4 and len(site.shape()) > 1 and site.shape()[:-2] != site.shape(1)[:-2]
     return is_broadcast and site.inputs[1] in site.graph.constants
+
+
+def _divides_by_a_power_of_two(site: Site) -> bool:
+    divisors = site.value(1) if site.dtype().kind == "i" else None
+    return divisors is not None and bool(np.any((divisors > 1) & (divisors & (divisors - 1) == 0)))
+
+
+def _follows_padding(site: Site) -> bool:
+    maker = site.maker()
+    while maker and maker.op_type in QUANTIZING:
+        maker = site.graph.makers.get(maker.input[0])
+    return bool(maker) and maker.op_type == "Pad" and site.graph.shape(maker.input[0]) != site.shape()
+
+
+def _writes_packed_output(site: Site) -> bool:
+    return site.output in site.graph.outputs and onnx_types.is_packed(site.output_dtype)
 
 
 def _normalizes_one_element(site: Site) -> bool:
@@ -116,6 +134,8 @@ TABLE = (
     Fault("NonZero", "NonZero NonMaxSuppression", "QNN pads the result to the largest size that it could have",
           lambda site: True),
 
+    Fault("packed output", "QuantizeLinear", "QNN gives each 4-bit value a byte",
+          _writes_packed_output),
     Fault("Cast from uint8", "Cast", "QNN turns every byte but 0 into 1.0",
           _casts("uint8", "float32"), rewrites.cast_through_int32),
     Fault("Cast to bool", "Cast", "QNN makes negative integers false, and keeps the value of a byte",
@@ -129,6 +149,8 @@ TABLE = (
 
     Fault("Mod", "Mod", "QNN divides in half precision, even integers",
           lambda site: True, rewrites.remainder_by_division),
+    Fault("Div", "Div", "QNN rounds a negative integer down when it divides by a constant power of two",
+          _divides_by_a_power_of_two, rewrites.divide_by_the_negative),
     Fault("Clip of integers", "Clip", "QNN rounds the bounds to floats",
           lambda site: site.dtype().name in ("int32", "int64"), rewrites.clip_by_comparing),
     Fault("Pow", "Pow", "QNN makes 0 to the power of 0 zero",
@@ -161,11 +183,15 @@ TABLE = (
           lambda site: not site.is_quantized, rewrites.softplus_by_polynomial),
     Fault("Tan", "Tan", "QNN divides by a cosine that is too coarse near the poles",
           lambda site: True),
+    Fault("Softmax", "Softmax", "QNN takes a factor in front of it for its own scale, even a negative one",
+          lambda site: rewrites.negative_factor(site) is not None, rewrites.negate_first),
     Fault("LogSoftmax", "LogSoftmax", "QNN gives large negative numbers along an axis of one element",
           _normalizes_one_element, rewrites.zeros),
 
     Fault("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
           lambda site: Pool(site).overhangs and not Pool(site).is_centred, windows.average_by_convolution),
+    Fault("AveragePool of a Pad", "AveragePool", "QNN merges the two, and leaves the zeros out of the average",
+          _follows_padding, windows.average_by_convolution),
     Fault("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
           lambda site: Pool(site).overhangs),
     Fault("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from onnx import external_data_helper, helper, numpy_helper
 
 from ..._model import onnx_nodes, onnx_types
+from ..._model.onnx_nodes import QUANTIZING
 from ..._storage.blob import Blob
 
 # Larger constants are weights, which onnxruntime folds itself. Shapes, axes and indices are smaller.
@@ -26,8 +27,6 @@ _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
 }
 # Quantized weights must reach the converter as they are stored.
 _NEVER_FOLDED = {*_RANDOM, "DequantizeLinear"}
-
-QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
 
 def cpu_session(model: bytes, optimized: Path | None = None) -> Any:
@@ -44,9 +43,9 @@ def _as_loaded(model: bytes, path: Path) -> Any:
     graph = onnx.ModelProto.FromString(path.read_bytes()).graph
     for value, found in zip(graph.output, outputs, strict=True):
         if tensor := re.fullmatch(r"tensor\((\w+)\)", found.type):
-            # It shows an unknown rank just as it does a scalar.
+            # It shows an unknown rank just as it does a scalar. ONNX's inference tells them apart for its own ops.
             is_scalar = bool(graph.input) and all(onnx_types.static_shape(given.type) == () for given in graph.input)
-            shape = found.shape if found.shape or is_scalar else None
+            shape = found.shape if found.shape or (is_scalar and graph.node[0].domain) else None
             value.type.CopyFrom(helper.make_tensor_type_proto(getattr(onnx.TensorProto, tensor[1].upper()), shape))
     return graph
 

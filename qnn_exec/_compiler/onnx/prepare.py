@@ -83,6 +83,7 @@ class Prepared:
         nodes, graph.nodes = graph.nodes, []
         for node in nodes:
             self._check(node, self.origins.pop(node.name), frozenset())
+        graph.nodes = onnx_nodes.needed_for(graph.nodes, graph.outputs)
 
     def _check(self, node: Any, origin: Origin, mended: frozenset[faults.Fault]) -> None:
         graph, site = self.graph, Site(self.graph, node)

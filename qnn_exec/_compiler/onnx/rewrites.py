@@ -49,6 +49,27 @@ def remainder_by_division(site: Site) -> None:
         site.step("Where", site.step("Or", is_below, is_above), site.step("Add", rest, divisor), rest)
 
 
+def divide_by_the_negative(site: Site) -> None:
+    if np.all((divisors := np.asarray(site.value(1))) > 0):
+        negative = site.again(site.inputs[0], site.constant(-divisors, site.dtype()))
+        site.step("Sub", site.constant(0, site.dtype()), negative)
+
+
+def negative_factor(site: Site) -> int | None:
+    """Where a Mul or Div in front of this node has one, its position."""
+    if (maker := site.maker()) is None or maker.op_type not in ("Mul", "Div"):
+        return None
+    values = map(site.graph.value, maker.input)
+    return next((at for at, value in enumerate(values) if value is not None and value.size == 1 and value < 0), None)
+
+
+def negate_first(site: Site) -> None:
+    maker, position = site.maker(), negative_factor(site) or 0
+    factor = site.constant(-np.asarray(site.graph.value(maker.input[position])), site.dtype())
+    other = site.step("Neg", maker.input[1 - position])
+    site.again(site.step(maker.op_type, *((other, factor) if position else (factor, other))))
+
+
 def clip_by_comparing(site: Site) -> None:
     result = site.inputs[0]
     for position, op in ((1, "Max"), (2, "Min")):
