@@ -13,6 +13,7 @@ from support import TESTS
 from warm_compiler import warm_compiler
 
 from qnn_exec._compiler.onnx import faults
+from qnn_exec._compiler.onnx.prepare import prepare
 
 RANDOM = np.random.default_rng(0)
 INF = np.float32(np.inf)
@@ -71,8 +72,6 @@ CASES = {
     "Cast and back": case("a = Cast<to=6>(x)  y = Cast<to=1>(a)", ON_NPU, x=np.float32([2.7, -0.5])),
     "Mod": case("y = Mod(a, b)", ON_NPU, a=np.int32([70001, -70001, 7, -7]), b=np.int32([3, 3, -2, -2])),
     "Div": case("y = Div(x, c)", ON_NPU, weights={"c": np.int32(2)}, x=np.int32([-3, -2, 3])),
-    "AveragePool of a Pad": case("a = Pad(x, p)  y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(a)", ON_NPU,
-                                 weights={"p": [0, 0, 0, 0, 0, 0, 1, 1]}, x=floats(1, 3, 7, 7) + 2),
     "Softmax": case("a = Mul(x, c)  y = Softmax(a)", ON_NPU, weights={"c": np.float32(-0.5)}, x=floats(2, 3, 7)),
     "packed output": case("a = Relu(x)  y = QuantizeLinear<output_dtype=22>(a, s)", SPLIT, 21,
                           weights={"s": np.float32(0.5)}, x=np.float32([1, 2, 3, -1])),
@@ -103,6 +102,7 @@ CASES = {
     "Conv": case("y = Conv<pads=[2,1]>(x, w)", ON_NPU, weights={"w": floats(4, 4, 2)}, x=floats(2, 4, 6)),
     "ConvTranspose": case("y = ConvTranspose<strides=[3,2], output_padding=[1,1]>(x, w, b)", ON_CPU,
                           weights={"w": floats(1, 2, 3, 3), "b": np.float32([1, 2])}, x=floats(1, 1, 3, 3)),
+    "Pad at the end": case("y = Pad(x, p)", ON_NPU, weights={"p": [0, 0, 0, 0, 0, 0, 1, 1]}, x=floats(1, 3, 7, 7) + 2),
     "Pad": case('y = Pad<mode="edge">(x, p)', ON_NPU, weights={"p": [0, 0, 1, 1, 0, 0, 2, 2]}, x=floats(1, 3, 5, 5)),
     "Resize by an input": case('y = Resize<mode="linear">(x, "", s)', ON_CPU, y="float[1,1,2,2] y",
                                x=floats(1, 1, 4, 4), s=np.float32([1, 1, 0.6, 0.6])),
@@ -129,6 +129,14 @@ def test_every_row_has_a_case():
 def test_a_case_is_right_with_its_row(row):
     given, verdict = CASES[row]
     assert judge(given) == verdict
+
+
+def test_a_pad_before_a_convolution_is_merged_into_it(tmp_path):
+    weights = {"p": [0, 0, 0, 0, 0, 0, 1, 1], "w": floats(4, 3, 3, 3)}
+    body = "a = Pad(x, p)  y = Conv<strides=[2,2], pads=[1,0,0,0]>(a, w)"
+    given, verdict = case(body, ON_NPU, weights=weights, x=floats(1, 3, 8, 8))
+    nodes = prepare(onnx.load_from_string(given.model), {"x": [1, 3, 8, 8]}, tmp_path).graph.nodes
+    assert [node.op_type for node in nodes] == ["Conv"] and judge(given) == verdict
 
 
 def test_no_case_ends_so_without_its_row():

@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from ..._model import onnx_nodes, onnx_types
-from ..._model.onnx_nodes import QUANTIZING
-from . import ranges, rewrites, windows
+from . import padding, ranges, rewrites, windows
 from .site import Site
 from .windows import Pool
 
@@ -90,13 +89,6 @@ def _multiplies_over_five_axes(site: Site) -> bool:
 def _divides_by_a_power_of_two(site: Site) -> bool:
     divisors = site.value(1) if site.dtype().kind == "i" else None
     return divisors is not None and bool(np.any((divisors > 1) & (divisors & (divisors - 1) == 0)))
-
-
-def _follows_padding(site: Site) -> bool:
-    maker = site.maker()
-    while maker and maker.op_type in QUANTIZING:
-        maker = site.graph.makers.get(maker.input[0])
-    return bool(maker) and maker.op_type == "Pad" and site.graph.shape(maker.input[0]) != site.shape()
 
 
 def _writes_packed_output(site: Site) -> bool:
@@ -190,8 +182,6 @@ TABLE = (
 
     Fault("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
           lambda site: Pool(site).overhangs and not Pool(site).is_centred, windows.average_by_convolution),
-    Fault("AveragePool of a Pad", "AveragePool", "QNN merges the two, and leaves the zeros out of the average",
-          _follows_padding, windows.average_by_convolution),
     Fault("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
           lambda site: Pool(site).overhangs),
     Fault("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",
@@ -202,6 +192,8 @@ TABLE = (
           windows.pads_past_the_kernel, windows.convolve_padded),
     Fault("ConvTranspose", "ConvTranspose", "QNN misplaces the output's padding if just one stride is the kernel's",
           _pads_uneven_tiles),
+    Fault("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the last axis",
+          padding.only_extends_rows, padding.join_the_end),
     Fault("Pad", "Pad", "QNN pads floats with zeros along the last axis in the mode 'edge'",
           lambda site: site.attributes.get("mode") == "edge" and not site.is_quantized, windows.by_indices),
 

@@ -11,7 +11,7 @@ import onnx.inliner
 
 from ..._model import onnx_nodes
 from ..._model.onnx_files import inputs_of
-from . import faults, ranges
+from . import faults, padding, ranges
 from .graph import Graph
 from .site import Site
 from .windows import Pool
@@ -53,6 +53,8 @@ class Prepared:
                 node.input[position] = graph.constant(name, np.empty(shape), graph.dtype(name))
         if node.op_type == "Range":
             node.input[:] = [self._as_scalar(name, origin) for name in node.input]
+        if (node.op_type, node.domain) == ("Conv", ""):
+            padding.merge_into_convolution(Site(graph, node))
         graph.infer(node)
         _count_windows(Site(graph, node))
         if graph.fold(node):

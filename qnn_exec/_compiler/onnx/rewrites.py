@@ -99,7 +99,9 @@ def count_indices_from_the_start(site: Site) -> None:
 
 def count_classes_from_the_start(site: Site) -> None:
     if site.dtype().kind == "i":
-        site.again(_from_the_start(site, 0, [site.output_shape[site.attributes.get("axis", -1)]]), *site.inputs[1:])
+        depth, indices = site.output_shape[site.attributes.get("axis", -1)], site.inputs[0]
+        is_outside = site.step("Less", indices, site.constant(-depth, site.dtype()))  # It must stay outside.
+        site.again(site.step("Where", is_outside, indices, _from_the_start(site, 0, [depth])), *site.inputs[1:])
 
 
 def over_four_axes(site: Site) -> None:

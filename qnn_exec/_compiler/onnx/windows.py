@@ -80,7 +80,7 @@ def convolve_padded(site: Site) -> None:
 
 
 def average_by_convolution(site: Site) -> None:
-    """Then a factor for each window at an edge. A Pad in front would not do: QNN merges it into the pool."""
+    """A convolution of each channel with equal weights, and then a factor for each window at an edge."""
     if (pool := Pool(site)).is_dilated:
         return
     channels, area = site.shape()[1], math.prod(pool.kernel)
