@@ -193,7 +193,7 @@ TABLE = (
     Fault("ConvTranspose", "ConvTranspose", "QNN misplaces the output's padding if just one stride is the kernel's",
           _pads_uneven_tiles),
     Fault("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the last axis",
-          padding.only_extends_rows, padding.join_the_end),
+          padding.only_extends_rows, padding.pad_both_ends),
     Fault("Pad", "Pad", "QNN pads floats with zeros along the last axis in the mode 'edge'",
           lambda site: site.attributes.get("mode") == "edge" and not site.is_quantized, windows.by_indices),
 

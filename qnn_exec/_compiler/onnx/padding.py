@@ -30,16 +30,17 @@ def only_extends_rows(site: Site) -> bool:
     return pads is not None and pads[0, -1] == 0 < pads[1, -1] and bool(pads[:, :-1].any())
 
 
-def join_the_end(site: Site) -> None:
-    if (pads := widths(site)) is None or (filling := _filling(site)) is None:
+def pad_both_ends(site: Site) -> None:
+    """And drop the extra element. A Concat with the filling would not do: QNN makes a Pad of it again."""
+    if (pads := widths(site)) is None:
         return
-    end = site.constant(np.full((*site.output_shape[:-1], pads[1, -1]), np.ravel(filling)[0]), site.dtype())
-    pads[1, -1] = 0
+    pads[0, -1] = 1
     if site.has(1):
-        rest = site.again(site.inputs[0], site.constant(pads.ravel()), *site.inputs[2:3])
+        wider = site.again(site.inputs[0], site.constant(pads.ravel()), *site.inputs[2:3])
     else:
-        rest = site.again(pads=pads.ravel().tolist())
-    site.step("Concat", site.requantized(rest), site.requantized(end), axis=len(site.shape()) - 1)
+        wider = site.again(pads=pads.ravel().tolist())
+    kept = site.constant(np.arange(site.output_shape[-1]) + 1)
+    site.step("Gather", site.requantized(wider), kept, axis=len(site.shape()) - 1)
 
 
 def merge_into_convolution(site: Site) -> None:
