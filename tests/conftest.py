@@ -5,7 +5,7 @@ import pytest
 import sharedmem as sm
 
 # Collected only when named, by the scripts in machines/.
-collect_ignore = ["models", "onnx_nodes", "sanitized", "samples", "vm", "aarch64", "cpu"]
+collect_ignore = ["models", "onnx_nodes", "sanitized", "samples", "vm", "aarch64", "cpu", "free_threaded"]
 
 
 @pytest.fixture(scope="session", autouse=True)

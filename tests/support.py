@@ -50,7 +50,7 @@ def address(array):
     return array.__array_interface__["data"][0]
 
 
-def memfd(data, flags=os.MFD_CLOEXEC):
-    fd = os.memfd_create("test", flags)
+def memfd(data, flags=None):
+    fd = os.memfd_create("test", os.MFD_CLOEXEC if flags is None else flags)
     os.write(fd, data)
     return fd

@@ -15,7 +15,22 @@ void py_restore_gil(void *released) {
     if (released) PyEval_RestoreThread(released);
 }
 
-void py_gil_start(void) {
+/* Our modules do not declare that they can do without the GIL, so a free-threaded Python has turned it on by now,
+   unless its user forbade that. */
+static int require_gil(void) {
+    PyObject *question = PySys_GetObject("_is_gil_enabled");
+    if (!question) return 0;
+    PyObject *answer = PyObject_CallNoArgs(question);
+    bool is_on = answer == Py_True;
+    if (answer && !is_on)
+        PyErr_SetString(PyExc_ImportError, "sharedmem needs the GIL, and PYTHON_GIL=0 or -X gil=0 keeps it off. "
+                                           "Remove that setting, or change it to 1");
+    Py_XDECREF(answer);
+    return is_on ? 0 : -1;
+}
+
+int py_gil_start(void) {
     void *found = os_find_symbol("PyThreadState_GetUnchecked");
     running_thread = (PyThreadState *(*)(void))(found ? found : os_find_symbol("_PyThreadState_UncheckedGet"));
+    return require_gil();
 }

@@ -150,8 +150,7 @@ static int add_constants(PyObject *module) {
 }
 
 PyMODINIT_FUNC PyInit__core(void) {
-    if (PyArray_ImportNumPyAPI() < 0) return NULL;
-    py_gil_start();
+    if (py_gil_start() < 0 || PyArray_ImportNumPyAPI() < 0) return NULL;
     if (pool_start((pool_slow_work){py_release_gil_if_held, py_restore_gil})) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && (add_constants(module) || py_arguments_start(module) || py_lease_start(module) ||

@@ -42,7 +42,8 @@ const char *py_raw_refusal(void);
 bool py_holds_gil(void);
 void *py_release_gil_if_held(void);
 void py_restore_gil(void *released);
-void py_gil_start(void);
+/* Fails, with an ImportError, if this Python runs without a GIL. */
+int py_gil_start(void);
 
 /* interrupts.c: a shield sets aside the exception that is on its way up, and the first interrupt that follows. */
 typedef struct {

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Builds the sdist for conda-forge's free-threaded Python 3.14, and runs the demo and tests/free_threaded there.
+set -euo pipefail
+python=$1 project=$PWD prefix=$PWD/build/free-threaded
+command -v micromamba >/dev/null || { echo "micromamba is missing (see docs/testing.md)" >&2; exit 1; }
+
+[ -x "$prefix/bin/pip" ] || micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge python-freethreading=3.14 pip
+"$prefix/bin/pip" uninstall --quiet --yes qnn-sharedmem 2>/dev/null
+# safetensors would otherwise be built from source, which takes Rust.
+"$prefix/bin/pip" install --quiet --no-compile --only-binary safetensors dist/*.tar.gz pytest
+
+# onnxruntime-qnn has no wheel for this Python, but its libraries are not tied to any.
+QNN_SDK_ROOT=$("$python" -c "from importlib.util import find_spec; print(*find_spec('onnxruntime_qnn').submodule_search_locations)")
+export QNN_SDK_ROOT PYTHONSAFEPATH=1
+QNN_EXEC_CACHE_LIMIT=0 "$prefix/bin/qnn-exec" demo
+"$prefix/bin/pytest" -q -p no:cacheprovider "$project"/tests/{free_threaded,core/test_pool.py,core/test_views.py}
