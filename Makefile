@@ -3,10 +3,10 @@ VENV := $(CURDIR)/.venv
 PY := $(VENV)/bin/python
 NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 
-WHEELS := $(addprefix wheel-,manylinux_2_28_x86_64 manylinux_2_28_aarch64 win_amd64 win_arm64)
+WHEELS := $(addprefix wheel-,manylinux_2_27_x86_64 manylinux_2_27_aarch64 win_amd64 win_arm64)
 
 .PHONY: wheels $(WHEELS)
-.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-older-qnn test-install lint bench dist clean
+.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-older-qnn test-install test-free-threaded lint bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
@@ -29,14 +29,17 @@ test-sanitizers: $(VENV)/developing
 test-vm: $(VENV)/developing
 	bash tests/machines/vm.sh $(PY)
 
-test-aarch64: wheel-manylinux_2_28_aarch64
+test-aarch64: wheel-manylinux_2_27_aarch64
 	bash tests/machines/aarch64.sh $(PY)
 
 test-older-qnn: $(VENV)/developing
 	bash tests/machines/older_qnn.sh $(PY)
 
-test-install: dist wheel-manylinux_2_28_x86_64
+test-install: dist wheel-manylinux_2_27_x86_64
 	bash tests/machines/install.sh $(PY)
+
+test-free-threaded: dist
+	bash tests/machines/free_threaded.sh $(PY)
 
 lint: $(VENV)/developing
 	$(PY) -m ruff check .

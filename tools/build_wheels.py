@@ -9,7 +9,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import windows_dlls
@@ -20,8 +19,8 @@ PACKAGES = ("sharedmem", "qnn_exec")
 ZIG = str(Path(ziglang.__file__).with_name("zig"))
 # For each platform of a wheel: setuptools' name for it, and zig's.
 PLATFORMS = {
-    "manylinux_2_28_x86_64": ("linux-x86_64", "x86_64-linux-gnu.2.28"),
-    "manylinux_2_28_aarch64": ("linux-aarch64", "aarch64-linux-gnu.2.28"),
+    "manylinux_2_27_x86_64": ("linux-x86_64", "x86_64-linux-gnu.2.27"),
+    "manylinux_2_27_aarch64": ("linux-aarch64", "aarch64-linux-gnu.2.27"),
     "win_amd64": ("win-amd64", "x86_64-windows-gnu"),
     "win_arm64": ("win-arm64", "aarch64-windows-gnu"),
 }
@@ -80,11 +79,9 @@ def environment(platform: str) -> dict[str, str]:
         **os.environ,
         "_PYTHON_HOST_PLATFORM": PLATFORMS[platform][0],
         "CC": shlex.join(compiler(platform)),
-        "LDSHARED": shlex.join([*compiler(platform), "-shared"]),
+        "LDSHARED": shlex.join([sys.executable, str(PROJECT / "tools" / "link.py"), *compiler(platform), "-shared"]),
         "CFLAGS": shlex.join(compiling),
         "LDFLAGS": shlex.join(linking),
-        # auditwheel looks for patchelf there.
-        "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
     }
 
 
@@ -103,15 +100,18 @@ def build_wheel(platform: str) -> None:
     for older in dist.glob(f"*{platform}*.whl"):
         older.unlink()
     copy_sources(source)
-    run(sys.executable, "-m", "build", "--quiet", "--wheel", "--no-isolation", source, env=variables)
+    backend = "from setuptools import build_meta; build_meta.build_wheel('dist', {'--global-option': '--quiet'})"
+    run(sys.executable, "-c", backend, cwd=source, env=variables)
     (wheel,) = source.glob("dist/*.whl")
     if platform.startswith("win"):
         if faults := windows_dlls.faults_of_wheel(wheel, platform, windows_python(platform) / "python3.dll"):
             sys.exit("\n".join(faults))
         shutil.copy(wheel, dist)
     else:
-        repair = ["repair", "--plat", platform, "--only-plat", "--wheel-dir", dist, wheel]
-        run(sys.executable, "-m", "auditwheel", *repair, env=variables)
+        # This checks and tags the wheel. With no patcher, it fails if any library would have to be bundled.
+        run(sys.executable, "-m", "auditwheel", "repair", "--patcher", "none", "--wheel-dir", dist, wheel)
+        if not any(dist.glob(f"*{platform}*.whl")):
+            sys.exit(f"auditwheel did not find the wheel to be {platform}")
 
 
 def build_in_place(platform: str) -> None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Cross-builds for aarch64, and runs the core tests under qemu-user. That cannot reach a dma-buf heap or a DSP.
+# Installs the aarch64 wheel, and runs the core tests under qemu-user. That cannot reach a dma-buf heap or a DSP.
 # Further arguments go to pytest, in place of the usual folders.
 set -euo pipefail
 python=$1 work=$PWD/build/aarch64
@@ -15,7 +15,7 @@ if [ ! -f "$work/ready-trixie" ]; then
     rm -rf "$work"
     use_suite "$work/apt" arm64 deb trixie main
     private_apt apt-get -qq -y install --download-only --no-install-recommends \
-        python3 libpython3-dev libstdc++6 libatomic1 libbsd0 libyaml-0-2
+        python3 libstdc++6 libatomic1 libbsd0 libyaml-0-2
     for package in "$work"/apt/archives/*.deb; do dpkg-deb -x "$package" "$root"; done
     ln -s usr/lib "$root/lib"
 
@@ -33,10 +33,9 @@ if [ ! -f "$work/ready-trixie" ]; then
     touch "$work/ready-trixie"
 fi
 
-rm -rf "$work/lib" "$work/objects"
-CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared" \
-    CFLAGS="-Werror -I$root/usr/include/python3.13 -idirafter $root/usr/include -isystem $site/numpy/_core/include" \
-    "$python" setup.py -q build --build-lib "$work/lib" --build-temp "$work/objects"
+rm -rf "$work/lib"
+"$python" -m pip install --quiet --no-deps --no-compile --target "$work/lib" \
+    --python-version 3.13 --platform manylinux_2_27_aarch64 dist/*manylinux*aarch64.whl
 
 # Python takes this script for its own executable, so the tests' child processes are emulated too.
 # A test sets BOARD_ROOT to give one of them another board's files. Bytecode is kept, since compiling it here is slow.

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
-# Installs the wheel (built from the sdist) and the last commit, each outside the checkout, and runs the demo.
+# Installs the x86-64 wheel outside the checkout, where no compiler can be found, and runs the demo and the core tests.
 set -euo pipefail
 python=$1 project=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-for source in "$(echo "$project"/dist/*.whl)[qnn]" "qnn-sharedmem[qnn] @ git+file://localhost$project"; do
-    echo "installing $source"
-    "$python" -m venv --clear venv
-    venv/bin/pip install --quiet "$source"
-    QNN_EXEC_CACHE_LIMIT=0 venv/bin/qnn-exec demo
-    venv/bin/python -c "import sharedmem; sharedmem.Profile().save('report.html')"
-done
+"$python" -m venv venv
+export PATH=$scratch/venv/bin:$PATH
+PATH=$scratch/venv/bin pip install --quiet --no-compile --only-binary :all: \
+    "$(echo "$project"/dist/*manylinux*x86_64.whl)[qnn]" pytest
+PATH=$scratch/venv/bin QNN_EXEC_CACHE_LIMIT=0 qnn-exec demo
+python -c "import sharedmem; sharedmem.Profile().save('report.html')"
+PYTHONSAFEPATH=1 pytest -q -p no:cacheprovider "$project/tests/core"
