@@ -16,5 +16,5 @@ export ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mism
 # gcc 12's sanitizers cannot cope with the address randomization of new kernels. Tests of flat memory use are
 # left out, because ASan holds freed memory back.
 setarch "$(uname -m)" -R "$python" -m pytest -q -p no:cacheprovider --capture=sys -k "not flat and not leak and not million and not chromium" \
-    tests/sanitized tests/core tests/memory/test_{dlpack,debug,pool_model,steering,libraries,interrupts}.py \
+    tests/sanitized tests/core tests/memory/test_{dlpack,debug,pool_model,steering,libraries,interrupted_scopes}.py \
     tests/qnn/test_{run,profile,registration,sim,fast_path,gates,interrupts,lifetimes}.py
