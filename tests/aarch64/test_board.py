@@ -28,7 +28,7 @@ def board(tmp_path, access_library):
         (root / "lib").symlink_to("usr/lib")
         run("cp", "-as", *WORK.glob("root/usr/lib/*aarch64*"), root / "usr/lib")
         for package in packages:
-            run("cp", "-as", f"{WORK}/packages/{package}/.", root)
+            run("cp", "-a", f"{WORK}/packages/{package}/.", root)
         for pattern in without:
             for file in root.glob(f"usr/lib/*/{pattern}"):
                 file.unlink()
