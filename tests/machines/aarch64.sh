@@ -39,12 +39,13 @@ rm -rf "$work/lib"
 
 # Python takes this script for its own executable, so the tests' child processes are emulated too.
 # A test sets BOARD_ROOT to give one of them another board's files. Bytecode is kept, since compiling it here is slow.
+# The CPU is one of a board's: the default has pointer authentication, which qemu computes very slowly.
 cat >"$work/python" <<WRAPPER
 #!/bin/sh
 export PYTHONHOME="$root/usr" PYTHONPATH="$work/lib:$site" PYTHONSAFEPATH=1
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX="$work/bytecode"
-exec qemu-aarch64-static -L "\${BOARD_ROOT:-$root}" -0 "$work/python" "$root/usr/bin/python3.13" "\$@"
+exec qemu-aarch64-static -cpu cortex-a76 -L "\${BOARD_ROOT:-$root}" -0 "$work/python" "$root/usr/bin/python3.13" "\$@"
 WRAPPER
 chmod +x "$work/python"
 "$work/python" -m pytest -q -p no:cacheprovider "$@"
