@@ -78,6 +78,10 @@ def _device_node(pattern: str, access: int) -> str:
     raise Lack(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
 
 
+def is_mappable(buffer: object) -> bool:
+    return runtime.is_dma_buf(buffer)
+
+
 def machine() -> str:
     return f"{platform.system()} {platform.machine()}"
 

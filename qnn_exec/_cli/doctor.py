@@ -74,7 +74,7 @@ def _system_library(backend: str) -> str:
 def _registration(name: str) -> str:
     if not backends.get(name).takes_handles:
         raise Lack(f"{name} takes no memory handles here")
-    if not runtime.is_dma_buf(sm.Buffer(1)) and not backends.get(name).is_emulated:
+    if not checks.is_mappable(sm.Buffer(1)) and not backends.get(name).is_emulated:
         raise Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only {checks.MAPPABLE}")
     return f"{name} takes memory handles"
 

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+import sharedmem as sm
 from sharedmem import runtime
 
 from .._os import windows_qualcomm as qualcomm
@@ -21,6 +22,11 @@ PROVIDER_ADVICE = {"rpcmem": f"{_DRIVER_ADVICE}; a host needs none", "section": 
 SESSION_ADVICE = "see to the lacks above; Device Manager shows whether the NPU started, under Neural processors"
 REGISTRATION_ADVICE = "on a Snapdragon, get rpcmem working"
 MAPPABLE = "the memory of rpcmem"
+
+
+def is_mappable(buffer: sm.Buffer) -> bool:
+    lease = runtime.lease_of(buffer.tensor(1, "uint8").numpy(), "a buffer")
+    return lease is not None and lease.fd_is_opaque
 
 
 def machine() -> str:

@@ -38,7 +38,7 @@ def _amount(pins: Iterable[runtime.Pin]) -> str:
 class Registrations:
     def __init__(self, context: QnnContext, record: Callable[[str, int, int, int], None]) -> None:
         self._native, self._record = context.native, record
-        self._table = context.native.registrations
+        self._table, self._is_simulated = context.native.registrations, context.backend.name == "sim"
         self._evictable: collections.OrderedDict[int, None] = collections.OrderedDict()  # oldest first
         self._by_region: dict[int, set[int]] = {}
 
@@ -80,6 +80,12 @@ class Registrations:
         self._drop(list(self._table))
 
     def _register(self, places: Places, insist: bool) -> QnnError | None:
+        if self._is_simulated and any(place.lease.fd_is_opaque for place in places.values()):
+            advice = "use the htp backend, or set SHAREDMEM_PROVIDER=section"
+            refusal = QnnError(f"sim cannot map the NPU driver's memory: {advice}", "memRegister", abi.MAPPING_FAILED)
+            if insist:
+                raise refusal
+            return refusal
         for address, place in places.items():
             self._by_region.setdefault(place.lease.region_address, set()).add(address)
             self._evictable[address] = None
@@ -104,8 +110,8 @@ class Registrations:
         )
         if status & 0xFFFF == abi.MAPPING_FAILED:
             advice += ". Free some buffers and call sm.trim(): a DSP session maps between 2 and 3.5 GB"
-            if not all(pin.is_dma_buf for pin in wanted):
-                advice += ". Also, a device maps only dma-bufs, and this is a memfd: see `qnn-exec doctor`"
+            if not all(pin.is_dma_buf or pin.fd_is_opaque for pin in wanted):
+                advice += ". Also, a device maps only dma-bufs or rpcmem, and this is neither: see `qnn-exec doctor`"
         return failure(status, "memRegister", advice)
 
     def _drop(self, addresses: list[int]) -> None:

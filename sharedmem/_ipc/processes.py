@@ -30,6 +30,11 @@ def _reduce_buffer(buffer: Buffer) -> tuple[Any, ...]:
 def _reduce_region(region: SharedRegion) -> tuple[Any, ...]:
     from multiprocessing import context
 
+    if region.lease.fd_is_opaque:
+        raise NotImplementedError(
+            "on Windows, the NPU driver's memory cannot be passed to another process. Leave out shareable=True to "
+            'send a copy, or use sm.configure(provider="section"), whose memory the NPU cannot map'
+        )
     # A process that is being started inherits the fd, and needs no ticket.
     is_argument = context.get_spawning_popen() is not None
     ticket = system.bequeath(region.lease.fd) if is_argument else _issue_ticket(region)
