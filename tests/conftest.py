@@ -1,11 +1,39 @@
 import gc
 
 import pytest
+from support import IS_WINDOWS
 
 import sharedmem as sm
 
 # Collected only when named, by the scripts in machines/.
 collect_ignore = ["models", "onnx_nodes", "sanitized", "samples", "vm", "aarch64", "cpu", "free_threaded"]
+collect_ignore += [] if IS_WINDOWS else ["windows"]
+
+# What a test may name in @pytest.mark.needs(...), the only way to be skipped on Windows.
+WINDOWS_LACKS = {
+    "fork": "fork",
+    "signals": "POSIX signals and interval timers",
+    "fds": "memfds, dma-bufs and fds over sockets",
+    "proc": "/proc, /dev and cgroups",
+    "rlimits": "resource limits",
+    "posix files": "POSIX permissions, symbolic links, FIFOs and terminals",
+    "elf": "Linux's loader and its libraries",
+    "gcc": "gcc, its sanitizers and a POSIX shell",
+    "chromium": "Debian's Chromium",
+    "torch allocator": "a hook in torch's allocator",
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(feature): skipped on Windows, which lacks it")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark in item.iter_markers("needs"):
+            lack = WINDOWS_LACKS[mark.args[0]]
+            if IS_WINDOWS:
+                item.add_marker(pytest.mark.skip(reason=f"Windows lacks {lack}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,8 @@ def _reading():
     gc.collect()
     sm.trim()
     process = psutil.Process()
-    figures = process.memory_info().rss, process.num_fds(), len(process.memory_maps(False)), sm.stats().live_buffers
+    fds = process.num_handles() if psutil.WINDOWS else process.num_fds()
+    figures = process.memory_info().rss, fds, len(process.memory_maps(False)), sm.stats().live_buffers
     return dict(zip(ALLOWED, figures, strict=True))
 
 

@@ -1,3 +1,6 @@
+import contextlib
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -8,6 +11,10 @@ TESTS = Path(__file__).parent
 PROJECT = TESTS.parent
 SAMPLES = TESTS / "samples"
 MIB = 1 << 20
+IS_WINDOWS = sys.platform == "win32"
+HOST_PROVIDER = "section" if IS_WINDOWS else "memfd"
+if IS_WINDOWS:
+    import _winapi
 
 
 def run(*command, env=None, status=0, timeout=600, **options):
@@ -46,11 +53,45 @@ def compile_c(output, *arguments):
     return output
 
 
+def prebuilt(name):
+    """A DLL from tests/native. machines/windows.sh builds them, since Windows comes with no compiler."""
+    return Path(os.environ["WINDOWS_TEST_LIBRARIES"], f"{name}.dll")
+
+
+def stand_in_rpcmem(folder, *defines):
+    if IS_WINDOWS:
+        return prebuilt(defines[0].removeprefix("-D").lower() if defines else "libcdsprpc")
+    return compile_c(folder / "libcdsprpc.so", "-shared", "-fPIC", *defines, TESTS / "native" / "faulty_rpcmem.c")
+
+
 def address(array):
     return array.__array_interface__["data"][0]
 
 
+def mapped_again(fd, offset, nbytes):
+    """These bytes, read through a mapping that the system makes for us."""
+    if not IS_WINDOWS:
+        with mmap.mmap(fd, offset + nbytes) as mapping:
+            return mapping[offset:]
+    with _view_of_section(fd) as start:
+        return ctypes.string_at(start + offset, nbytes)
+
+
+@contextlib.contextmanager
+def _view_of_section(handle):
+    start = _winapi.MapViewOfFile(handle, _winapi.FILE_MAP_WRITE, 0, 0, 0)
+    yield start
+    ctypes.windll.kernel32.UnmapViewOfFile(ctypes.c_void_p(start))
+
+
 def memfd(data, flags=None):
+    """On Windows, a section's handle."""
+    if IS_WINDOWS:
+        name = os.urandom(16).hex()
+        handle = _winapi.CreateFileMapping(_winapi.INVALID_HANDLE_VALUE, 0, _winapi.PAGE_READWRITE, 0, len(data), name)
+        with _view_of_section(handle) as start:
+            ctypes.memmove(start, data, len(data))
+        return handle
     fd = os.memfd_create("test", os.MFD_CLOEXEC if flags is None else flags)
     os.write(fd, data)
     return fd

@@ -126,6 +126,14 @@ def build_test_libraries(platform: str, folder: Path) -> None:
     variants = {"libcdsprpc": [], "without_alloc2": ["-DWITHOUT_ALLOC2"], "without_to_fd": ["-DWITHOUT_TO_FD"]}
     for name, macros in variants.items():
         run(*compiler(platform), *flags, *macros, driver, "-lntdll", "-o", folder / f"{name}.dll")
+    run(
+        *compiler(platform),
+        *flags,
+        driver.with_name("process_prng.c"),
+        "-ladvapi32",
+        "-o",
+        folder / "bcryptprimitives.dll",
+    )
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from conversions import BFLOAT16, DTYPES, assert_same, is_integer, laid_out, samples
 from numpy.lib.stride_tricks import as_strided
-from support import address
+from support import IS_WINDOWS, address
 
 import sharedmem as sm
 from sharedmem import _convert
@@ -117,7 +117,11 @@ def fenced():
     """Bytes between two pages that cannot be read."""
     memory = np.frombuffer(mmap.mmap(-1, 65536 + 2 * mmap.PAGESIZE), np.uint8)
     for page in (memory[: mmap.PAGESIZE], memory[-mmap.PAGESIZE :]):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(page)), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        span = ctypes.c_void_p(address(page)), ctypes.c_size_t(mmap.PAGESIZE)
+        if IS_WINDOWS:
+            assert ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_uint32()))
+        else:
+            assert ctypes.CDLL(None).mprotect(*span, 0) == 0
     return memory[mmap.PAGESIZE : -mmap.PAGESIZE]
 
 

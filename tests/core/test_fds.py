@@ -1,5 +1,4 @@
 import concurrent.futures
-import fcntl
 import json
 import mmap
 import os
@@ -11,6 +10,8 @@ import pytest
 from support import SAMPLES, memfd
 
 import sharedmem as sm
+
+pytestmark = pytest.mark.needs("fds")
 
 
 @pytest.fixture
@@ -48,6 +49,8 @@ def test_the_fd_is_duplicated_and_closed_with_the_last_view():
 def test_read_only_memory(how):
     owner = memfd(b"abcd", os.MFD_ALLOW_SEALING)
     if how == "sealed":
+        import fcntl
+
         fcntl.fcntl(owner, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
     fd = os.open(f"/proc/self/fd/{owner}", os.O_RDONLY) if how == "opened" else owner
     buffer = sm.Buffer.from_fd(fd, readonly=how == "asked")

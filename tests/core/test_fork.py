@@ -1,4 +1,7 @@
+import pytest
 from support import python
+
+pytestmark = pytest.mark.needs("fork")
 
 
 def test_parent_and_child_never_hand_out_each_others_memory():

@@ -1,10 +1,8 @@
 import concurrent.futures
-import mmap
-import os
 
 import numpy as np
 import pytest
-from support import address
+from support import address, mapped_again
 
 import sharedmem as sm
 from sharedmem import runtime
@@ -20,8 +18,7 @@ def test_the_books_by_address(manager, live):
     assert 1000 <= manager.get_allocated_size(start) < 1000 + 256
     memoryview(sm.Buffer.from_address(start))[:5] = b"hello"
     fd, offset = manager.mem_to_fd(start), start - manager.get_unaligned_addr(start)
-    with mmap.mmap(fd, os.fstat(fd).st_size) as second_mapping:
-        assert second_mapping[offset : offset + 5] == b"hello"
+    assert mapped_again(fd, offset, 5) == b"hello"
     assert manager.mem_to_fd(start + 999) == fd
     manager.free_mem(start)
     assert not manager.is_allocated(start) and live() == 0

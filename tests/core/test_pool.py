@@ -1,9 +1,8 @@
 import dataclasses
-import mmap
 
 import numpy as np
 import pytest
-from support import MIB, address
+from support import MIB, address, mapped_again
 
 import sharedmem as sm
 
@@ -26,8 +25,7 @@ def test_the_fd_holds_the_array():
     array = sm.empty(1000, "uint16")
     array[:] = np.arange(1000)
     place = sm.locate(array)
-    with mmap.mmap(place.fd, place.region_nbytes) as second_mapping:
-        assert second_mapping[place.offset : place.offset + place.nbytes] == array.tobytes()
+    assert mapped_again(place.fd, place.offset, place.nbytes) == array.tobytes()
 
 
 def test_many_small_buffers_share_one_fd(live):

@@ -40,6 +40,7 @@ def test_every_view_sees_the_same_padded_rows(padded):
     assert np.from_dlpack(padded, copy=True).tolist() == ROWS and bytes(padded) == np.int16(ROWS).tobytes()
 
 
+@pytest.mark.needs("fds")
 def test_strides_cross_processes_and_survive_copies(padded):
     version, received = through_a_socket(padded)
     shared = [received, ForkingPickler.loads(ForkingPickler.dumps(padded))]
@@ -49,11 +50,13 @@ def test_strides_cross_processes_and_survive_copies(padded):
     assert [each.numpy()[1, 2] for each in shared + copies] == [9, 9, 7, 7]
 
 
+@pytest.mark.needs("fds")
 def test_a_contiguous_tensor_is_still_written_as_version_1(padded):
     tensor = padded.buffer.tensor((2, 1, 3), "int16", strides=(6, 1000, 2))
     assert tensor.strides == (6, 6, 2) and tensor.__reduce__()[1][0] == through_a_socket(tensor)[0] == 1
 
 
+@pytest.mark.needs("fds")
 def test_the_samples_of_version_2_open():
     assert pickle.loads((SAMPLES / "strided-v2.pickle").read_bytes()).numpy().tolist() == ROWS
     message, data = (SAMPLES / "message-v2.bin").read_bytes(), np.arange(8, dtype="<i2").tobytes()

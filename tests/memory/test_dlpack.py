@@ -139,10 +139,10 @@ def test_read_only_memory(consumer):
 def test_torch_ignoring_the_read_only_flag_harms_nobody():
     python("""
         import torch
-        from support import memfd
+        from support import mapped_again, memfd
         fd = memfd(bytes(16))
         torch.from_dlpack(sm.Buffer.from_fd(fd, readonly=True).tensor(4, "int32")).fill_(7)
-        assert os.pread(fd, 16, 0) == bytes(16)
+        assert mapped_again(fd, 0, 16) == bytes(16)
     """)
 
 
@@ -157,6 +157,7 @@ def test_consumed_and_unconsumed_capsules_release_once(live):
     assert live() == 0
 
 
+@pytest.mark.needs("gcc")
 def test_the_deleter_on_a_native_thread_and_after_exit(consumer):
     code = """
         import ctypes

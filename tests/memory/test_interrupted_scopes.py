@@ -5,6 +5,8 @@ import textwrap
 import pytest
 from support import python
 
+pytestmark = pytest.mark.needs("signals")
+
 STORM = """
     import contextlib, random, signal
     from sharedmem import _core, runtime

@@ -46,6 +46,7 @@ d = sm.empty(1000)
 """
 
 
+@pytest.mark.needs("torch allocator")
 def test_each_line_is_charged_what_was_planted_in_it(tmp_path):
     script = tmp_path / "planted.py"
     script.write_text(PLANTED)
@@ -71,6 +72,7 @@ def test_each_line_is_charged_what_was_planted_in_it(tmp_path):
         assert fix in fixes[source]
 
 
+@pytest.mark.needs("torch allocator")
 def test_other_threads_and_the_allocators_are_watched():
     with sm.profile(libraries=True) as profile, concurrent.futures.ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda _: (np.ones(100), torch.ones(100)), range(500)))
@@ -128,6 +130,7 @@ def test_watched_calls_keep_their_errors_and_their_results():
     assert leaf.grad.tolist() == [0, 1, 1] and records["a"].tolist() == [1, 2] and traced(torch.ones(3)).sum() == 9
 
 
+@pytest.mark.needs("torch allocator")
 def test_torch_is_watched_from_its_import_and_never_imported_for_that():
     python("""
         finders = list(sys.meta_path)

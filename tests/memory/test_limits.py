@@ -49,6 +49,7 @@ def test_the_default_limit_follows_free_memory(monkeypatch, live):
 @pytest.mark.parametrize(
     ("membership", "mount", "unlimited"), [("0::/a/b", "", "max"), ("4:memory:/a/b\n3:cpu:/", "memory", str(2**63))]
 )
+@pytest.mark.needs("proc")
 def test_the_tightest_cgroup_counts(tmp_path, membership, mount, unlimited):
     files = system._CGROUP_V1 if mount else system._CGROUP_V2
     (tmp_path / "proc/self").mkdir(parents=True)
@@ -61,6 +62,7 @@ def test_the_tightest_cgroup_counts(tmp_path, membership, mount, unlimited):
     assert min(system.headrooms(tmp_path)) == 400
 
 
+@pytest.mark.needs("rlimits")
 def test_memory_that_cannot_be_backed_fails_at_allocation():
     code = """
         import resource
@@ -73,6 +75,7 @@ def test_memory_that_cannot_be_backed_fails_at_allocation():
     python(code, env={"SHAREDMEM_PROVIDER": "memfd"})
 
 
+@pytest.mark.needs("rlimits")
 def test_running_out_of_fds():
     python("""
         import resource

@@ -1,4 +1,3 @@
-import os
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -6,8 +5,10 @@ from support import MIB, TESTS, python
 
 import sharedmem as sm
 
+FORK, FORKSERVER = (pytest.param(method, marks=pytest.mark.needs("fork")) for method in ("fork", "forkserver"))
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+
+@pytest.mark.parametrize("method", [FORK, "spawn", FORKSERVER])
 def test_arguments_and_queues_share(method):
     code = """
         import multiprocessing, workers
@@ -33,10 +34,12 @@ def test_the_message_does_not_grow_with_the_tensor():
         tensor = sm.Tensor(16 * MIB, "uint8", shareable=shareable)
         message = ForkingPickler.dumps(tensor)
         assert (len(message) < 1000) == shareable
-        same_file = os.path.sameopenfile((received := ForkingPickler.loads(message)).buffer.fd, tensor.buffer.fd)
-        assert same_file == received.buffer.shareable == shareable
+        received = ForkingPickler.loads(message)
+        tensor.numpy()[-1] = received.numpy()[-1] ^ 1
+        assert (received.numpy()[-1] == tensor.numpy()[-1]) == received.buffer.shareable == shareable
 
 
+@pytest.mark.needs("proc")
 def test_a_reader_that_exits_or_is_killed_leaves_no_trace():
     code = """
         import multiprocessing, workers
@@ -66,6 +69,7 @@ def test_a_sender_that_has_gone_is_a_clear_error():
     """)
 
 
+@pytest.mark.needs("fork")
 def test_forking_while_other_threads_allocate():
     python(
         """
@@ -93,11 +97,13 @@ def test_importing_loads_no_vendor_library_and_no_torch():
     python("""
         import qnn_exec
         assert not {"torch", "onnx", "onnxruntime", "multiprocessing", "asyncio"} & set(sys.modules)
-        assert not any(name in open("/proc/self/maps").read() for name in ("libQnn", "cdsprpc", "memfd:sharedmem"))
+        import psutil
+        mapped = str(psutil.Process().memory_maps())
+        assert "_core" in mapped and not any(name in mapped for name in ("Qnn", "cdsprpc", "memfd:sharedmem"))
     """)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [FORK, "spawn"])
 def test_a_worker_that_exits_after_one_task_still_delivers_its_tensor(method):
     code = """
         import concurrent.futures, multiprocessing, time, workers
@@ -114,6 +120,7 @@ def test_a_worker_that_exits_after_one_task_still_delivers_its_tensor(method):
     assert python(code, method, env={"PYTHONPATH": TESTS}).stderr == ""
 
 
+@pytest.mark.needs("signals")
 def test_objects_that_nobody_received_are_counted_and_can_be_released():
     python("""
         import multiprocessing, multiprocessing.resource_sharer, signal

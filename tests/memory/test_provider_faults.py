@@ -1,19 +1,16 @@
 import pytest
-from support import TESTS, compile_c, python
+from support import HOST_PROVIDER, IS_WINDOWS, python, stand_in_rpcmem
 
 COUNTER = """
         import ctypes
-        counter = lambda name: ctypes.c_long.in_dll(ctypes.CDLL(os.environ["SHAREDMEM_LIBCDSPRPC"]), name).value
+        counter = lambda name: ctypes.c_longlong.in_dll(ctypes.CDLL(os.environ["SHAREDMEM_LIBCDSPRPC"]), name).value
 """
 
 
 @pytest.fixture
 def faulty(tmp_path):
     def environment(fault="", *defines):
-        library = compile_c(
-            tmp_path / "libcdsprpc.so", "-shared", "-fPIC", *defines, TESTS / "native" / "faulty_rpcmem.c"
-        )
-        return {"SHAREDMEM_LIBCDSPRPC": library, "FAULT": fault}
+        return {"SHAREDMEM_LIBCDSPRPC": stand_in_rpcmem(tmp_path, *defines), "FAULT": fault}
 
     return environment
 
@@ -37,8 +34,9 @@ def test_a_library_that_loads_but_cannot_allocate(faulty, fault, said):
 
 def test_a_provider_asked_for_by_name_never_falls_back():
     result = python("print(raises(MemoryError, sm.empty, 3))", env={"SHAREDMEM_PROVIDER": "rpcmem"})
-    assert "libcdsprpc.so.1" in result.stdout and "libcdsprpc.so:" in result.stdout
-    assert "memfd" in python("print(raises(ValueError, sm.empty, 3))", env={"SHAREDMEM_PROVIDER": "ion"}).stdout
+    tried = ["qcnspmcdm", "qcadsprpc"] if IS_WINDOWS else ["libcdsprpc.so.1", "libcdsprpc.so:"]
+    assert all(name in result.stdout for name in tried)
+    assert HOST_PROVIDER in python("print(raises(ValueError, sm.empty, 3))", env={"SHAREDMEM_PROVIDER": "ion"}).stdout
 
 
 @pytest.mark.parametrize("defines", [[], ["-DWITHOUT_ALLOC2"]])
@@ -82,6 +80,7 @@ def test_under_a_quota_the_provider_gets_back_exactly_its_pointers(faulty):
     python(COUNTER + code, env=faulty("quota"))
 
 
+@pytest.mark.needs("fork")
 def test_a_child_never_frees_the_parents_rpcmem(faulty):
     code = """
         array, _ = sm.empty(8 << 20, "uint8"), sm.empty(3)
@@ -98,7 +97,8 @@ def test_a_child_never_frees_the_parents_rpcmem(faulty):
 def test_changing_the_provider_leaves_old_arrays_valid(faulty):
     code = """
         old = sm.zeros(10)
-        sm.configure(provider="memfd")
+        from support import HOST_PROVIDER
+        sm.configure(provider=HOST_PROVIDER)
         assert sm.locate(sm.empty(10)).fd != sm.locate(old).fd and not old.any() and counter("live_count") == 1
         del old
         assert counter("live_count") == 0

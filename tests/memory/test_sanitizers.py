@@ -3,6 +3,8 @@ import platform
 import pytest
 from support import PROJECT, TESTS, compile_c, run
 
+pytestmark = pytest.mark.needs("gcc")
+
 NATIVE = PROJECT / "sharedmem" / "_native"
 
 

@@ -12,6 +12,8 @@ from support import python
 
 import sharedmem as sm
 
+pytestmark = pytest.mark.needs("torch allocator")
+
 
 def test_results_are_shared_inside_the_block_and_outlive_it(live):
     x = torch.arange(12.0).reshape(3, 4)

@@ -3,14 +3,14 @@
 import textwrap
 
 import pytest
-from support import TESTS, compile_c, python
+from support import python, stand_in_rpcmem
 
 PRELUDE = """
     import contextlib, ctypes, threading, time
     from sharedmem import _core, runtime
     library = ctypes.CDLL(os.environ["SHAREDMEM_LIBCDSPRPC"])
     is_stalling, stalled, live_bytes = (
-        ctypes.c_long.in_dll(library, name) for name in ("is_stalling", "stalled", "live_bytes")
+        ctypes.c_longlong.in_dll(library, name) for name in ("is_stalling", "stalled", "live_bytes")
     )
     sm.configure(provider="rpcmem")
     BIG = 16 << 20
@@ -71,8 +71,7 @@ SLOW_WORK = """
 
 @pytest.fixture(scope="module")
 def stalling(tmp_path_factory):
-    library = tmp_path_factory.mktemp("c") / "libcdsprpc.so"
-    environment = {"SHAREDMEM_LIBCDSPRPC": compile_c(library, "-shared", "-fPIC", TESTS / "native/faulty_rpcmem.c")}
+    environment = {"SHAREDMEM_LIBCDSPRPC": stand_in_rpcmem(tmp_path_factory.mktemp("c"))}
     return lambda *parts: python("".join(map(textwrap.dedent, (PRELUDE, *parts))), env=environment, timeout=120)
 
 
@@ -107,6 +106,7 @@ def test_the_budget_counts_what_is_being_mapped_or_unmapped(stalling):
     """)
 
 
+@pytest.mark.needs("fork")
 def test_a_fork_waits_for_libcdsprpc_without_stopping_other_threads(stalling):
     stalling("""
         with stalled_in(lambda: sm.Buffer(BIG)):

@@ -18,7 +18,13 @@ from qnn_exec._compiler import caching, jobs
 WIDTH = 1024
 
 
+def bytes_read():
+    counters = psutil.Process().io_counters()
+    return counters.read_bytes if psutil.WINDOWS else counters.read_chars
+
+
 @pytest.mark.parametrize("kind", ["binary", "program", "named data"])
+@pytest.mark.needs("gcc")
 def test_a_file_may_be_overwritten_during_a_load(kind, tmp_path):
     for seed in range(2):
         weights, path = noise(WIDTH, WIDTH, seed=seed) / 16, tmp_path / str(seed)
@@ -92,6 +98,7 @@ def test_another_release_of_this_library_compiles_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kills_the_child_too", [False, True])
+@pytest.mark.needs("signals")
 def test_a_killed_compile_leaves_no_weights_behind(tmp_path, kills_the_child_too):
     code = "import graphs, qnn_exec as qe; qe.compile(graphs.projector('m', graphs.noise(2048, 2048)), cache=False)"
     victim = psutil.Popen([sys.executable, "-c", code], cwd=TESTS, env={**os.environ, "TMPDIR": str(tmp_path)})
@@ -126,8 +133,8 @@ def test_junk_is_refused_without_being_read(tmp_path, name, start):
         file.truncate(1536 * MIB)
     with pytest.raises(ValueError, match="junk"):  # Also makes the imports that it needs.
         qe.compile_onnx(tmp_path / name)
-    before = psutil.Process().io_counters().read_chars
+    before = bytes_read()
     for open_it in (qe.load, qe.compile_onnx, qe.Program):
         with pytest.raises(ValueError, match="junk"):
             open_it(tmp_path / name)
-    assert psutil.Process().io_counters().read_chars - before < 16 * MIB
+    assert bytes_read() - before < 16 * MIB

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from graphs import adder, assert_close, doubler, noise
 from onnx_models import dense
-from support import run
+from support import HOST_PROVIDER, run
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -61,7 +62,9 @@ def test_the_demo_is_quantized_for_an_soc_without_floats(cli):
 
 def test_doctor():
     checks = {check["check"]: check for check in json.loads(command("doctor", "--selftest", "--json").stdout)["checks"]}
-    assert checks["selftest"]["ok"] and checks["provider memfd"]["ok"] and not checks["provider rpcmem"]["ok"]
+    assert (
+        checks["selftest"]["ok"] and checks[f"provider {HOST_PROVIDER}"]["ok"] and not checks["provider rpcmem"]["ok"]
+    )
     assert all(check["advice"] for check in checks.values() if not check["ok"])
     assert "nothing was registered" in command("doctor", "--selftest", "--backend", "htp", status=1).stdout
     assert "FAIL  shared memory" in command("doctor", env={"SHAREDMEM_PROVIDER": "rpcmem"}, status=1).stdout
@@ -195,10 +198,11 @@ def test_long_and_clashing_output_names_get_files_that_tell_them_apart(cli):
     files = [result[name]["file"] for name in names]
     assert [np.load(file).item() for file in files] == list(range(len(names)))
     assert len({file.lower() for file in files}) == len(names)
-    assert files[1].endswith("/_model_decoder_layers.11_self_attention_output_projection_value.npy")
-    assert "/ééé" in files[2] and files[2].endswith("xxend.npy")
+    assert files[1].endswith(os.sep + "_model_decoder_layers.11_self_attention_output_projection_value.npy")
+    assert os.sep + "ééé" in files[2] and files[2].endswith("xxend.npy")
 
 
+@pytest.mark.needs("proc")
 def test_a_model_from_a_pipe(adder_file):
     qe.Program(adder()).save("m.qnnp"), dense("m.onnx", noise(64, 8), batch=1), noise(64).tofile("x.raw")
     for model, inputs in ((adder_file, 2), ("m.qnnp", 2), ("m.onnx", 1)):

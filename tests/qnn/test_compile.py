@@ -1,5 +1,4 @@
 import os
-import pty
 import subprocess
 import sys
 
@@ -179,15 +178,16 @@ def test_shared_weights_are_stored_once(tmp_path, monkeypatch):
 def test_a_compiler_that_crashes_is_an_error(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import os; print('last words', flush=True); os.abort()")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(qe.QnnError, match=r"crashed \(Aborted\)(.|\n)*last words"):
+    with pytest.raises(qe.QnnError, match=r"(?i)crashed \(aborted\)(.|\n)*last words"):
         qe.compile(adder(), cache=False)
 
 
+@pytest.mark.needs("posix files")
 def test_progress_shows_on_a_terminal_and_is_wiped():
     code = (
         "import graphs, qnn_exec as qe; qe._compiler.jobs._QUIET_SECONDS = 0; qe.compile(graphs.adder(), cache=False)"
     )
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     subprocess.run([sys.executable, "-c", code], cwd=TESTS, stderr=terminal, check=True)
     shown = os.read(screen, 10_000).decode()
     assert "compiling, 0 s: " in shown and shown.endswith("\r\x1b[K")

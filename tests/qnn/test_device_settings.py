@@ -7,11 +7,11 @@ import pytest
 from support import python
 
 import qnn_exec as qe
-from qnn_exec._cli import board_checks
 from qnn_exec._qnn import errors, libraries
 from qnn_exec._qnn.abi import ffi
 
 
+@pytest.mark.needs("elf")
 def test_sdk_toolchains_are_ordered_by_version_and_by_what_the_system_can_load(tmp_path, monkeypatch):
     builds = ["oe-linux-gcc11.2", "ubuntu-gcc9.4", "oe-linux-gcc9.3", "oe-linux-gcc8.2"]
     for folder in [*(f"aarch64-{build}" for build in [*builds, "android", "windows-msvc"]), "x86_64-linux-clang"]:
@@ -30,7 +30,10 @@ def test_sdk_toolchains_are_ordered_by_version_and_by_what_the_system_can_load(t
     assert libraries.find("libOnlyHere.so") == "libOnlyHere.so"
 
 
+@pytest.mark.needs("elf")
 def test_doctor_names_an_old_glibc(monkeypatch):
+    from qnn_exec._cli import board_checks
+
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.31"))
     glibc = next(board_checks.system_findings())
     assert (glibc.ok, glibc.detail) == (False, "glibc 2.31") and "2.34 (libc6)" in glibc.advice

@@ -3,6 +3,8 @@
 import pytest
 from support import python
 
+pytestmark = pytest.mark.needs("signals")
+
 PRELUDE = """
         import gc, itertools, psutil, qnn_exec as qe
         from graphs import SimCounts, assert_close, noise

@@ -63,6 +63,7 @@ def test_exit_while_daemon_threads_run(script):
     """)
 
 
+@pytest.mark.needs("fork")
 def test_a_forked_child_finds_its_contexts_inert(script):
     code = """
         context = qe.load(model, "sim")
@@ -90,6 +91,7 @@ def test_a_forked_child_finds_its_contexts_inert(script):
     assert (result.stdout, result.stderr) == ("child done\n", "")
 
 
+@pytest.mark.needs("signals")
 def test_closing_from_a_signal_handler_or_another_thread(script):
     script("""
         for by_signal in (True, False) * 20:

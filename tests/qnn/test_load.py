@@ -7,11 +7,12 @@ import weakref
 
 import pytest
 from graphs import adder, assert_close, noise
-from support import python
+from support import IS_WINDOWS, python
 
 import qnn_exec as qe
 import sharedmem as sm
 from qnn_exec._model.specs import make_spec
+from qnn_exec._os import qualcomm
 from qnn_exec._qnn import abi, libraries, system
 from qnn_exec._qnn.abi import Structs, ffi
 from qnn_exec._qnn.tensors import describe_tensor
@@ -53,9 +54,10 @@ def test_truncated_and_foreign_files(adder_file, tmp_path):
 def test_save_is_atomic_and_never_writes_changed_bytes(adder_file, tmp_path):
     path = shutil.copy(adder_file, tmp_path / "model.bin")
     path.chmod(0o640)
+    mode = stat.S_IMODE(path.stat().st_mode)
     context = qe.load(path)
     context.save(path)
-    assert path.read_bytes() == adder_file.read_bytes() and stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert path.read_bytes() == adder_file.read_bytes() and stat.S_IMODE(path.stat().st_mode) == mode
     context = qe.load(path)
     os.truncate(path, 100)
     adds(context)
@@ -96,7 +98,7 @@ def test_bad_backends(adder_file):
     for backend, error, message in (
         ("npu", ValueError, "htp, sim"),
         ("/nowhere/libQnnHtp.so", FileNotFoundError, "/nowhere"),
-        ("libQnnAbsent.so", qe.QnnError, "Looked in.*pip install"),
+        (qualcomm.library_file("QnnAbsent"), qe.QnnError, "Looked in.*pip install"),
         (adder_file, qe.QnnError, "cannot load"),
         (libraries.find(libraries.SYSTEM), qe.QnnError, "not a QNN library of the right kind"),
     ):
@@ -116,7 +118,7 @@ def test_without_the_wheel_the_error_says_how_to_get_it(adder_file):
 
 
 def test_the_search_order(tmp_path, monkeypatch):
-    sdk = tmp_path / "lib" / f"{os.uname().machine}-linux-clang"
+    sdk = tmp_path / "lib" / ("x86_64-windows-msvc" if IS_WINDOWS else f"{os.uname().machine}-linux-clang")
     sdk.mkdir(parents=True)
     for path in (sdk / libraries.SYSTEM, tmp_path / "lib" / "elsewhere" / libraries.SYSTEM):
         path.parent.mkdir(exist_ok=True)

@@ -278,6 +278,7 @@ def test_every_command_opens_them_whatever_their_names(difference, tmp_path, cap
     assert (written["soc"], written["graphs"][0]["vtcm_mb"]) == ("SM8550", 2)
 
 
+@pytest.mark.needs("proc")
 def test_a_binary_inside_a_file_takes_no_more_memory_than_a_bare_one(tmp_path):
     builder, size = qe.GraphBuilder("part"), 8 * MIB
     table = builder.constant("table", np.random.default_rng(0).integers(0, 1000, (size // 256, 256), np.int32))

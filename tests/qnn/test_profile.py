@@ -211,6 +211,7 @@ def test_the_trace_has_well_nested_slices_and_counters(recorded, tmp_path):
     assert not any(a[0] == b[0] and a[1] < b[1] < a[2] - 1e-3 < b[2] for a in slices for b in slices)
 
 
+@pytest.mark.needs("chromium")
 def test_the_page_renders_in_chromium_and_names_stay_text(recorded, tmp_path):
     recorded.save(tmp_path / "p.html")
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

@@ -57,7 +57,8 @@ def test_saving_and_merging_need_no_backend(tmp_path):
         qe.Program(graphs.adder("first")).save("first.qnnp")
         qe.Program(graphs.projector("second", graphs.noise(8, 4))).save("second.qnnp")
         qe.Program(["first.qnnp", "second.qnnp"]).save("both.qnnp")
-        assert "libQnn" not in open("/proc/self/maps").read()
+        import psutil
+        assert "Qnn" not in str(psutil.Process().memory_maps())
     """
     python(code, cwd=tmp_path)
     assert (

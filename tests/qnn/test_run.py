@@ -260,12 +260,12 @@ def test_a_failed_run_has_the_backends_words_and_the_context_goes_on(caplog):
 def test_nothing_of_qnns_is_printed():
     code = """
         import logging, graphs, qnn_exec as qe
-        logging.basicConfig(filename=sys.argv[1], level=logging.DEBUG) if sys.argv[1:] else None
+        logging.basicConfig(level=logging.DEBUG) if sys.argv[1:] else None
         qe.compile(graphs.adder(), cache=False).graph().bind().run()
     """
     result = python(code)
     assert (result.stdout, result.stderr) == ("", "")
-    logged = python(code, "/dev/stderr")
+    logged = python(code, "log")
     assert logged.stdout == "" and "LIBNATIVE" in logged.stderr and "ERROR" not in logged.stderr
 
 
