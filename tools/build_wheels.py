@@ -51,9 +51,11 @@ def numpy_headers(platform: str) -> Path:
 
 
 def windows_python(platform: str) -> Path:
-    """A folder with Python's headers and python3.lib. x64's headers and list of exports serve ARM64 too."""
+    """A folder with Python's headers and import library. x64's headers and list of exports serve ARM64 too."""
     python = folder_of(platform) / "python"
-    if not (python / "python3.lib").exists():
+    # Not beside python3.dll, which the linker would prefer, whatever its architecture.
+    import_library = python / "imports" / "python3.lib"
+    if not import_library.exists():
         if not shutil.which("micromamba"):
             sys.exit("micromamba is missing: it fetches the headers of Python for Windows (see docs/installing.md)")
         shutil.rmtree(python, ignore_errors=True)
@@ -62,7 +64,8 @@ def windows_python(platform: str) -> Path:
         names = windows_dlls.exports(python / "python3.dll")
         (python / "python3.def").write_text("\n".join(["LIBRARY python3.dll", "EXPORTS", *sorted(names), ""]))
         machine = "arm64" if platform == "win_arm64" else "i386:x86-64"
-        run(ZIG, "dlltool", "-m", machine, "-d", python / "python3.def", "-l", python / "python3.lib")
+        import_library.parent.mkdir()
+        run(ZIG, "dlltool", "-m", machine, "-d", python / "python3.def", "-l", import_library)
     return python
 
 
@@ -71,7 +74,7 @@ def environment(platform: str) -> dict[str, str]:
     if platform.startswith("win"):
         python = windows_python(platform)
         compiling += [f"-I{python / 'include'}"]
-        linking += [f"-L{python}"]
+        linking += [f"-L{python / 'imports'}"]
     else:
         # zig has no libgcc_s to link against, and brings an unwinder of its own.
         linking += ["-lunwind"]
