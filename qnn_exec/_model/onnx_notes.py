@@ -6,7 +6,11 @@ from typing import Any
 
 from .quantization import Quantization
 
-_KEY = "qnn_exec"
+_KEY, _VERSION = "qnn_exec", 1
+
+
+class _TooNew(Exception):
+    pass
 
 
 @dataclasses.dataclass
@@ -26,7 +30,7 @@ class Notes:
     def add_to(self, model: Any) -> None:
         others = [(entry.key, entry.value) for entry in model.metadata_props if entry.key != _KEY]
         model.ClearField("metadata_props")
-        for key, value in (*others, (_KEY, json.dumps(dataclasses.asdict(self)))):
+        for key, value in (*others, (_KEY, json.dumps({"version": _VERSION, **dataclasses.asdict(self)}))):
             model.metadata_props.add(key=key, value=value)
 
     @staticmethod
@@ -38,6 +42,8 @@ class Notes:
         text = next((entry.value for entry in model.metadata_props if entry.key == _KEY), "{}")
         try:
             given = json.loads(text)
+            if (version := given.get("version", _VERSION)) > _VERSION:
+                raise _TooNew(f"the model was saved in version {version} of our format: upgrade qnn-sharedmem")
             return Notes(
                 str(given.get("graph", "")),
                 {name: list(map(str, labels)) for name, labels in given.get("nodes", {}).items()},
@@ -47,5 +53,7 @@ class Notes:
                 list(map(str, given.get("more_graphs", ()))),
                 list(map(str, given.get("warnings", ()))),
             )
+        except _TooNew as error:
+            raise ValueError(*error.args) from None
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"its metadata {_KEY!r} is damaged: {error}") from None

@@ -111,6 +111,7 @@ def test_what_cannot_run_says_why(two_binaries):
         (lambda model: model.graph.node[1].output.append("more"), "do not both have"),
         (lambda model: model.graph.node.pop(0), "nothing makes"),
         (lambda model: model.metadata_props.add(key="qnn_exec", value='{"state": 1}'), "metadata"),
+        (lambda model: model.metadata_props.add(key="qnn_exec", value='{"version": 2}'), "upgrade"),
     ):
         with pytest.raises(ValueError, match=message):
             qe.load(changed(change))
