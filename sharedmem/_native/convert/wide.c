@@ -4,10 +4,11 @@
 #include "kernels.h"
 
 /* `result` is an expression in the item `x` and its index `i`. It may set `met_nan`. */
-#define KERNEL(name, in_type, out_type, result)                                                          \
+#define KERNEL(name, in_type, out_type, result) HINTED_KERNEL(, name, in_type, out_type, result)
+#define HINTED_KERNEL(hint, name, in_type, out_type, result)                                             \
     bool name(const char *restrict in, char *restrict out, ptrdiff_t count, const coefficients *with) { \
         bool met_nan = false;                                                                            \
-        for (ptrdiff_t i = 0; i < count; i++) {                                                          \
+        hint for (ptrdiff_t i = 0; i < count; i++) {                                                     \
             in_type x;                                                                                   \
             memcpy(&x, in + i * (ptrdiff_t)sizeof x, sizeof x);                                          \
             out_type y = (out_type)(result);                                                             \
@@ -15,6 +16,13 @@
         }                                                                                                \
         return met_nan;                                                                                  \
     }
+
+/* SSE2 cannot compare 64-bit integers, and clang's imitation takes twice as long as a scalar loop. */
+#if defined(__clang__) && defined(__x86_64__)
+#define SCALAR_COMPARISONS _Pragma("clang loop vectorize(disable)")
+#else
+#define SCALAR_COMPARISONS
+#endif
 
 /* As a double, the highest 64-bit integer is one too high, so it is never converted back. */
 #define INTEGER_KERNELS(type, c_type, lowest, highest)                                                         \
@@ -24,7 +32,7 @@
 #define WITHIN_INT64_KERNELS(type, c_type, lowest, highest)                                                    \
     INTEGER_KERNELS(type, c_type, lowest, highest)                                                             \
     static KERNEL(type##_to_int64, c_type, int64_t, x)                                                         \
-    static KERNEL(type##_from_int64, int64_t, c_type, x < lowest ? lowest : x > highest ? highest : x)
+    static HINTED_KERNEL(SCALAR_COMPARISONS, type##_from_int64, int64_t, c_type, x < lowest ? lowest : x > highest ? highest : x)
 
 WITHIN_INT64_KERNELS(U8, uint8_t, 0, UINT8_MAX)
 WITHIN_INT64_KERNELS(I8, int8_t, INT8_MIN, INT8_MAX)
