@@ -103,6 +103,7 @@ def test_scalar_and_empty_shapes(shape):
     assert np.from_dlpack(sm.Tensor(shape)).shape == tuple(sm.Tensor(shape).torch().shape) == shape
 
 
+@pytest.mark.needs("gcc")
 def test_the_arguments(consumer):
     tensor = sm.Tensor((2, 3), "int8")
     tensor.numpy()[...] = 4
@@ -127,6 +128,7 @@ def test_the_arguments(consumer):
             sm.Tensor(1, dtype).__dlpack__()
 
 
+@pytest.mark.needs("gcc")
 def test_read_only_memory(consumer):
     tensor = read_only_tensor()
     assert ask(consumer, "flags_of", tensor.__dlpack__(max_version=(1, 0))) == 1

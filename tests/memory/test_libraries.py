@@ -155,6 +155,7 @@ def test_a_torch_that_cannot_be_hooked_is_named_in_the_report(monkeypatch):
     assert "not watched: torch's new tensors (c10::DataPtr" in str(profile) and profile.temporaries[0].nbytes == 800
 
 
+@pytest.mark.needs("torch allocator")
 def test_seeding_in_one_thread_while_another_draws_does_not_deadlock():
     """multinomial allocates under the generator's lock, which manual_seed waits for with the GIL held."""
     code = """

@@ -87,8 +87,8 @@ def test_inspect_and_compile_each_kind(cli):
     cli("compile", "m.onnx", "-o", "o.bin", "--shape", "in/x:0=2,16")
     assert "float32[2, 8]" in cli("inspect", "o.bin")
     noise(2, 16).tofile("x.raw")
-    assert (
-        cli("run", "o.bin", "x.raw", "-o", "out", "--json")["runs"][0]["out/y:0"]["file"] == "out/Result_0/out_y_0.npy"
+    assert cli("run", "o.bin", "x.raw", "-o", "out", "--json")["runs"][0]["out/y:0"]["file"] == os.path.join(
+        "out", "Result_0", "out_y_0.npy"
     )
     for arguments, said in (
         (["inspect", "absent"], "absent"),
@@ -116,7 +116,7 @@ def test_run_with_an_input_list(cli):
         noise(64, seed=seed).tofile(f"{seed}.raw")
     Path("list.txt").write_text("%y1\n0.raw 1.raw\nx1:=0.raw x0:=1.raw\n")
     cli("run", "m.qnnp", "--input_list", "list.txt", "--output_dir", "out", "--output-format", "raw")
-    assert sorted(map(str, Path("out").rglob("*.raw"))) == ["out/Result_0/y1.raw", "out/Result_1/y1.raw"]
+    assert sorted(map(Path.as_posix, Path("out").rglob("*.raw"))) == ["out/Result_0/y1.raw", "out/Result_1/y1.raw"]
     assert_close(np.fromfile("out/Result_1/y1.raw", "float32"), 2 * noise(64))
 
 
@@ -129,7 +129,8 @@ def listed():
     def read(text, inputs=("a", "b")):
         Path("set/list.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
         return [
-            [str(run[name]) for name in inputs] for run in input_list.read(Path("set/list.txt"), inputs, ["y"]).runs
+            [Path(run[name]).as_posix() for name in inputs]
+            for run in input_list.read(Path("set/list.txt"), inputs, ["y"]).runs
         ]
 
     return read

@@ -65,7 +65,7 @@ def test_save_is_atomic_and_never_writes_changed_bytes(adder_file, tmp_path):
     with pytest.raises(OSError, match="written to since"):
         context.save(tmp_path / "kept.bin")
     assert (tmp_path / "kept.bin").read_text() == "earlier" and len(os.listdir(tmp_path)) == 2
-    with pytest.raises(FileNotFoundError, match="nowhere/model.bin"):
+    with pytest.raises(FileNotFoundError, match="nowhere.+model.bin"):
         context.save(tmp_path / "nowhere/model.bin")
 
 

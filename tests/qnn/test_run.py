@@ -8,7 +8,7 @@ import pytest
 import torch
 from graphs import assert_close, doubler, noise
 from numpy.lib.stride_tricks import as_strided
-from support import address, memfd, python
+from support import IS_WINDOWS, address, memfd, python
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -266,7 +266,8 @@ def test_nothing_of_qnns_is_printed():
     result = python(code)
     assert (result.stdout, result.stderr) == ("", "")
     logged = python(code, "log")
-    assert logged.stdout == "" and "LIBNATIVE" in logged.stderr and "ERROR" not in logged.stderr
+    chatter = "HtpProvider" if IS_WINDOWS else "LIBNATIVE"
+    assert logged.stdout == "" and chatter in logged.stderr and "ERROR" not in logged.stderr
 
 
 def test_the_next_input_is_filled_while_a_run_is_awaited(adder_file, spy):
