@@ -6,7 +6,7 @@ NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 WHEELS := $(addprefix wheel-,manylinux_2_27_x86_64 manylinux_2_27_aarch64 win_amd64 win_arm64)
 
 .PHONY: wheels $(WHEELS)
-.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-older-qnn test-install test-free-threaded lint bench dist clean
+.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
@@ -31,6 +31,9 @@ test-vm: $(VENV)/developing
 
 test-aarch64: wheel-manylinux_2_27_aarch64
 	bash tests/machines/aarch64.sh $(PY)
+
+test-windows: wheel-win_amd64
+	bash tests/machines/windows.sh $(PY) $(TESTS)
 
 test-older-qnn: $(VENV)/developing
 	bash tests/machines/older_qnn.sh $(PY)
