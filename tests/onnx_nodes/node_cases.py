@@ -114,6 +114,8 @@ def _overflows_inside(case):
 def _is_right_when_tame(graph, case):
     """Whether it is right once its inputs are ones that half precision holds well."""
     floats = {name: value for name, value in case.inputs.items() if _is_float(value)}
+    if all(np.all(np.abs(value) <= TAME) for value in floats.values()):
+        return False
     tamed = {name: np.nan_to_num(value).clip(-TAME, TAME).astype(np.float16) for name, value in floats.items()}
     inputs = case.inputs | {name: np.asarray(value, floats[name].dtype) for name, value in tamed.items()}
     return _is_right(graph, case, inputs, on_cpu(case.model, inputs))
