@@ -39,6 +39,7 @@ rm -rf "$work/lib"
 
 # Python takes this script for its own executable, so the tests' child processes are emulated too.
 # A test sets BOARD_ROOT to give one of them another board's files. Bytecode is kept, since compiling it here is slow.
+# The processor is like a Snapdragon's. On qemu's default one, importing ml_dtypes can take minutes.
 # The CPU is one of a board's: the default has pointer authentication, which qemu computes very slowly.
 cat >"$work/python" <<WRAPPER
 #!/bin/sh
