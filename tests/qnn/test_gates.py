@@ -130,10 +130,10 @@ def test_a_context_dropped_during_anothers_run_goes_when_that_ends(adder_file, s
 
 def test_a_device_never_imports_the_emulators_quirks(adder_file):
     code = """
-        import platform, qnn_exec as qe
-        from qnn_exec._qnn import backends
+        import qnn_exec as qe
+        from qnn_exec._qnn import backends, libraries
         from qnn_exec._qnn.backend import Backend
-        backends.platform = type("Arm", (), {"machine": lambda: "aarch64"})
+        libraries.is_emulator = lambda path: False
         assert type(backends.get("sim")) is Backend
         Backend.device = lambda self, soc, device=Backend.device: device(self, 57)
         qe.load(sys.argv[1], "sim").graph().bind().run()
