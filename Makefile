@@ -69,6 +69,7 @@ $(PY):
 
 $(VENV)/built: pyproject.toml $(NATIVE) | $(PY)
 	$(PY) -m pip install --quiet --editable ".[qnn]"
+	$(PY) -m compileall -q sharedmem qnn_exec # Each compile starts a process that imports them.
 	touch $@
 
 $(VENV)/developing: pyproject.toml | $(VENV)/built

@@ -6,6 +6,7 @@ sanitize="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame
 
 rm -rf "$work"
 CFLAGS="-Werror -g $sanitize" LDFLAGS=$sanitize "$python" setup.py -q build --build-lib "$work/lib" --build-temp "$work/objects"
+"$python" -m compileall -q "$work/lib"
 
 # ASan must see libstdc++ at start-up, or QNN's first C++ exception aborts.
 LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
