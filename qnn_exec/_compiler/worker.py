@@ -18,6 +18,8 @@ from . import compose, dlc_compose, jobs
 from .context_writer import ContextWriter
 from .options import CompileOptions
 
+_ATTEMPTS_TO_CLEAN_UP = 5
+
 
 class _LogKeeper(logging.Handler):
     def __init__(self) -> None:
@@ -53,15 +55,18 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
     return context.write(folder / jobs.BINARY, report)
 
 
-def _end_with_parent(folder: Path) -> None:
+def _end_with_parent(folder: Path, ending: "threading.Lock") -> None:
     system.wait_until_input_closes()
-    shutil.rmtree(folder, ignore_errors=True)
+    ending.acquire()
+    # The work goes on meanwhile, and may put a new file there.
+    for _ in range(_ATTEMPTS_TO_CLEAN_UP):
+        shutil.rmtree(folder, ignore_errors=True)
     system.exit_at_once(1)
 
 
 def main() -> None:
-    folder, keeper = Path(sys.argv[1]), _LogKeeper()
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+    folder, keeper, ending = Path(sys.argv[1]), _LogKeeper(), threading.Lock()
+    threading.Thread(target=_end_with_parent, args=(folder, ending), daemon=True).start()
     logger.addHandler(keeper)
     logger.setLevel(logging.DEBUG)
     result: dict[str, Any]
@@ -72,6 +77,8 @@ def main() -> None:
     except jobs.PASSED_ON as error:
         kind = next(kind for kind in jobs.PASSED_ON if isinstance(error, kind))
         result = {"error": kind.__name__, "arguments": [str(error)]}
+    finally:
+        ending.acquire()  # A clean-up that has begun must not be cut short.
     (folder / jobs.RESULT).write_text(json.dumps({**result, "log": keeper.lines}))
     system.exit_at_once(0)  # Tearing the compiler down would only take time.
 
