@@ -56,7 +56,7 @@ def _serve():
         return session
 
     convert.onnxruntime.InferenceSession = keeping_qnn_started
-    worker._end_with_parent = worker.system.exit_at_once = lambda _: None
+    worker._end_with_parent = worker.system.exit_at_once = lambda *_: None
     table = faults.TABLE
     for line in sys.stdin:
         *sys.argv[1:], left_out = json.loads(line)

@@ -55,7 +55,7 @@ def _work(folder: Path, job: dict[str, Any]) -> Any:
     return context.write(folder / jobs.BINARY, report)
 
 
-def _end_with_parent(folder: Path, ending: "threading.Lock") -> None:
+def _end_with_parent(folder: Path, ending: threading.Lock) -> None:
     system.wait_until_input_closes()
     ending.acquire()
     # The work goes on meanwhile, and may put a new file there.
