@@ -99,7 +99,7 @@ class Binding:
             self._holds.check_unmoved()
         if events.watchers or self._model.reporter.tracer is not None:
             self._run_watched()
-        elif self._call is None or not self._call.run(None):
+        elif not (self._call.run(None) if self._call else self._model.gate.call(self._run_bare)):
             self._runner.send(self._model.locked(self._run))
         return self._outputs
 
@@ -134,6 +134,16 @@ class Binding:
         parts.point_at(tensors)
         rows = self._runner.rows([(name, tensors[name].nbytes, why) for name, why in parts.reasons.items()])
         self._report = functools.partial(self._runner.send_run, rows)
+
+    def _run_bare(self) -> bool:
+        """False if there is more to do than call each part."""
+        parts = self._parts[self._state.side]
+        if not (parts.bare_calls and parts.on_npu and parts.is_current):
+            return False
+        for call in parts.bare_calls:
+            call()
+        self._state.runs += 1
+        return True
 
     def _run(self) -> Report | None:
         side = self._state.side

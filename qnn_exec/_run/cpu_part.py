@@ -1,6 +1,7 @@
 """A part that onnxruntime's CPU provider runs, in place on the graph's buffers."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -125,6 +126,7 @@ class CpuRunner:
         self._unfixed = {spec.name for spec in used if not has_fixed_shape(spec)}
         self._unbound = self._unfixed | {spec.name for spec in used if is_packed(spec.dtype)}
         self._binding = session.new_binding() if session.can_bind and not self._unbound else None
+        self.bare_call = None if self._binding is None else functools.partial(session.run_bound, self._binding)
 
     def point_at(self, tensors: Mapping[str, Any]) -> None:
         if self._binding is not None:
@@ -135,8 +137,8 @@ class CpuRunner:
 
     def execute(self, tensors: MutableMapping[str, Any]) -> None:
         """Results whose shape depends on the data are put in `tensors`."""
-        if self._binding is not None:
-            self._session.run_bound(self._binding)
+        if self.bare_call is not None:
+            self.bare_call()
             return
         inputs, outputs = self._part.inputs, self._part.outputs
         in_place = {port: tensors[name] for port, name in outputs.items() if name not in self._unbound}

@@ -1,5 +1,7 @@
 """A graph's parts, pointed at one set of arrays. Everything here needs the gate."""
 
+import functools
+import operator
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -17,15 +19,18 @@ from .cpu_part import CpuRunner
 from .loaded import LoadedBinary, LoadedModel
 from .registrations import Places, claim
 
+_IS_CURRENT = operator.attrgetter("is_current")
+
 
 class NpuRunner:
     def __init__(self, part: NpuPart, binary: LoadedBinary) -> None:
         self.binary = binary
         self.ports = [(name, form_of(port)) for name, port in part.ports(binary.context.info)]
         self.call, self.structs = binary.context.new_call(part.graph, [name for name, _ in self.ports])
+        self.bare_call = functools.partial(self.call.execute, 0)
 
     def execute(self, tensors: object) -> None:
-        self.call.execute(0)
+        self.bare_call()
 
 
 class Parts:
@@ -44,6 +49,12 @@ class Parts:
         # For each tensor that the NPU reads or writes: why it goes by address, or "" if it is registered.
         self.reasons: dict[str, str] = {}
         self._is_pointed = False
+        # The calls of one context go stale together.
+        self._one_call_each = list({runner.binary: runner.call for runner in self.on_npu}.values())
+        steps = [runner.bare_call for runner in self._runners]
+        is_all = None not in steps and not plan.unmade_outputs and all(map(has_fixed_shape, plan.outputs))
+        # A whole run as plain calls, if it has nothing to do between them.
+        self.bare_calls = list(filter(None, steps)) if is_all else []
 
     @property
     def lone_call(self) -> _core.Call | None:
@@ -56,7 +67,7 @@ class Parts:
     @property
     def is_current(self) -> bool:
         """False once a handle that it may use has died."""
-        return self._is_pointed and all(runner.call.is_current for runner in self.on_npu)
+        return self._is_pointed and all(map(_IS_CURRENT, self._one_call_each))
 
     def _places(self, tensors: Mapping[str, Any]) -> dict[LoadedBinary, Places]:
         claimed: dict[LoadedBinary, Places] = {runner.binary: {} for runner in self.on_npu}

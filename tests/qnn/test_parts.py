@@ -67,6 +67,18 @@ def test_a_split_graph_is_one_graph(load, counts, backend):
     assert_close(graph.run({"x": x.astype("float64"), "unused": x}, {"t": np.empty(128)[::2]})["z"], -x)
 
 
+def test_an_unwatched_split_binding_follows_its_inputs_and_stops_at_close(load):
+    graph = load(*CHAIN)
+    step = graph.bind()
+    for seed in range(3):
+        step.inputs["x"][:] = x = noise(64, seed=seed)
+        assert_close(step.run()["t"], np.sinh(2 * x))
+        assert_close(step.outputs["z"], -x)
+    step._model.close()
+    with pytest.raises(ValueError, match="the context is closed"):
+        step.run()
+
+
 def test_what_was_refused_ahead_is_registered_by_the_first_run(load, counts):
     sim_library().qnn_sim_refuse_registration(1)
     graph, x = load(*CHAIN), noise(64)
