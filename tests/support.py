@@ -64,6 +64,15 @@ def stand_in_rpcmem(folder, *defines):
     return compile_c(folder / "libcdsprpc.so", "-shared", "-fPIC", *defines, TESTS / "native" / "faulty_rpcmem.c")
 
 
+def sparse_file(path, start, nbytes, end=b""):
+    """`start`, zeros up to `nbytes`, and `end`. On Windows, `truncate` would write every zero."""
+    with path.open("wb") as file:
+        file.write(start)
+        file.seek(nbytes - 1)
+        file.write(b"\0" + end)
+    return path
+
+
 def address(array):
     return array.__array_interface__["data"][0]
 

@@ -10,7 +10,7 @@ import pytest
 from graphs import adder, assert_close, noise, projector
 from onnx_models import dense
 from safetensors.numpy import save_file
-from support import MIB, TESTS, python
+from support import MIB, TESTS, python, sparse_file
 
 import qnn_exec as qe
 from qnn_exec._compiler import caching, jobs
@@ -128,9 +128,7 @@ def test_a_compile_leaves_anothers_folder_alone(tmp_path, monkeypatch):
 @pytest.mark.parametrize("start", [b"", b"junk", b"\x08\x09", b"\x08\x09\x3a\xf8\xff\xff\xff\x05", b'12345678{"'])
 @pytest.mark.parametrize("name", ["junk.onnx", "junk.bin"])
 def test_junk_is_refused_without_being_read(tmp_path, name, start):
-    with (tmp_path / name).open("wb") as file:
-        file.write(start)
-        file.truncate(1536 * MIB)
+    sparse_file(tmp_path / name, start, 1536 * MIB)
     with pytest.raises(ValueError, match="junk"):  # Also makes the imports that it needs.
         qe.compile_onnx(tmp_path / name)
     before = bytes_read()

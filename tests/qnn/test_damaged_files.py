@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 from litert_files import BINARIES_START, tflite
-from support import MIB, SAMPLES
+from support import MIB, SAMPLES, sparse_file
 
 import qnn_exec as qe
 from qnn_exec._formats import dlc, table
@@ -127,11 +127,7 @@ OVERSIZED = {
 @pytest.mark.parametrize("case", OVERSIZED)
 def test_an_oversized_file_is_refused_unread(case, tmp_path, bytes_read):
     start, end = OVERSIZED[case]
-    with (path := tmp_path / "model").open("wb") as file:
-        file.write(start)
-        file.truncate(SIZE)
-        file.seek(SIZE)
-        file.write(end)
+    path = sparse_file(tmp_path / "model", start, SIZE, end)
     with pytest.raises(ValueError, match=case.split()[0]):
         qe.load(path)
     assert 0 < bytes_read() < 20 * MIB
