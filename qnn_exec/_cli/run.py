@@ -1,7 +1,6 @@
 """`qnn-exec run`."""
 
 import argparse
-import hashlib
 import os
 import re
 import sys
@@ -16,6 +15,7 @@ import sharedmem as sm
 from sharedmem.runtime import columns
 
 from .._run.graph import Graph
+from .._storage.digests import sha256
 from . import common, input_files, input_list
 
 # Under the 255 that file systems allow a name, with room for a digest and an extension.
@@ -68,7 +68,7 @@ def _file_names(names: Iterable[str]) -> dict[str, str]:
     taken: set[bytes] = set()
     for name in names:
         stem = re.sub(r"[^\w.-]|^\.", "_", name).encode()
-        digest = hashlib.sha256(name.encode()).hexdigest()[:8].encode()
+        digest = sha256([name.encode()])[:8].encode()
         if len(stem) > _LONGEST_STEM_BYTES:
             half = _LONGEST_STEM_BYTES // 2
             stem = b"-".join([stem[:half], digest, stem[-half:]]).decode(errors="ignore").encode()

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
@@ -13,6 +12,7 @@ from sharedmem import runtime
 from sharedmem.runtime import as_numpy
 
 from .._log import warn_user
+from .._storage.digests import sha256
 from .quantization import Quantization, quantize_into
 from .specs import (
     PLAIN_TYPES,
@@ -123,7 +123,7 @@ def with_data(value: Value, contents: NDArray[Any]) -> Value:
         if not is_number(contents.dtype) or not (is_float(spec.dtype) or np.array_equal(stored, contents)):
             raise ValueError(f"constant {spec.name!r} is {spec.dtype}, which cannot hold its {contents.dtype} data")
     data = stored.reshape(-1).view(np.uint8)
-    return dataclasses.replace(value, _data=data, _digest=hashlib.sha256(data.data).hexdigest(), _key="")
+    return dataclasses.replace(value, _data=data, _digest=sha256([data.data]), _key="")
 
 
 def _parameter(op: str, name: str, given: Any) -> NDArray[Any]:

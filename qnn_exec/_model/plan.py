@@ -1,13 +1,13 @@
 """What every model file comes down to: context binaries, and for each graph a plan of parts."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
 from .._storage.blob import Blob
+from .._storage.digests import sha256
 from .binary_info import BinaryInfo, GraphInfo, Port
 from .specs import TensorSpec
 
@@ -140,7 +140,7 @@ class Model:
     def signature(self) -> str:
         """The binary's SHA-256. For several, that of their signatures."""
         signatures = [binary.signature for binary in self.binaries]
-        return signatures[0] if len(signatures) == 1 else hashlib.sha256("".join(signatures).encode()).hexdigest()
+        return signatures[0] if len(signatures) == 1 else sha256(map(str.encode, signatures))
 
 
 def chosen_graphs(names: Sequence[str], method_name: str | None) -> list[str]:

@@ -1,7 +1,6 @@
 """The program file: safetensors, with the graphs as JSON in its metadata. docs/formats.md describes it."""
 
 import dataclasses
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ import numpy as np
 
 from .._storage.atomic import PathLike, replacing
 from .._storage.blob import Blob
+from .._storage.digests import sha256
 from .._storage.tensor_file import TensorFile
 from .builder import Definition, GraphBuilder, Value
 from .quantization import Quantization
@@ -55,7 +55,7 @@ def describe(graphs: Sequence[Definition]) -> str:
 
 def sign(description: str) -> str:
     """The description names each constant by its hash, so this covers the weights too."""
-    return hashlib.sha256(description.encode()).hexdigest()
+    return sha256([description.encode()])
 
 
 def write(graphs: Sequence[Definition], path: PathLike) -> None:

@@ -1,6 +1,5 @@
 """Snapdragon SoCs: their names, QNN's numbers, and what their NPUs can do. docs/socs.md lists the sources."""
 
-import difflib
 import operator
 import re
 from typing import NamedTuple
@@ -100,6 +99,8 @@ def _number_named(name: str) -> int:
         return _BY_SPELLING[spelling].number
     if spelling in _WITHOUT_HTP:
         raise ValueError(f"SoC {name!r} has no HTP, the NPU that this library runs on: the first was in the SM8350")
+    import difflib
+
     names = {_spelling(known): known for soc in SOCS for known in soc.names}
     similar = ", ".join(names[close] for close in difflib.get_close_matches(spelling, names))
     hint = f" (similar names: {similar})" if similar else ""

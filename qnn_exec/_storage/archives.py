@@ -3,12 +3,16 @@
 import dataclasses
 import io
 import struct
-import zipfile
+from typing import TYPE_CHECKING
 
 from .blob import Blob
 
+if TYPE_CHECKING:
+    from zipfile import ZipInfo
+
 _MARK = b"PK\x03\x04"
 _MEMBER_HEADER = struct.Struct("<4s22xHH")  # the mark, and the lengths of the name and of the extra fields
+_STORED = 0  # the method of a member that is not compressed
 _LARGEST_DIRECTORY = 4 << 20
 
 
@@ -34,10 +38,12 @@ class _DirectoryReader(io.RawIOBase):
 @dataclasses.dataclass(frozen=True)
 class Archive:
     file: Blob
-    members: dict[str, zipfile.ZipInfo]
+    members: dict[str, "ZipInfo"]
 
     @staticmethod
     def open(file: Blob) -> "Archive":
+        import zipfile
+
         try:
             with zipfile.ZipFile(_DirectoryReader(file)) as archive:
                 return Archive(file, {member.filename: member for member in archive.infolist()})
@@ -53,7 +59,7 @@ class Archive:
             raise ValueError(f"{name!r} is not where its directory says")
         start = member.header_offset + header.nbytes + name_nbytes + extra_nbytes
         data = self.file.span(start, member.compress_size, f"{name} in {self.file.label}")
-        return data if member.compress_type == zipfile.ZIP_STORED else None
+        return data if member.compress_type == _STORED else None
 
 
 def first_member(file: Blob) -> str | None:

@@ -4,7 +4,6 @@ Files are read and never mapped: a mapped file that shrinks kills the process.
 """
 
 import functools
-import hashlib
 import io
 import os
 import stat
@@ -14,6 +13,7 @@ from typing import Any
 
 from .._os import system
 from .atomic import PathLike, replacing
+from .digests import sha256
 
 _CHUNK_BYTES = 1 << 20
 
@@ -97,10 +97,7 @@ class Blob:
 
     @functools.cached_property
     def signature(self) -> str:
-        digest = hashlib.sha256()
-        for chunk in self.chunks():
-            digest.update(chunk)
-        return digest.hexdigest()
+        return sha256(self.chunks())
 
     def save(self, path: PathLike, trailer: bytes = b"") -> None:
         with replacing(path) as scratch, scratch.open("wb") as file:

@@ -1,7 +1,6 @@
 """Compiled binaries on disk. An entry is the binary followed by a trailer with its hash; see docs/formats.md."""
 
 import contextlib
-import hashlib
 import json
 import os
 import struct
@@ -16,6 +15,7 @@ from .._log import logger
 from .._os import system
 from .atomic import UNFINISHED_SUFFIX
 from .blob import Blob
+from .digests import sha256
 
 _TRAILER = struct.Struct("<32s8sI")  # SHA-256 of the binary, magic, version
 _MAGIC, _VERSION = b"QNNXCACH", 1
@@ -79,7 +79,7 @@ def _evict(cache: Path, limit: int) -> None:
 
 
 def _entry_for(key: list[Any]) -> Path:
-    return folder() / (hashlib.sha256(json.dumps([_VERSION, *key], sort_keys=True).encode()).hexdigest() + _SUFFIX)
+    return folder() / (sha256([json.dumps([_VERSION, *key], sort_keys=True).encode()]) + _SUFFIX)
 
 
 def look_up(key: list[Any]) -> Blob | None:

@@ -32,7 +32,7 @@ def _padding_mask(shape: tuple[int, ...]) -> NDArray[np.bool_]:
     return np.broadcast_to(np.arange(shape[-1]) < lengths, shape)
 
 
-def _sample(spec: TensorSpec, graph: Any, random: np.random.Generator) -> NDArray[Any]:
+def _sample(spec: TensorSpec, graph: Any, random: "np.random.Generator") -> NDArray[Any]:
     if "mask" in spec.name.lower() and len(spec.shape) > 1:
         return _padding_mask(spec.shape)
     if is_float(spec.dtype):

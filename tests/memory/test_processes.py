@@ -93,6 +93,14 @@ def test_forking_while_other_threads_allocate():
     )
 
 
+def test_importing_leaves_out_what_few_programs_need():
+    python("""
+        assert "sharedmem._profiling.recorder" not in sys.modules
+        import qnn_exec
+        assert not {"numpy.random", "importlib.metadata", "zipfile", "difflib", "_hashlib"} & set(sys.modules)
+    """)
+
+
 def test_importing_loads_no_vendor_library_and_no_torch():
     python("""
         import qnn_exec

@@ -1,7 +1,6 @@
 """One ONNX model to be compiled, as the caller's process describes it to the worker."""
 
 import dataclasses
-import importlib.metadata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -53,6 +52,8 @@ def job_for(
 
 
 def key_of(by_name: Mapping[str, OnnxJob], files: Mapping[str, Blob]) -> list[Any]:
+    import importlib.metadata
+
     try:
         converter = [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime", "onnx")]
     except importlib.metadata.PackageNotFoundError as error:
