@@ -15,8 +15,8 @@ from ._memory.conversion import convert
 from ._memory.manager import CustomMemTensorInfo, SharedBuffer
 from ._memory.settings import Stats, configure, stats, trim
 from ._profiling.debug_mode import debug_report
-from ._profiling.events import CopyError, Event, no_copies
-from ._profiling.recorder import Copy, Profile, profile
+from ._profiling.events import Copy, CopyError, Event, no_copies
+from ._profiling.profiles import Profile, profile
 
 __all__ = [
     "Arena",

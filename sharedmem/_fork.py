@@ -1,14 +1,14 @@
 """Everything that the Python side does about forks. The pool's part is in _native/pool/forks.c."""
 
-import threading
 import weakref
+from _thread import RLock  # threading has the same, and takes longer to import than any file here.
 from collections.abc import Callable
 
 from . import _core
 from ._os import system
 
 # Held while the library starts. A fork waits for it: a child would wait for ever for the imports made under it.
-start_up_lock = threading.RLock()
+start_up_lock = RLock()
 
 # Not a WeakSet, whose callback is Python code, and would swallow an interrupt that fell inside it.
 _guarded: "set[weakref.ref[Guarded]]" = set()
@@ -21,7 +21,7 @@ class Guarded:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         _guarded.add(weakref.ref(self, _guarded.discard))
 
 
@@ -32,7 +32,7 @@ def in_child(callback: Callable[[], object]) -> None:
 def _renew_locks() -> None:
     for reference in list(_guarded):
         if (owner := reference()) is not None:
-            owner._lock = threading.RLock()
+            owner._lock = RLock()
 
 
 in_child(_renew_locks)

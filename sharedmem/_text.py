@@ -4,13 +4,13 @@ import re
 
 from . import _core
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B)?|B)?\s*", re.IGNORECASE)
+_SIZE = r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B)?|B)?\s*"
 
 
 def parse_size(size: int | str, what: str) -> int:
     """Bytes from a number or a text such as '512M' or '1.5 GiB'. Units are powers of 1024."""
     if isinstance(size, str):
-        match = _SIZE.fullmatch(size)
+        match = re.fullmatch(_SIZE, size, re.IGNORECASE)
         if not match:
             raise ValueError(f"{what} must be a size such as 536870912, '512M' or '2GiB', not {size!r}")
         size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))

@@ -4,7 +4,6 @@ import sys
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _core
 from . import torch_memory
@@ -34,7 +33,7 @@ class _Relabelled:
         return capsule
 
 
-def _view_of_dlpack(source: Any) -> NDArray[Any]:
+def _view_of_dlpack(source: Any) -> np.ndarray:
     device = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (_DLPACK_CPU, 0)
     if device[0] != _DLPACK_CPU:
         raise TypeError(f"the {type(source).__name__} is on DLPack device {tuple(device)}: move it to the CPU")
@@ -69,7 +68,7 @@ def _check_torch(tensor: Any) -> None:
         )
 
 
-def _view_of_torch(tensor: Any) -> NDArray[Any]:
+def _view_of_torch(tensor: Any) -> np.ndarray:
     torch = sys.modules["torch"]
     owner, tensor, is_bfloat16 = torch_memory.hold_memory(tensor), tensor.detach(), tensor.dtype == torch.bfloat16
     # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
@@ -78,7 +77,7 @@ def _view_of_torch(tensor: Any) -> NDArray[Any]:
     return np.asarray(array.view(resolve_dtype("bfloat16")) if is_bfloat16 else array)
 
 
-def view_of(source: Any) -> NDArray[Any] | None:
+def view_of(source: Any) -> np.ndarray | None:
     """A numpy view that keeps the object's own memory in place, or None if it exposes none (a list, a number)."""
     if type(source) is np.ndarray:
         return source
@@ -103,7 +102,7 @@ def view_of(source: Any) -> NDArray[Any] | None:
         return None
 
 
-def peek(source: Any) -> NDArray[Any] | None:
+def peek(source: Any) -> np.ndarray | None:
     """Like `view_of`, but it leaves a torch tensor resizable, and so must not be kept."""
     if not torch_memory.is_tensor(source):
         return view_of(source)
@@ -111,7 +110,7 @@ def peek(source: Any) -> NDArray[Any] | None:
     return _view_of_dlpack(source.detach())
 
 
-def as_numpy(source: Any) -> NDArray[Any]:
+def as_numpy(source: Any) -> np.ndarray:
     """The object's values, to be read now. The object is left untouched, so the array must not be kept."""
     view = peek(source)
     return np.asarray(source) if view is None else view

@@ -4,8 +4,8 @@ import functools
 import os
 import re
 import struct
-import threading
 import weakref
+from _thread import LockType, allocate_lock
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,21 +24,21 @@ _VERSION, _STRIDED_VERSION = 1, 2
 _HEADER = struct.Struct("<4sII")  # magic, version, length of the description
 _LONGEST_DESCRIPTION = 16 << 20
 # All that `_dtype_name` writes. numpy would parse much more, some of it slowly or by recursion.
-_DTYPE_NAME = re.compile(r"[<>|=]?[A-Za-z?]\w{0,31}(\[\w{1,16}\])?", re.ASCII)
+_DTYPE_NAME = r"[<>|=]?[A-Za-z?]\w{0,31}(\[\w{1,16}\])?"
 
 # By inode, since several objects may stand for one socket, and by direction.
-_turns: "dict[tuple[int, str], weakref.ref[threading.Lock]]" = {}
+_turns: "dict[tuple[int, str], weakref.ref[LockType]]" = {}
 _turns_guard = _fork.Guarded()
 _fork.in_child(_turns.clear)
 
 
-def _turn_to(action: str, connection: "socket.socket") -> threading.Lock:
+def _turn_to(action: str, connection: "socket.socket") -> LockType:
     """A message takes several calls, and other threads' calls must not fall between them."""
     key = (os.fstat(connection.fileno()).st_ino, action)
     with _turns_guard._lock:
         if (known := _turns.get(key)) and (turn := known()):
             return turn
-        turn = threading.Lock()
+        turn = allocate_lock()
         # A callback written in Python, as a WeakValueDictionary's is, would swallow an interrupt.
         _turns[key] = weakref.ref(turn, functools.partial(_turns.pop, key))
         return turn
@@ -106,7 +106,7 @@ def _read_description(connection: "socket.socket", header: bytes) -> bytes:
 
 
 def _checked_dtype(name: object) -> str:
-    if not isinstance(name, str) or not _DTYPE_NAME.fullmatch(name):
+    if not isinstance(name, str) or not re.fullmatch(_DTYPE_NAME, name, re.ASCII):
         raise TypeError("a dtype must be a short name, such as '<f4' or 'bfloat16'")
     return name
 

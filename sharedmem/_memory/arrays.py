@@ -5,7 +5,6 @@ import time
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _core
 from .._interop.torch_allocator import install as hook_torch
@@ -42,13 +41,13 @@ def is_shared(obj: Any) -> bool:
     return locate(obj) is not None
 
 
-def empty_like(obj: Any, dtype: Any = None) -> NDArray[Any]:
+def empty_like(obj: Any, dtype: Any = None) -> np.ndarray:
     """A new C-contiguous shared array with the object's shape, and its dtype unless one is given."""
     model = obj if isinstance(obj, np.ndarray) else as_numpy(obj)
     return _core.empty(model.shape, model.dtype if dtype is None else dtype)
 
 
-def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     """The object as a shared numpy array: a view if it is shared already, else a C-contiguous copy.
 
     `copy=True` always copies; `copy=False` raises `CopyError` instead of copying.

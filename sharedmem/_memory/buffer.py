@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _core
 from .._os import system
@@ -245,7 +244,7 @@ class Tensor(_core.TensorBase):
             raise BufferError("torch has no read-only tensors: use .numpy(), or copy with torch.tensor(t.numpy())")
         return torch.from_dlpack(self)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __copy__(self) -> Self:

@@ -3,7 +3,6 @@
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _convert
 from .._convert import AFFINE, CAST, DEQUANTIZE, FIND_NAN, IN_PLACE, QUANTIZE, run
@@ -49,7 +48,7 @@ def _finish(result: int, formula: int, source: Any, out: Any, scale: Any, bias: 
         _convert.report_overflow()
 
 
-def _checked_operands(source: Any, out: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+def _checked_operands(source: Any, out: Any) -> tuple[np.ndarray, np.ndarray]:
     values, target = as_numpy(source), peek(out)
     if target is None:
         raise TypeError(f"out must be an array to write into, not a {type(out).__name__}")
@@ -81,12 +80,12 @@ def _checked_coefficient(name: str, given: Any, shape: tuple[int, ...]) -> Any:
     raise ValueError(message)
 
 
-def _may_overlap(source: NDArray[Any], out: NDArray[Any]) -> bool:
+def _may_overlap(source: np.ndarray, out: np.ndarray) -> bool:
     # The exact test can take exponential time. numpy's stubs allow no bound on it, but numpy does.
     return np.may_share_memory(source, out, max_work=10_000)  # type: ignore[arg-type]
 
 
-def _repeats_itself(array: NDArray[Any]) -> bool:
+def _repeats_itself(array: np.ndarray) -> bool:
     axes = [(length, stride) for length, stride in zip(array.shape, array.strides, strict=True) if length > 1]
     if array.nbytes > sum((length - 1) * abs(stride) for length, stride in axes) + array.itemsize:
         return True
@@ -98,7 +97,7 @@ def _repeats_itself(array: NDArray[Any]) -> bool:
 # case, and leave whatever is unusual to numpy itself, which then starts again. That is why they never work in place.
 
 
-def cast_into(target: NDArray[Any], source: NDArray[Any]) -> None:
+def cast_into(target: np.ndarray, source: np.ndarray) -> None:
     """`np.copyto(target, source, casting="unsafe")`, but faster."""
     # Into another integer type numpy truncates and wraps, where the kernels would round and saturate.
     agrees = target.dtype.kind not in "biu" or source.dtype == target.dtype
@@ -110,7 +109,7 @@ def cast_into(target: NDArray[Any], source: NDArray[Any]) -> None:
         np.copyto(target, source, casting="unsafe")
 
 
-def try_quantize(target: NDArray[Any], source: NDArray[Any], scale: Any, zero_point: Any, is_scratch: bool) -> bool:
+def try_quantize(target: np.ndarray, source: np.ndarray, scale: Any, zero_point: Any, is_scratch: bool) -> bool:
     """Write `rint(source / scale) + zero_point`, saturated. False if the caller must compute it, as for a NaN.
 
     Unless the target `is_scratch`, the source is searched first, so that a NaN leaves the target untouched.
@@ -122,7 +121,7 @@ def try_quantize(target: NDArray[Any], source: NDArray[Any], scale: Any, zero_po
     return not result or not _is_unusual(result & ~(_convert.OVERFLOW | _convert.INVALID))
 
 
-def try_dequantize(target: NDArray[Any], source: NDArray[Any], scale: Any, zero_point: Any) -> bool:
+def try_dequantize(target: np.ndarray, source: np.ndarray, scale: Any, zero_point: Any) -> bool:
     """Write `(source - zero_point) * scale`, in float32 for up to 16 bits. False if the caller must compute it."""
     if source.itemsize > 2 and _depends_on_ml_dtypes(source.dtype, target.dtype):
         return False

@@ -31,13 +31,12 @@ class CustomMemTensorInfo:
         object.__setattr__(self, "dtype", dtype)
 
 
-@dataclasses.dataclass
 class _BlockNotes:
-    address: int
-    serial: int
-    bases: dict[int, int] = dataclasses.field(default_factory=dict)
-    # Each with its number in `_described`, or 0 for an arena's.
-    infos: dict[CustomMemTensorInfo, int] = dataclasses.field(default_factory=dict)
+    def __init__(self, address: int, serial: int) -> None:
+        self.address, self.serial = address, serial
+        self.bases: dict[int, int] = {}
+        # Each with its number in `_described`, or 0 for an arena's.
+        self.infos: dict[CustomMemTensorInfo, int] = {}
 
 
 class SharedBuffer(_fork.Guarded):

@@ -1,9 +1,8 @@
 """What a runtime needs in order to register memory: the block behind an array, and word of retired regions."""
 
 from collections.abc import Callable
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from .. import _core
 from .._interop.views import peek
@@ -25,7 +24,7 @@ def release_retired(wait: bool) -> None:
         listener(wait)
 
 
-def lease_of(array: NDArray[Any], what: object) -> _core.Lease | None:
+def lease_of(array: np.ndarray, what: object) -> _core.Lease | None:
     """Like `block_around`, but over exactly the array's bytes."""
     block = _core.block_around(array, what)
     return None if block is None else block.slice(_core.address_of(array) - block.address, array.nbytes)

@@ -89,7 +89,7 @@ def snapshot() -> Stats:
 
 
 def _follow_free_memory(kind: int) -> None:
-    from . import budget  # It brings in pathlib, which is slow to import.
+    from . import budget  # Importing the package need not pay for it.
 
     before = snapshot()
     _settings.reserved_at_reading = before.reserved_bytes

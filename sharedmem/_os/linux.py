@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 assert sys.platform != "win32"
@@ -35,30 +34,35 @@ def load_for_good(file: str) -> Any:
     return ctypes.CDLL(file, os.RTLD_NOW | os.RTLD_NODELETE)
 
 
-def _headroom_of(group: Path, limit_file: str, usage_file: str, reclaimable: str) -> Iterator[int]:
+def _read(*path: str) -> str:
+    with open(os.path.join(*path)) as file:
+        return file.read()
+
+
+def _headroom_of(group: str, limit_file: str, usage_file: str, reclaimable: str) -> Iterator[int]:
     try:
-        limit = int((group / limit_file).read_text())
-        usage = int((group / usage_file).read_text())
-        figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        limit = int(_read(group, limit_file))
+        usage = int(_read(group, usage_file))
+        figures = dict(line.split() for line in _read(group, "memory.stat").splitlines())
         yield max(0, limit - usage + int(figures.get(reclaimable, 0)))
     except (OSError, ValueError):
         return  # No such controller here, or a limit of "max".
 
 
-def headrooms(root: Path = Path("/")) -> Iterator[int]:
+def headrooms(root: str = "/") -> Iterator[int]:
     """What is left under each memory limit of this process's cgroup and its ancestors."""
     try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+        memberships = _read(root, "proc/self/cgroup").splitlines()
     except OSError:
         return
     for membership in memberships:
         _, controllers, path = membership.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            yield from _headroom_of(mount / group, *(_CGROUP_V1 if controllers else _CGROUP_V2))
+        mount = os.path.join(root, "sys/fs/cgroup", "memory" if controllers else "")
+        names = list(filter(None, path.split("/")))
+        for depth in range(len(names), -1, -1):
+            yield from _headroom_of(os.path.join(mount, *names[:depth]), *(_CGROUP_V1 if controllers else _CGROUP_V2))
 
 
 def bequeath(fd: int) -> Any:

@@ -64,6 +64,25 @@ class Event:
     backend: str = ""
 
 
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """What happened to one tensor at one line: `nbytes` and `seconds` are sums over `count` times."""
+
+    tensor: str
+    graph: str
+    route: str
+    reason: str
+    filename: str
+    lineno: int
+    count: int
+    nbytes: int
+    seconds: float
+
+    @property
+    def fix(self) -> str:
+        return FIXES.get(self.reason, "")
+
+
 Listener = Callable[[Event], object]
 
 # A runtime tests whether these are empty.

@@ -6,7 +6,7 @@ take that list in batches, and whenever one of them is read.
 
 import contextvars
 import sys
-import threading
+from _thread import get_native_id
 from typing import Any
 
 from .. import _core, _fork
@@ -25,6 +25,10 @@ class Reader:
     _wants_backend_events = False
 
     def _take(self, records: list[Record]) -> None:
+        raise NotImplementedError
+
+    def _take_lineless(self, count: int, nbytes: int) -> None:
+        """Tensors that torch made where no line could be asked for."""
         raise NotImplementedError
 
     def _urgent_from(self) -> int:
@@ -48,7 +52,7 @@ handed_over_from: contextvars.ContextVar[Line | None] = contextvars.ContextVar("
 
 def record_of(event: Any) -> Record:
     _, in_use, _, reserved, *_ = _core.counters()
-    line, thread = (event.filename, event.lineno), threading.get_native_id()
+    line, thread = (event.filename, event.lineno), get_native_id()
     return EVENT, event.start_ns, event.duration_ns, line, thread, event, in_use, reserved
 
 

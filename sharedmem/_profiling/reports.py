@@ -1,5 +1,6 @@
 """A snapshot of a profile as a table, JSON, a Chrome trace or a page."""
 
+import json
 import os
 import sys
 from typing import Any, NamedTuple
@@ -34,12 +35,6 @@ def format_of(path: str | os.PathLike[str]) -> str:
     raise ValueError(
         f"cannot tell a report's format from {os.fspath(path)!r}: end it in .html, .json, .trace.json or .txt"
     )
-
-
-def _json(value: object, indent: int | None = None) -> str:
-    import json  # Few programs write a report, and every one imports this file.
-
-    return json.dumps(value, indent=indent)
 
 
 def _trace_events(snapshot: Snapshot) -> list[dict[str, Any]]:
@@ -79,7 +74,7 @@ def _trace(snapshot: Snapshot) -> str:
         for sample in snapshot.summary["memory"]
     ]
     about = {field: snapshot.summary[field] for field in ("format", "version", "backends", "unseen")}
-    return _json({"traceEvents": _trace_events(snapshot) + counters, "otherData": about})
+    return json.dumps({"traceEvents": _trace_events(snapshot) + counters, "otherData": about})
 
 
 def _excerpts(report: dict[str, Any]) -> list[dict[str, Any]]:
@@ -99,7 +94,7 @@ def _page(snapshot: Snapshot) -> str:
     report = snapshot.summary
     extras = {"timeline": _trace_events(snapshot), "excerpts": _excerpts(report), "verdict": table.verdict(report)}
     # With no "<" in it, no name can end the script element. The page only ever sets text.
-    data = _json(report | extras).replace("<", "\\u003c")
+    data = json.dumps(report | extras).replace("<", "\\u003c")
     with open(os.path.join(os.path.dirname(__file__), "report.html"), encoding="utf-8") as template:
         return template.read().replace("PROFILE_DATA", data, 1)
 
@@ -108,7 +103,7 @@ def render(snapshot: Snapshot, format: str) -> str:
     if format == "table":
         return table.table(snapshot.summary, top=sys.maxsize) + "\n"
     if format == "json":
-        return _json(snapshot.summary, indent=1)
+        return json.dumps(snapshot.summary, indent=1)
     if format == "trace":
         return _trace(snapshot)
     if format == "html":

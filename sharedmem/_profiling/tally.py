@@ -155,6 +155,10 @@ class Tally:
     def add_arrays(self, kind: int, library: str, line: Line, count: int, nbytes: int) -> None:
         self.arrays[kind].of((library, *line), (library, OTHER, 0)).add(count, count, nbytes, 0)
 
+    def add_lineless(self, count: int, nbytes: int) -> None:
+        if self.counts_libraries:
+            self.add_arrays(journal.ARRAY, "torch", NO_LINE, count, nbytes)
+
     def pause(self) -> None:
         """The time until the profile is entered again is not time between runs."""
         self._last_run_end = None

@@ -182,7 +182,11 @@ def test_the_memory_chart_and_map_keep_a_brief_peak():
 def recorded(sim):
     with sm.profile(qnn=True, libraries=True) as profile:
         kept = sim.graph().run({"a": np.ones(64), "b": np.ones(64, "float32")})
-        profile(sm.Event("tensor", profile._start_ns, 1, 1, HOSTILE, 1, tensor=HOSTILE, route="copied", reason="dtype"))
+        profile(
+            sm.Event(
+                "tensor", profile._recorder.start_ns, 1, 1, HOSTILE, 1, tensor=HOSTILE, route="copied", reason="dtype"
+            )
+        )
     assert sm.is_shared(kept["y"])
     return profile
 
