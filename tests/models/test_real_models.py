@@ -1,11 +1,15 @@
-"""The examples that run pretrained models, each against torch."""
+"""Pretrained models, and the examples that run them, each against torch or onnxruntime."""
 
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
+from graphs import SimCounts
+from huggingface_hub import hf_hub_download
 from support import PROJECT, run
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import qnn_exec as qe
@@ -64,3 +68,18 @@ def test_a_quantized_resnet_for_a_qcs6490_takes_uint8_frames_and_copies_nothing(
     assert logits.argmax() == expected.argmax() and np.corrcoef(logits, expected)[0, 1] > 0.95
     assert (profile.runs, profile.registrations, profile.copies) == (1, 0, [])
     assert profile.registered_bytes >= frame.nbytes
+
+
+def test_minilm_matches_onnxruntime_with_every_tensor_registered():
+    counts = SimCounts()
+    path, tokenizer = (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json")
+    )
+    text = Tokenizer.from_file(tokenizer).encode("Shared memory spares the accelerator a copy.")
+    fields = {"input_ids": text.ids, "attention_mask": text.attention_mask, "token_type_ids": text.type_ids}
+    inputs = {name: sm.asarray([values[:16]], "int64") for name, values in fields.items()}
+    with qe.compile_onnx(path, shapes={"input_ids": (1, 16)}, backend="sim") as context, sm.profile() as profile:
+        ours = context.graph().run(inputs, copy=False)["last_hidden_state"].ravel()
+    theirs = onnxruntime.InferenceSession(path).run(None, inputs)[0].ravel()
+    assert ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs) >= 0.999
+    assert [row.route for row in profile.tensors] == ["registered"] * 4 and counts.copied_bytes == 0

@@ -2,13 +2,10 @@ import numpy as np
 import onnxruntime
 import pytest
 from graphs import assert_close, noise
-from huggingface_hub import hf_hub_download
 from onnx.helper import make_node
 from onnx_models import compile_with_onnxruntime, dense, save_model
-from tokenizers import Tokenizer
 
 import qnn_exec as qe
-import sharedmem as sm
 
 
 def assert_is_dense(context, weights):
@@ -88,17 +85,3 @@ def test_a_qdq_model(tmp_path):
         onnxruntime.InferenceSession(path).run(None, {"x": x})[0],
         0.05,
     )
-
-
-def test_minilm_matches_onnxruntime_with_every_tensor_registered(counts):
-    path, tokenizer = (
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json")
-    )
-    text = Tokenizer.from_file(tokenizer).encode("Shared memory spares the accelerator a copy.")
-    fields = {"input_ids": text.ids, "attention_mask": text.attention_mask, "token_type_ids": text.type_ids}
-    inputs = {name: sm.asarray([values[:16]], "int64") for name, values in fields.items()}
-    with qe.compile_onnx(path, shapes={"input_ids": (1, 16)}, backend="sim") as context, sm.profile() as profile:
-        ours = context.graph().run(inputs, copy=False)["last_hidden_state"].ravel()
-    theirs = onnxruntime.InferenceSession(path).run(None, inputs)[0].ravel()
-    assert ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs) >= 0.999
-    assert [row.route for row in profile.tensors] == ["registered"] * 4 and counts.copied_bytes == 0
