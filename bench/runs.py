@@ -122,5 +122,5 @@ def split_runs() -> Iterator[Row]:
                 f"Binding.run, {parts} parts of {count:,} elements, htp",
                 timed("run()", turns, run=binding.run),
             )
-            yield pair(work, "onnxruntime-qnn, IOBinding", ours, peer.pop("IOBinding"), 1.0, ROUNDS)
+            yield pair(work, "onnxruntime-qnn, IOBinding", ours, peer.pop("IOBinding"), 1.0, 3 * ROUNDS)
             del peer

@@ -63,8 +63,6 @@ static PyObject *point_at(Call *self, PyObject *addresses) {
     return routes;
 }
 
-static bool is_current(const Call *self) { return self->epoch == self->context->epoch && self->context->handle && !self->context->closed; }
-
 /* The HTP takes 64-bit integers, and keeps their lower halves. It also gives INT32_MIN back without its sign. */
 static bool inputs_fit_32_bits(Call *self) {
     for (uint32_t port = 0; port < self->input_count; port++) {
@@ -79,7 +77,7 @@ static bool inputs_fit_32_bits(Call *self) {
     return true;
 }
 
-static bool execute(Call *self, void *profile) {
+bool call_execute(Call *self, void *profile) {
     qnn_execute run = self->context->api->functions[QNN_GRAPH_EXECUTE];
     qnn_status status;
     if (self->narrows_integers && !inputs_fit_32_bits(self)) return false;
@@ -94,7 +92,7 @@ static bool execute(Call *self, void *profile) {
 bool call_execute_and_leave(Call *self, PyObject *report) {
     bool is_timed = report != Py_None;
     PyObject *start = is_timed ? PyObject_CallNoArgs(self->now) : NULL;
-    bool succeeded = (start || !is_timed) && execute(self, NULL);
+    bool succeeded = (start || !is_timed) && call_execute(self, NULL);
     PyObject *end = succeeded && is_timed ? PyObject_CallNoArgs(self->now) : NULL;
     gate_leave(self->context->gate);
     PyObject *duration = end ? PyNumber_Subtract(end, start) : NULL;
@@ -108,29 +106,20 @@ bool call_execute_and_leave(Call *self, PyObject *report) {
 }
 
 /* Takes the address of QNN's profiler, or 0. Needs the gate. */
-static PyObject *call_execute(Call *self, PyObject *profile) {
+static PyObject *execute(Call *self, PyObject *profile) {
     void *profiler = PyLong_AsVoidPtr(profile);
     if (PyErr_Occurred()) return NULL;
-    if (!is_current(self)) return PyErr_Format(PyExc_RuntimeError, "the graph's handles are stale");
-    return execute(self, profiler) ? Py_NewRef(Py_None) : NULL;
+    if (!call_is_current(self)) return PyErr_Format(PyExc_RuntimeError, "the graph's handles are stale");
+    return call_execute(self, profiler) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* A binding's run, gate and all. False if the ports must be pointed again first. */
-static PyObject *call_run(Call *self, PyObject *report) {
-    if (!gate_enter(self->context->gate)) return NULL;
-    if (is_current(self)) return call_execute_and_leave(self, report) ? Py_NewRef(Py_True) : NULL;
-    gate_leave(self->context->gate);
-    Py_RETURN_FALSE;
-}
-
-static PyObject *get_is_current(Call *self, void *unused) { return PyBool_FromLong(is_current(self)); }
+static PyObject *get_is_current(Call *self, void *unused) { return PyBool_FromLong(call_is_current(self)); }
 
 static PyGetSetDef call_attributes[] = {{"is_current", (getter)get_is_current, NULL, NULL, NULL}, {0}};
 
 static PyMethodDef call_methods[] = {
     {"point_at", AS_METHOD(point_at), METH_O, NULL},
-    {"execute", AS_METHOD(call_execute), METH_O, NULL},
-    {"run", AS_METHOD(call_run), METH_O, NULL},
+    {"execute", AS_METHOD(execute), METH_O, NULL},
     {0},
 };
 

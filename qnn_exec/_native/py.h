@@ -81,11 +81,18 @@ typedef struct {
 extern PyTypeObject *Call_Type;
 /* 1 if the place is registered in the port's form, 0 if it goes by address, -1 on error. Needs the gate. */
 int call_point_at(Call *self, uint32_t port, char *address);
+/* False once a handle that it may use has died. */
+static inline bool call_is_current(const Call *self) {
+    return self->epoch == self->context->epoch && self->context->handle && !self->context->closed;
+}
+/* Needs the gate, and a current call. `profile` is QNN's profiler, or NULL. */
+bool call_execute(Call *self, void *profile);
 /* Executes, and leaves the gate. Then tells `report`, unless that is None, the start and the duration. */
 bool call_execute_and_leave(Call *self, PyObject *report);
 int call_start(PyObject *module);
 
 int fast_run_start(PyObject *module);
+int bound_run_start(PyObject *module);
 
 /* log.c: hands any waiting lines of QNN's log to Python, and leaves any exception as it is. */
 void log_forward(void);

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sharedmem.runtime import events
 
+from .. import _core
 from .arguments import check_names
 from .awaiting import in_thread
 from .holds import Holds
@@ -83,7 +84,10 @@ class Binding:
         if state:
             self._inputs = _Current(lambda: arrays[state.side])
             self._outputs = _Current(lambda: jobs[1 - state.side if state.runs else 0].outputs)
-        self._call = None if state else self._parts[0].lone_call
+        sides = tuple(parts.steps for parts in self._parts)
+        self._bound = _core.BoundRun(self._model.gate, sides, state or None) if sides[0] else None
+        # Only such a run can be reported without the help of Python.
+        self._is_one_call = not state and self._parts[0].lone_call is not None
 
     @property
     def inputs(self) -> Mapping[str, NDArray[Any]]:
@@ -99,7 +103,7 @@ class Binding:
             self._holds.check_unmoved()
         if events.watchers or self._model.reporter.tracer is not None:
             self._run_watched()
-        elif not (self._call.run(None) if self._call else self._model.gate.call(self._run_bare)):
+        elif self._bound is None or not self._bound.run(None):
             self._runner.send(self._model.locked(self._run))
         return self._outputs
 
@@ -117,9 +121,9 @@ class Binding:
                 argument.refuse_copy(also_ordinary=True)
             self._runner.cautions.warn("bind", [], self._jobs[0].arguments)
         reporter = self._model.reporter
-        if self._call is not None and not events.wants_backend_events(reporter.tracer):
+        if self._bound is not None and self._is_one_call and not events.wants_backend_events(reporter.tracer):
             reporter.send()
-            if self._call.run(self._report if reporter.has_listeners else None):
+            if self._bound.run(self._report if reporter.has_listeners else None):
                 return
         self._runner.send(self._model.locked(self._run))
 
@@ -134,16 +138,6 @@ class Binding:
         parts.point_at(tensors)
         rows = self._runner.rows([(name, tensors[name].nbytes, why) for name, why in parts.reasons.items()])
         self._report = functools.partial(self._runner.send_run, rows)
-
-    def _run_bare(self) -> bool:
-        """False if there is more to do than call each part."""
-        parts = self._parts[self._state.side]
-        if not (parts.bare_calls and parts.on_npu and parts.is_current):
-            return False
-        for call in parts.bare_calls:
-            call()
-        self._state.runs += 1
-        return True
 
     def _run(self) -> Report | None:
         side = self._state.side

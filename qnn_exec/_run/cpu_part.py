@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,11 +87,22 @@ class CpuSession:
     def new_binding(self) -> Any:
         return self._session.io_binding()
 
+    def step_for(self, binding: Any) -> "_core.Step":
+        try:
+            # The public method first checks for WebGPU's graph capture, which takes as long as a small part does.
+            call = functools.partial(self._session._sess.run_with_iobinding, binding._iobinding, None)
+        except AttributeError:
+            call = functools.partial(self._session.run_with_iobinding, binding)
+        return call, self._raise_failure
+
+    def _raise_failure(self, error: Exception) -> NoReturn:
+        raise ValueError(f"onnxruntime failed in {self._what}: {error}") from None
+
     def run_bound(self, binding: Any) -> None:
         try:
             self._session.run_with_iobinding(binding)
         except RuntimeError as error:
-            raise ValueError(f"onnxruntime failed in {self._what}: {error}") from None
+            self._raise_failure(error)
 
     def run(self, inputs: Mapping[str, Any], in_place: Mapping[str, NDArray[Any]] | None = None) -> dict[str, Any]:
         """For values of any type. It returns the outputs that it did not write in place."""
@@ -100,7 +111,7 @@ class CpuSession:
                 given = {name: _as_given(inputs[name], kind) for name, kind in self._inputs.items()}
                 return dict(zip(self._outputs, self._session.run(None, given), strict=True))
             except Exception as error:
-                raise ValueError(f"onnxruntime failed in {self._what}: {error}") from None
+                self._raise_failure(error)
         binding, in_place = self.new_binding(), in_place or {}
         arrays = {name: np.require(as_numpy(inputs[name]), requirements=("C", "A")) for name in self._inputs}
         memories = {name: _packed(array) for name, array in arrays.items() if is_packed(array.dtype)}
@@ -126,7 +137,7 @@ class CpuRunner:
         self._unfixed = {spec.name for spec in used if not has_fixed_shape(spec)}
         self._unbound = self._unfixed | {spec.name for spec in used if is_packed(spec.dtype)}
         self._binding = session.new_binding() if session.can_bind and not self._unbound else None
-        self.bare_call = None if self._binding is None else functools.partial(session.run_bound, self._binding)
+        self.step = None if self._binding is None else session.step_for(self._binding)
 
     def point_at(self, tensors: Mapping[str, Any]) -> None:
         if self._binding is not None:
@@ -137,8 +148,8 @@ class CpuRunner:
 
     def execute(self, tensors: MutableMapping[str, Any]) -> None:
         """Results whose shape depends on the data are put in `tensors`."""
-        if self.bare_call is not None:
-            self.bare_call()
+        if self._binding is not None:
+            self._session.run_bound(self._binding)
             return
         inputs, outputs = self._part.inputs, self._part.outputs
         in_place = {port: tensors[name] for port, name in outputs.items() if name not in self._unbound}

@@ -1,6 +1,5 @@
 """A graph's parts, pointed at one set of arrays. Everything here needs the gate."""
 
-import functools
 import operator
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -27,10 +26,10 @@ class NpuRunner:
         self.binary = binary
         self.ports = [(name, form_of(port)) for name, port in part.ports(binary.context.info)]
         self.call, self.structs = binary.context.new_call(part.graph, [name for name, _ in self.ports])
-        self.bare_call = functools.partial(self.call.execute, 0)
+        self.step = self.call
 
     def execute(self, tensors: object) -> None:
-        self.bare_call()
+        self.call.execute(0)
 
 
 class Parts:
@@ -51,10 +50,13 @@ class Parts:
         self._is_pointed = False
         # The calls of one context go stale together.
         self._one_call_each = list({runner.binary: runner.call for runner in self.on_npu}.values())
-        steps = [runner.bare_call for runner in self._runners]
+
+    @property
+    def steps(self) -> "tuple[_core.Step, ...]":
+        """A whole run as plain calls, or none if there is more to do. Only QNN's calls know that a model has closed."""
+        plan, steps = self._plan, [runner.step for runner in self._runners]
         is_all = None not in steps and not plan.unmade_outputs and all(map(has_fixed_shape, plan.outputs))
-        # A whole run as plain calls, if it has nothing to do between them.
-        self.bare_calls = list(filter(None, steps)) if is_all else []
+        return tuple(filter(None, steps)) if is_all and self.on_npu else ()
 
     @property
     def lone_call(self) -> _core.Call | None:

@@ -18,4 +18,4 @@ export ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mism
 # left out, because ASan holds freed memory back.
 setarch "$(uname -m)" -R "$python" -m pytest -q -p no:cacheprovider --capture=sys -k "not flat and not leak and not million and not chromium" \
     tests/sanitized tests/core tests/memory/test_{dlpack,debug,pool_model,steering,libraries,interrupted_scopes}.py \
-    tests/qnn/test_{run,profile,registration,sim,fast_path,gates,interrupts,lifetimes}.py
+    tests/qnn/test_{run,profile,registration,sim,fast_path,parts,state,gates,interrupts,lifetimes}.py
