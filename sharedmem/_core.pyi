@@ -46,6 +46,10 @@ class Pin:
     def __new__(cls, lease: Lease, /) -> Self: ...
 
 @final
+class CacheRoom:
+    def __new__(cls, nbytes: int, /) -> Self: ...
+
+@final
 class Descriptor:
     fd: int
 

@@ -1,6 +1,6 @@
 """What a runtime, such as `qnn_exec`, needs of `sharedmem`. Applications need none of it."""
 
-from ._core import PROVIDER_HEAP_PATH, Lease, Pin, address_of, block_around, layout, retired_regions
+from ._core import PROVIDER_HEAP_PATH, CacheRoom, Lease, Pin, address_of, block_around, layout, retired_regions
 from ._interop.torch_memory import hold_memory as hold_torch_memory
 from ._interop.torch_memory import is_tensor as is_torch_tensor
 from ._interop.views import as_numpy, resolve_dtype, view_of
@@ -21,6 +21,7 @@ fastrpc_libraries = _system.fastrpc_libraries
 __all__ = [
     "PROVIDERS",
     "PROVIDER_HEAP_PATH",
+    "CacheRoom",
     "Lease",
     "Pin",
     "ProviderUnavailable",

@@ -52,6 +52,7 @@ class Graph:
         self._parts = self._runner.new_parts()
         self._state = State([], own_state(plan, model.new_array))
         self._fast = self._new_fast_run()
+        self._cache_room: runtime.CacheRoom | None = None
         if self._runner.workspace:
             model.locked(self._register_workspace)
 
@@ -119,7 +120,7 @@ class Graph:
 
     def _release(self) -> None:
         self._runner.release()
-        self._state = State([], [])
+        self._state, self._cache_room = State([], []), None
 
     def _new_fast_run(self) -> _core.FastRun | None:
         if (call := self._parts.lone_call) is None:
@@ -154,6 +155,10 @@ class Graph:
                 if not self._model.was_asked_ahead(output.given):
                     output.reason = routes.OVERLAP
             runner.cautions.warn("registering it ahead", [pair for pair in overlaps if not pair[0].reason])
+        if self._cache_room is None and self._model.takes_handles:
+            # Freed arrays then keep their registered places, whatever their size. A loop that holds its last results
+            # during a run takes turns with two sets.
+            self._cache_room = runtime.CacheRoom(2 * sum(argument.spec.nbytes for argument in arguments))
         job = runner.job(arguments, unfixed)
         report, refusal = self._model.locked(self._run, job, bool(ban))
         runner.send(report)

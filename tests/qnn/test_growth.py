@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from graphs import assert_close, doubler, noise
+from support import MIB
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -75,6 +76,27 @@ def test_warm_runs_register_nothing_however_graphs_alternate(layouts, new_inputs
     warm = (counts.registrations, counts.deregistrations)
     alternate(25)
     assert (counts.registrations, counts.deregistrations) == warm and counts.copied_bytes == 0
+
+
+def test_nor_when_their_arrays_outgrow_the_usual_cache(counts):
+    shapes = [(1, rows, 2048, 32) for rows in (1600, 3200)]  # 100 and 200 MiB
+    graphs, first_row = [qe.GraphBuilder(f"g{i}") for i in range(2)], [[0, n, 1] for n in (1, 1, 2048, 32)]
+    for b, shape in zip(graphs, shapes, strict=True):
+        x = b.input("x", shape, "uint8")
+        b.output(b.op("StridedSlice", [x], (1, 1, 2048, 32), name="y", params={"ranges": first_row}))
+
+    def alternate(value):
+        for name, shape in zip(context.graph_names, shapes, strict=True):
+            for _ in range(2):
+                (x := sm.empty(shape, "uint8"))[0, 0] = value
+                assert (context.graph(name).run({"x": x})["y"] == value).all()
+
+    with qe.compile(graphs, backend="sim") as context:
+        alternate(1)
+        warm = (counts.registrations, counts.deregistrations)
+        alternate(2)
+        assert (counts.registrations, counts.deregistrations) == warm and sm.stats().cached_bytes > 192 * MIB
+    assert sm.stats().cached_bytes <= 192 * MIB
 
 
 def test_nor_when_only_their_quantization_differs(counts):

@@ -38,7 +38,7 @@ static int grow_for_span(size_t size, size_t alignment, span **out) {
     forks_collect();
     while (!(*out = tlsf_allocate(&books.heap, size, alignment))) {
         /* Registering again is better than a refusal, and cheaper than mapping one chunk in place of another. */
-        bool is_short = error || books.parked_bytes > CACHE_BYTES ||
+        bool is_short = error || books.parked_bytes > books.cache_bound ||
                         (books.parked_bytes && regions_are_crowded(REGION_CHUNK, needed));
         if (is_short && places_give_up_oldest()) continue;
         if (error) return error;

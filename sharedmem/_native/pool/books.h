@@ -4,7 +4,7 @@
 
 #include "pool.h"
 
-/* Bounds the idle regions, and with that the walk over them. */
+/* Bounds the idle regions, and with that the walk over them. A runtime may ask for more room. */
 #define CACHE_BYTES ((size_t)192 << 20)
 
 typedef struct {
@@ -14,6 +14,7 @@ typedef struct {
     pool_counters counters;
     /* Being mapped or unmapped by some thread: outside the counters, but inside the budget. */
     size_t arriving_bytes, leaving_bytes;
+    size_t cache_bound;  /* CACHE_BYTES and that room */
     size_t parked_bytes; /* in chunks */
     uint64_t places_lost; /* to other requests, for want of room */
     size_t calls_that_bar_forks;

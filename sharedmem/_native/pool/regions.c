@@ -81,12 +81,12 @@ void regions_drain_all(void) {
 void region_emptied(region *home) {
     /* A peer may still map a shareable region, so it is never reused. */
     bool reusable = home->kind == REGION_CHUNK || home->kind == REGION_LARGE;
-    if (!reusable || home->draining || home->held_back || home->map.size > CACHE_BYTES) {
+    if (!reusable || home->draining || home->held_back || home->map.size > books.cache_bound) {
         retire(home);
         return;
     }
     enter_idle(home);
-    regions_shrink_cache(CACHE_BYTES);
+    regions_shrink_cache(books.cache_bound);
 }
 
 static bool has_room(const os_mapping *map, size_t size, size_t alignment) {
@@ -122,7 +122,7 @@ static size_t usual_chunk_for(size_t needed) {
 bool regions_are_crowded(region_kind kind, size_t needed) {
     size_t pinned = pinned_idle_bytes(), busy = books.counters.reserved_bytes - books.counters.cached_bytes;
     size_t wanted = pinned + (kind == REGION_CHUNK ? usual_chunk_for(needed) : needed);
-    return pinned && (wanted > CACHE_BYTES || busy + wanted > books.counters.limit);
+    return pinned && (wanted > books.cache_bound || busy + wanted > books.counters.limit);
 }
 
 static void make_room(size_t size) {

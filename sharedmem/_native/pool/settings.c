@@ -4,6 +4,7 @@
 pool_books books = {.idle = LIST_EMPTY(books.idle),
                     .retired = LIST_EMPTY(books.retired),
                     .leaving = LIST_EMPTY(books.leaving),
+                    .cache_bound = CACHE_BYTES,
                     .generation = 1};
 
 int pool_start(pool_slow_work bracket) {
@@ -43,6 +44,13 @@ void pool_set_debug(bool enabled) {
     os_lock();
     books.debug = enabled;
     os_unlock();
+}
+
+void pool_change_cache_room(ptrdiff_t change) {
+    os_lock();
+    books.cache_bound += (size_t)change;
+    regions_shrink_cache(books.cache_bound);
+    books_unlock();
 }
 
 void pool_trim(void) {
