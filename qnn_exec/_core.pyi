@@ -19,6 +19,9 @@ class Gate:
 
 library_gate: Gate
 
+class Finalized:
+    def _finalize(self) -> None: ...
+
 @final
 class Context:
     handle: int

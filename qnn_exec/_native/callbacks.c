@@ -19,3 +19,20 @@ void call_to_the_end(PyObject *work) {
     if (was_interrupted) Py_AddPendingCall(raise_interrupt, NULL);
     PyErr_Restore(type, value, traceback);
 }
+
+/* Finalized is a base class whose `_finalize` is a __del__ that loses no interrupt. */
+static void finalize(PyObject *self) {
+    PyObject *type, *value, *traceback;
+    if (!Py_IsInitialized()) return;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *work = PyObject_GetAttrString(self, "_finalize");
+    if (work) call_to_the_end(work);
+    Py_XDECREF(work);
+    PyErr_Restore(type, value, traceback);
+}
+
+static PyType_Slot slots[] = {{Py_tp_finalize, finalize}, {0}};
+
+static PyType_Spec spec = {"qnn_exec._core.Finalized", sizeof(PyObject), 0, Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_BASETYPE, slots};
+
+int callbacks_start(PyObject *module) { return !add_type(module, &spec); }

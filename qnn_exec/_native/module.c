@@ -29,7 +29,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (os_start()) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && (log_start(module) || gate_start(module) || context_start(module) || call_start(module) ||
-                   fast_run_start(module) || bound_run_start(module)))
+                   fast_run_start(module) || bound_run_start(module) || callbacks_start(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -103,6 +103,7 @@ int log_start(PyObject *module);
 /* callbacks.c: for work that runs where an exception may be on its way up, with nobody to raise to.
    If Ctrl-C cuts it short, it is called again, and the interrupt is raised afterwards. */
 void call_to_the_end(PyObject *work);
+int callbacks_start(PyObject *module);
 
 /* Returns a reference that lives as long as the process. */
 static inline PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {

@@ -14,6 +14,7 @@ import sharedmem as sm
 from sharedmem import runtime
 from sharedmem.runtime import events
 
+from .. import _core
 from .._model.binary_info import BinaryInfo
 from .._model.init_context import InitContext
 from .._model.plan import GraphPlan, Model, NpuPart, chosen_graphs
@@ -63,8 +64,10 @@ def _read(binary: Blob, backend: Backend) -> tuple[Blob, Blob, BinaryInfo]:
     return loadable, contents, info
 
 
-class LoadedModel:
+class LoadedModel(_core.Finalized):
     """A context and its graphs refer to this, and it to none of them. Nothing global keeps it alive."""
+
+    _is_closed = True  # Until there is something to close.
 
     def __init__(self, backend: Backend, model: Model, init: InitContext, group: Group) -> None:
         start = events.now()
@@ -72,7 +75,7 @@ class LoadedModel:
         self.takes_handles, self.has_warned_of_refusal = not self.why_no_handles, False
         self.reporter = Reporter(backend.description, init.tracer)
         self._allocator = init.allocator or sm.Buffer
-        self._is_closed, self._descriptions_seen = False, 0
+        self._descriptions_seen = 0
         # The block's serial for each address and size that the user asked to have registered, handle or not.
         self._asked_ahead: collections.OrderedDict[tuple[int, int], int] = collections.OrderedDict()
         read = [_read(binary, backend) for binary in model.binaries]
@@ -84,6 +87,7 @@ class LoadedModel:
         for plan in self._usable:
             plan.check(self.infos)
         self.binaries: dict[int, LoadedBinary] = {}
+        self._is_closed = False
         _models.add(self)
         try:
             self.locked(self._load, read, group, start)
@@ -185,6 +189,13 @@ class LoadedModel:
         else:
             self.gate.call_when_free(self._close)
         self._is_closed = True
+
+    def _finalize(self) -> None:
+        """Dropped contexts free themselves. Closing them here only lets listeners hear of it."""
+        if not self._is_closed and self.reporter.has_listeners:
+            self.gate.call_when_free(self._close)
+            if self.gate.can_wait:
+                self.reporter.send()
 
     def _close(self) -> None:
         self._is_closed = True

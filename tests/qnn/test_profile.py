@@ -13,6 +13,7 @@ import pytest
 from graphs import noise
 from support import SAMPLES, run
 
+import qnn_exec as qe
 import sharedmem as sm
 from sharedmem._profiling import tally
 from sharedmem.runtime import events
@@ -244,3 +245,13 @@ def test_the_page_renders_in_chromium_and_names_stay_text(recorded, tmp_path):
     runs = re.findall(r'<rect x="([\d.]+)"[^>]*width="([\d.]+)"[^>]*><title>run ', page)
     steps = [float(x) for x in re.findall(r"H([\d.]+)V", page.split('<svg id="memory"')[1].split("</svg>")[0])]
     assert any(abs(float(x) + float(width) - step) < 1.6 for x, width in runs for step in steps)
+
+
+def test_a_dropped_context_reports_its_deregistrations(adder_file):
+    heard, x = [], sm.zeros(64, "float32")
+    context = qe.load(adder_file, backend="sim", init=qe.InitContext(tracer=heard.append))
+    context.graph().run({"a": x, "b": x})
+    with sm.profile() as profile:
+        del context
+    for told in (heard, profile.events):
+        assert [(event.count, event.nbytes) for event in told if event.kind == "deregister"] == [(2, 512)]
