@@ -1,5 +1,6 @@
 """Whether repeating some work leaves the process as it was."""
 
+import ctypes
 import gc
 
 import psutil
@@ -9,13 +10,29 @@ import sharedmem as sm
 ALLOWED = {"rss": 3 << 20, "fds": 0, "mappings": 4, "buffers": 0}
 
 
+class _Pages(ctypes.Structure):
+    """Windows' MEMORY_BASIC_INFORMATION."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in ("start", "allocation", "first_access", "nbytes", "state", "kind")]
+
+
+def _handles_and_views():
+    """Counted one by one: under Wine, psutil sees no handle, and no view of a section."""
+    kernel, flags, pages = ctypes.windll.kernel32, ctypes.c_ulong(), _Pages()
+    handles = sum(bool(kernel.GetHandleInformation(number, ctypes.byref(flags))) for number in range(4, 8192, 4))
+    views, is_mapped = set(), 0x40000
+    while kernel.VirtualQuery(ctypes.c_size_t(pages.start + pages.nbytes), ctypes.byref(pages), ctypes.sizeof(pages)):
+        if pages.kind & is_mapped:
+            views.add(pages.allocation)
+    return handles, len(views)
+
+
 def _reading():
     gc.collect()
     sm.trim()
     process = psutil.Process()
-    fds = process.num_handles() if psutil.WINDOWS else process.num_fds()
-    figures = process.memory_info().rss, fds, len(process.memory_maps(False)), sm.stats().live_buffers
-    return dict(zip(ALLOWED, figures, strict=True))
+    fds, mappings = _handles_and_views() if psutil.WINDOWS else (process.num_fds(), len(process.memory_maps(False)))
+    return dict(zip(ALLOWED, (process.memory_info().rss, fds, mappings, sm.stats().live_buffers), strict=True))
 
 
 def growth(work, cycles):

@@ -17,6 +17,11 @@ if IS_WINDOWS:
     import _winapi
 
 
+def without_wines_noise(text):
+    """onnxruntime says this when it is imported under a Wine that has no display."""
+    return text.replace("Failed to create DXGI factory.\n", "") if IS_WINDOWS else text
+
+
 def run(*command, env=None, status=0, timeout=600, **options):
     result = subprocess.run(
         list(map(str, command)),
@@ -27,6 +32,7 @@ def run(*command, env=None, status=0, timeout=600, **options):
         **options,
     )
     assert result.returncode == status, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
+    result.stderr = without_wines_noise(result.stderr)
     return result
 
 

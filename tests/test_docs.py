@@ -8,11 +8,11 @@ import qnn_exec as qe
 import sharedmem as sm
 
 PAGES = {page: page.read_text("utf-8") for page in [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]}
+NEEDS = {"allocating.md": [pytest.mark.needs("torch allocator")], "processes.md": [pytest.mark.needs("fds")]}
+WITH_SNIPPETS = [page for page, text in PAGES.items() if "```python" in text]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page, text in PAGES.items() if "```python" in text], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=NEEDS.get(p.name, ())) for p in WITH_SNIPPETS])
 def test_the_snippets_run(page, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     # torch's exporter talks of its own affairs.

@@ -1,7 +1,7 @@
 import json
 import sys
 
-from support import PROJECT, run
+from support import IS_WINDOWS, PROJECT, run
 
 EXAMPLES = PROJECT / "examples"
 
@@ -21,7 +21,8 @@ def test_before_and_after():
         [row["nbytes"] for row in json.loads(result.stdout)["temporaries"] if row["count"] > 1]
         for result in (before, after)
     ]
-    assert in_the_loop == [[10 * 1080 * 1920 * 3 * item_size for item_size in (8, 4, 4, 1)], []]
+    item_sizes = (8, 4, 1) if IS_WINDOWS else (8, 4, 4, 1)  # There, the profiler does not see torch's.
+    assert in_the_loop == [[10 * 1080 * 1920 * 3 * item_size for item_size in item_sizes], []]
 
 
 def test_a_data_loaders_workers_return_shared_batches():

@@ -11,11 +11,13 @@ import qnn_exec as qe
 
 RELEASE = SAMPLES / "release-0.1"
 SCRIPTS = [*sorted(path.name for path in RELEASE.glob("snippets_*.py")), "copies_before.py", "copies_after.py"]
+SCRIPTS += ["data_loader.py"]
+NEEDS = {"snippets_processes.py": [pytest.mark.needs("fds")]}
 
 
-@pytest.mark.parametrize("name", [*SCRIPTS, "data_loader.py"])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in SCRIPTS])
 def test_its_scripts_run(name, tmp_path):
-    said = run(sys.executable, RELEASE / name, cwd=tmp_path).stderr
+    said = run(sys.executable, RELEASE / name, cwd=tmp_path, env={"PYTHONSAFEPATH": ""}).stderr
     # That page wrote a slot inside its cache, without saying overlap=True.
     assert said.count("overlap=True") == 1 if name == "snippets_custom_memory.py" else said == ""
 

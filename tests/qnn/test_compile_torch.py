@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import assert_close
-from support import python
+from support import python, without_wines_noise
 
 import qnn_exec as qe
 
@@ -39,7 +39,7 @@ def test_a_module_in_training_is_compiled_as_in_eval_and_left_as_it_was(capfd, c
     x, before, modes = example(2, 4, 8), copy.deepcopy(model), [part.training for part in model.modules()]
     with warnings.catch_warnings(action="error"):
         context = qe.compile_torch(model, (x,), "SM8550", "sim")
-    assert capfd.readouterr() == ("", "")
+    assert without_wines_noise("".join(capfd.readouterr())) == ""
     assert not [record for record in caplog.records if record.name != "qnn_exec" and record.levelno > logging.DEBUG]
     assert [part.training for part in model.modules()] == modes and torch.backends.mha.get_fastpath_enabled()
     assert logging.getLogger("torch.onnx").getEffectiveLevel() == logging.WARNING

@@ -193,6 +193,7 @@ def test_results_that_are_no_fixed_tensors():
         x *= -1
 
 
+@pytest.mark.needs("symlinks")
 def test_external_data_behind_links_reaches_the_npu_and_the_cpu(tmp_path):
     weights, snapshot = noise(64, 32), tmp_path / "snapshot"
     dense(tmp_path / "m.onnx", weights, save_as_external_data=True, location="m.data"), snapshot.mkdir()

@@ -109,6 +109,7 @@ def test_a_path_bytes_and_a_proto_share_one_cache_entry(tmp_path, monkeypatch):
         qe.compile_onnx(proto.graph)
 
 
+@pytest.mark.needs("symlinks")
 def test_a_hubs_cache_of_links_compiles(tmp_path):
     blobs, snapshot, weights = tmp_path / "blobs", tmp_path / "snapshots" / "main", noise(64, 8)
     blobs.mkdir()
