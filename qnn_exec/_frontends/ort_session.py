@@ -23,7 +23,7 @@ from .._run.cpu_part import CpuSession
 from .._run.graph import Graph
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
-from . import ort_options
+from . import ort_hidden_options, ort_options
 from .ort_binding import IOBinding
 from .ort_interface import Interface, ModelMetadata, NodeArg, ort_value
 
@@ -68,6 +68,8 @@ class InferenceSession:
         # Other shapes are compiled later, when the file may have changed or gone.
         self._source = Blob.of(path_or_bytes, "the given model").in_memory()
         model = onnx_storage.read(self._source).model
+        if sess_options is not None:
+            settings.ignored += ort_hidden_options.take(sess_options, model)
         self._interface, self._is_compiled = Interface(model), onnx_files.is_compiled(model)
         self._unfit = next((name for name in self._interface.inputs if self._interface.dtypes[name] is None), None)
         if not library.is_htp and not self._is_compiled:

@@ -263,6 +263,35 @@ def test_options_that_cannot_be_honoured_are_named(sessions):
         sessions[0].run(None, FEED, run_options)
 
 
+def test_overridden_dimensions_are_fixed_as_in_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ort.SessionOptions()
+    options.add_free_dimension_override_by_name("N", 3)
+    theirs = described(ort.InferenceSession(DYNAMIC, options))
+    options.enable_profiling = True
+    for key, value in {"ep.context_enable": "1", "ep.context_file_path": "compiled.onnx"}.items():
+        options.add_session_config_entry(key, value)
+    session, x = qe.InferenceSession(DYNAMIC, options), noise(3, 4)
+    assert described(session) == theirs and options.enable_profiling and not list(tmp_path.glob("*.json"))
+    assert_close(qe.load("compiled.onnx").graph().run({"x": x})["y"], np.maximum(x, 0))
+    with pytest.raises(ValueError, match="does not fit"):
+        session.run(None, {"x": noise(2, 4)})
+
+
+def test_added_initializers_are_named_and_the_options_are_left_alone(monkeypatch):
+    weights = "<float[1] u = {1}, float[1] v = {2}, float[1] w = {3}>"
+    weighted = model(f"g (float[N] x) => (float[N] y) {weights} {{ y = Sum(x, u, v, w) }}")
+    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.float32([7]))
+    options.add_initializer("u", value)
+    options.add_external_initializers(["w"], [value])
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match=r"added initializers \(the model's own are used for u, w\)"):
+            qe.InferenceSession(weighted, options)
+    monkeypatch.delattr(ort.capi._pybind_state, "InferenceSession")
+    with pytest.warns(RuntimeWarning, match="any added initializers.*cannot be read"):
+        qe.InferenceSession(weighted, options)
+
+
 def test_fallback_can_be_forbidden():
     options = ort.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
