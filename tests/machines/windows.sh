@@ -1,16 +1,9 @@
 #!/usr/bin/env bash
 # Installs the win_amd64 wheel into a real Windows CPython, and runs the tests under Wine. Wine is not Windows.
-# Further arguments go to pytest, in place of the usual tests.
+# Further arguments go to pytest.
 set -euo pipefail
 python=$1 work=$PWD/build/windows cache=$PWD/build/windows/downloads
 shift
-# Not every file: under Wine, each child process takes more than a second to start, and each compile starts one.
-[ $# -gt 0 ] || set -- tests/windows tests/core \
-    tests/memory/test_{debug,dlpack,foreign_arrays,libraries,limits,processes,provider_faults,steering,waiting}.py \
-    tests/qnn/test_{cli,device_settings,ep_context,load,model_files,parts,profile,registration,run,sim,verify}.py \
-    tests/qnn/test_compile_torch.py::test_names_come_from_forward_even_where_the_exporter_has_the_same \
-    tests/qnn/test_inference_session.py::test_io_binding_reads_and_writes_in_place \
-    tests/qnn/test_onnx_graphs.py::test_two_files_share_the_weights_that_they_have_in_common
 source tests/machines/debian.sh
 need wine "wine and wine64"
 command -v micromamba >/dev/null || { echo "micromamba is missing: it fetches Python for Windows" >&2; exit 1; }
