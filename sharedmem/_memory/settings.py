@@ -6,7 +6,7 @@ import os
 from .. import _core, _fork
 from .._profiling import debug_mode
 from .._text import parse_size
-from . import pins, providers
+from . import budget, pins, providers
 
 # Reading the free memory costs about as much as mapping a small chunk, so small growth shares one reading.
 _GROWTH_BETWEEN_READINGS = 16 << 20
@@ -89,8 +89,6 @@ def snapshot() -> Stats:
 
 
 def _follow_free_memory(kind: int) -> None:
-    from . import budget  # Importing the package need not pay for it.
-
     before = snapshot()
     _settings.reserved_at_reading = before.reserved_bytes
     try:

@@ -1,6 +1,7 @@
 """Linux: memory is an fd, which crosses a Unix socket, and cgroups limit it."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,6 +38,15 @@ def load_for_good(file: str) -> Any:
 def _read(*path: str) -> str:
     with open(os.path.join(*path)) as file:
         return file.read()
+
+
+def available_memory() -> int:
+    """psutil reads the same line, but takes longer to import than all of this package does."""
+    if stated := re.search(r"MemAvailable: *([1-9]\d*) kB", _read("/proc/meminfo")):
+        return int(stated[1]) * 1024
+    import psutil  # It has an estimate for kernels that give none.
+
+    return psutil.virtual_memory().available
 
 
 def _headroom_of(group: str, limit_file: str, usage_file: str, reclaimable: str) -> Iterator[int]:

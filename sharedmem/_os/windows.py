@@ -81,6 +81,12 @@ class _MemoryStatus(ctypes.Structure):
     )
 
 
+def available_memory() -> int:
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
 def headrooms() -> Iterator[int]:
     """What this process can still commit. A section is charged in full when it is made."""
     status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))

@@ -39,11 +39,21 @@ def test_a_bad_limit_changes_nothing(limit):
 def test_the_default_limit_follows_free_memory(monkeypatch, live):
     reading = psutil.virtual_memory()
     assert sm.stats().limit < reading.total
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: reading._replace(available=50 * MIB))
+    monkeypatch.setattr(system, "available_memory", lambda: 50 * MIB)
     with pytest.raises(MemoryError, match="over the limit"):
         sm.empty(48 * MIB, "uint8")
     monkeypatch.undo()
     assert sm.empty(48 * MIB, "uint8").nbytes
+
+
+@pytest.mark.parametrize("line", ["MemAvailable:    7000 kB", "MemAvailable:       0 kB", ""])
+@pytest.mark.needs("proc")
+def test_free_memory_is_the_kernels_figure_or_else_psutils(monkeypatch, line):
+    reading = psutil.virtual_memory()
+    assert system.available_memory() == pytest.approx(reading.available, rel=0.5)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: reading._replace(available=5))
+    monkeypatch.setattr(system, "_read", lambda path: f"MemFree:    9 kB\n{line}\n")
+    assert system.available_memory() == (7000 * 1024 if "7" in line else 5)
 
 
 @pytest.mark.parametrize(
