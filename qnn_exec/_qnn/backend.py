@@ -85,7 +85,7 @@ class Backend:
             return True
         if not self.can(abi.CAN_TAKE_CUSTOM_MEMORY):
             return False
-        gate, tensor = self.new_gate(), sm.Tensor(4, "uint8", shareable=True)
+        gate, tensor = self.new_gate(), sm.Tensor(4, "uint8")
         return gate.call(self._registers, _core.Context(abi.address(self.api), gate, None), tensor)
 
     def _registers(self, context: _core.Context, tensor: sm.Tensor) -> bool:
