@@ -1,5 +1,6 @@
 """`Profile`, as its user sees it. The recorder and the reports are imported with the first one."""
 
+import functools
 import os
 from typing import TYPE_CHECKING, Self
 
@@ -8,7 +9,15 @@ from . import events, journal
 from .events import Copy, Event
 
 if TYPE_CHECKING:
-    from .recorder import Temporary
+    from .recorder import Recorder, Temporary
+
+
+@functools.cache
+def _recorder_type() -> "type[Recorder]":
+    with _fork.start_up_lock:
+        from .recorder import Recorder
+
+    return Recorder
 
 
 class Profile(_core.ScopeBase, journal.Reader):
@@ -19,11 +28,8 @@ class Profile(_core.ScopeBase, journal.Reader):
     """
 
     def __init__(self, *, qnn: bool = False, libraries: bool = False) -> None:
-        with _fork.start_up_lock:
-            from .recorder import Recorder
-
         self._wants_backend_events = qnn
-        self._recorder = Recorder(libraries)
+        self._recorder = _recorder_type()(libraries)
 
     if TYPE_CHECKING:
 
