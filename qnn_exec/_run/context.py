@@ -95,7 +95,7 @@ class Context:
         return True
 
     def save(self, path: PathLike) -> None:
-        """Write the plain QNN context binary, atomically."""
+        """Write the QNN context binary atomically, or an EPContext model if the name ends in .onnx."""
         saving.save(self._open_source(), self._model.all_plans, self._model.infos, path)
 
     def close(self) -> None:
