@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from .._model.binary_info import BinaryInfo, GraphInfo, Port
+from .._model.onnx_nodes import listed
 from .._model.plan import GraphPlan, NpuPart
 from .._model.specs import TensorSpec, make_spec
 from .._storage.blob import Blob
@@ -33,8 +34,7 @@ def reading(file: Blob, kind: str) -> Iterator[None]:
 
 
 def some_of(names: Sequence[str], most: int = 12) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
+    return listed(list(dict.fromkeys(names)), most)
 
 
 def declared_spec(name: str, shape: tuple[int, ...], dtype: str) -> TensorSpec:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from .._storage.blob import Blob
 from .._storage.digests import sha256
 from .binary_info import BinaryInfo, GraphInfo, Port
+from .onnx_nodes import listed
 from .specs import TensorSpec
 
 
@@ -111,9 +112,7 @@ def _check_ports(part: NpuPart, info: BinaryInfo, specs: Mapping[str, tuple[Any,
 
 
 def summary_of(part: NpuPart | CpuPart) -> str:
-    shown = 3
-    more = f" and {len(part.nodes) - shown} more" if len(part.nodes) > shown else ""
-    return f"{part.device}: {', '.join(part.nodes[:shown])}{more}".removesuffix(": ")
+    return f"{part.device}: {listed(part.nodes, 3)}".removesuffix(": ")
 
 
 def plan_of(graph: GraphInfo, binary: int = 0) -> GraphPlan:
