@@ -1,12 +1,11 @@
 """Has libQnnSystem compose the graphs of a DLC. Runs in the worker process."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._model.specs import TensorSpec
+from .._model.specs import describe_tensors
 from .._qnn import socs
 from .._qnn.abi import ffi
 from .._qnn.errors import check
@@ -51,8 +50,5 @@ def add_graphs(context: ContextWriter, path: Path, label: str, report: Callable[
 
 def list_graphs(context: ContextWriter, path: Path, label: str, report: Callable[[str], None]) -> list[Any]:
     """Each graph's name, inputs and outputs, for JSON. Nothing is compiled."""
-
-    def plain(specs: list[TensorSpec]) -> list[dict[str, Any]]:
-        return [{**dataclasses.asdict(spec), "dtype": spec.dtype.name} for spec in specs]
-
-    return [[graph.name, plain(graph.inputs), plain(graph.outputs)] for graph in _compose(context, path, label, report)]
+    graphs = _compose(context, path, label, report)
+    return [[graph.name, describe_tensors(graph.inputs), describe_tensors(graph.outputs)] for graph in graphs]

@@ -1,19 +1,14 @@
 """Models as plain data, for `qnn-exec inspect`."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._model.binary_info import BinaryInfo
 from .._model.plan import GraphPlan, Model, NpuPart
-from .._model.specs import TensorSpec
+from .._model.specs import describe_tensors
 from .._qnn import libraries, socs
 from .._qnn.system import read_info
 from .format import Request
-
-
-def describe_tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
-    return [{**dataclasses.asdict(spec), "dtype": spec.dtype.name} for spec in specs]
 
 
 def _describe_graph(plan: GraphPlan, infos: Sequence[BinaryInfo]) -> dict[str, Any]:

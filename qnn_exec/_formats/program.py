@@ -8,9 +8,8 @@ from .._compiler.programs import program_binary
 from .._model.binary_info import BinaryInfo
 from .._model.plan import GraphPlan, Model, chosen_graphs, plans_of
 from .._model.program import Program
-from .._model.specs import TensorSpec
+from .._model.specs import TensorSpec, describe_tensors
 from .._storage.blob import Blob
-from .descriptions import describe_tensors
 from .format import Format, Request
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -84,3 +85,7 @@ def has_fixed_shape(spec: TensorSpec) -> bool:
 def make_spec(name: str, shape: tuple[int, ...], dtype: Any, quantization: Quantization | None) -> TensorSpec:
     dtype = resolve_dtype(dtype)
     return TensorSpec(name, shape, dtype, 0 if -1 in shape else math.prod(shape) * dtype.itemsize, quantization)
+
+
+def describe_tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+    return [{**dataclasses.asdict(spec), "dtype": spec.dtype.name} for spec in specs]
