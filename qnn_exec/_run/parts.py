@@ -1,6 +1,5 @@
 """A graph's parts, pointed at one set of arrays. Everything here needs the gate."""
 
-import operator
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -17,8 +16,6 @@ from . import routes
 from .cpu_part import CpuRunner
 from .loaded import LoadedBinary, LoadedModel
 from .registrations import Places, claim
-
-_IS_CURRENT = operator.attrgetter("is_current")
 
 
 class NpuRunner:
@@ -48,8 +45,6 @@ class Parts:
         # For each tensor that the NPU reads or writes: why it goes by address, or "" if it is registered.
         self.reasons: dict[str, str] = {}
         self._is_pointed = False
-        # The calls of one context go stale together.
-        self._one_call_each = list({runner.binary: runner.call for runner in self.on_npu}.values())
 
     @property
     def steps(self) -> "tuple[_core.Step, ...]":
@@ -69,7 +64,7 @@ class Parts:
     @property
     def is_current(self) -> bool:
         """False once a handle that it may use has died."""
-        return self._is_pointed and all(map(_IS_CURRENT, self._one_call_each))
+        return self._is_pointed and all(runner.call.is_current for runner in self.on_npu)
 
     def _places(self, tensors: Mapping[str, Any]) -> dict[LoadedBinary, Places]:
         claimed: dict[LoadedBinary, Places] = {runner.binary: {} for runner in self.on_npu}
