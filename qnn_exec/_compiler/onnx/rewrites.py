@@ -1,6 +1,7 @@
 """Forms that QNN gets right, for nodes that it gets wrong. Their steps may yet end up on the CPU."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,14 @@ def cast_through_int32(site: Site) -> None:
     site.cast(site.cast(site.inputs[0], np.int32), site.output_dtype)
 
 
+def _as_wide_integers(site: Site) -> tuple[str, np.dtype[Any]]:
+    if site.dtype().name in ("int32", "int64"):
+        return site.inputs[0], site.dtype()
+    return site.cast(site.inputs[0], np.int32), np.dtype(np.int32)
+
+
 def compare_with_zero(site: Site) -> None:
-    source, dtype = site.inputs[0], site.dtype()
-    if dtype.name not in ("int32", "int64"):
-        source, dtype = site.cast(source, np.int32), np.dtype(np.int32)
+    source, dtype = _as_wide_integers(site)
     site.step("Not", site.step("Equal", source, site.constant(0, dtype)))
 
 
@@ -30,9 +35,7 @@ def wrap_then_cast(site: Site) -> None:
 
 def keep_casts_apart(site: Site) -> None:
     # Adding 0 would be optimized away.
-    source, dtype = site.inputs[0], site.dtype()
-    if dtype.name not in ("int32", "int64"):
-        source, dtype = site.cast(source, np.int32), np.dtype(np.int32)
+    source, dtype = _as_wide_integers(site)
     one = site.constant(1, dtype)
     site.again(site.step("Sub", site.step("Add", source, one), one))
 
