@@ -53,7 +53,8 @@ def compare(arguments: argparse.Namespace) -> int:
             context.set_performance(arguments.performance)
         registered = graph.bind()
         if arguments.inputs:
-            for name, array in run.read_inputs(run.files_of(arguments.inputs, graph), graph, arguments.raw).items():
+            files = run.files_of(arguments.inputs, graph.inputs)
+            for name, array in run.read_inputs(files, graph, arguments.raw).items():
                 transfer(Argument(graph.inputs[name], False, array), registered.inputs[name])
         ordinary = graph.bind(
             *({name: a.copy() for name, a in side.items()} for side in (registered.inputs, registered.outputs))

@@ -46,12 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def files_of(words: list[str], graph: Graph) -> dict[str, Path]:
+def files_of(words: list[str], inputs: Iterable[str]) -> dict[str, Path]:
     if len(words) == 1 and words[0].lower().endswith(".npz") and Path(words[0]).is_file():
-        return dict.fromkeys(graph.inputs, Path(words[0]))
+        return dict.fromkeys(inputs, Path(words[0]))
     if sys.getfilesystemencoding() == "ascii":  # Accented names of inputs then arrive undecoded.
         words = [os.fsencode(word).decode(errors="surrogateescape") for word in words]
-    return input_list.assign(words, list(graph.inputs), Path())
+    return input_list.assign(words, list(inputs), Path())
 
 
 def read_inputs(files: dict[str, Path], graph: Graph, raw_format: str | None) -> dict[str, NDArray[Any]]:
@@ -105,7 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.input_list:
             listed = input_list.read(arguments.input_list, list(graph.inputs), list(graph.outputs))
         else:
-            listed = input_list.InputList([files_of(arguments.inputs, graph)], [])
+            listed = input_list.InputList([files_of(arguments.inputs, graph.inputs)], [])
         stems = _file_names(listed.outputs or graph.outputs)
         for number, files in enumerate(listed.runs):
             outputs, result = graph.run(read_inputs(files, graph, arguments.raw)), {}

@@ -15,7 +15,7 @@ from .._model import onnx_files, onnx_types
 from .._model.specs import make_spec
 from .._storage.blob import Blob
 from .._verify.verify import verify as verify_model
-from . import common, input_files, input_list, run
+from . import common, input_files, run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,8 @@ def _shape_in(path: Path, name: str) -> tuple[int, ...] | None:
 
 def _read_inputs(model: Any, shapes: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
     """The files' own shapes fix the model's dynamic ones."""
-    types, words = {value.name: value.type for value in onnx_files.inputs_of(model.graph)}, arguments.inputs
-    is_archive = len(words) == 1 and words[0].lower().endswith(".npz") and Path(words[0]).is_file()
-    files = dict.fromkeys(types, Path(words[0])) if is_archive else input_list.assign(words, list(types), Path())
+    types = {value.name: value.type for value in onnx_files.inputs_of(model.graph)}
+    files = run.files_of(arguments.inputs, types)
     found = {name: _shape_in(path, name) for name, path in files.items()}
     fixed = onnx_files.fixed_shapes(model, {name: shape for name, shape in found.items() if shape is not None} | shapes)
     specs = (make_spec(name, tuple(shape), onnx_types.dtype_of(types[name]), None) for name, shape in fixed.items())
