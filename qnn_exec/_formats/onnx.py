@@ -47,7 +47,7 @@ def blob_of(source: Any) -> Blob:
         if not isinstance(source, Blob | str | os.PathLike | bytes | bytearray | memoryview):
             raise TypeError(f"expected an ONNX model as a path, bytes or a ModelProto, not a {type(source).__name__}")
         return Blob.of(source)
-    from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import EncodeError
 
     with contextlib.suppress(EncodeError, ValueError):
         if len(data := source.SerializeToString(deterministic=True)) <= onnx_storage.LARGEST_FILE:

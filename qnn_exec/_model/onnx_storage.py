@@ -175,7 +175,7 @@ def _skim(source: Blob, file: OnnxFile) -> bytes:
 def read(source: Blob, any_size: bool = False) -> OnnxFile:
     try:
         import onnx
-        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+        from google.protobuf.message import DecodeError
     except ImportError as error:
         raise ImportError("ONNX files need the onnx package: `pip install onnx` (the [qnn] extra)") from error
     file = OnnxFile(onnx.ModelProto(), source.label, source.folder)

@@ -11,7 +11,7 @@ need aarch64-linux-gnu-gcc "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
 need qemu-aarch64-static qemu-user-static
 
 # Debian 13, because its backports have the FastRPC packages.
-if [ ! -f "$work/ready-trixie" ]; then
+if [ "$0" -nt "$work/ready" ]; then
     rm -rf "$work"
     use_suite "$work/apt" arm64 deb trixie main
     private_apt apt-get -qq -y install --download-only --no-install-recommends \
@@ -28,9 +28,9 @@ if [ ! -f "$work/ready-trixie" ]; then
 
     wheels=(--quiet --upgrade --target "$site" --python-version 3.13 --only-binary :all:)
     for glibc in 2014 _2_28 _2_34; do wheels+=(--platform "manylinux${glibc}_aarch64"); done
-    "$python" -m pip install "${wheels[@]}" numpy cffi psutil ml_dtypes safetensors pytest
+    "$python" -m pip install "${wheels[@]}" numpy cffi psutil ml_dtypes safetensors filelock platformdirs tqdm PyYAML pytest
     "$python" -m pip install "${wheels[@]}" --no-deps onnxruntime-qnn==2.7.0
-    touch "$work/ready-trixie"
+    touch "$work/ready"
 fi
 
 rm -rf "$work/lib"

@@ -9,14 +9,14 @@ need wine "wine and wine64"
 command -v micromamba >/dev/null || { echo "micromamba is missing: it fetches Python for Windows" >&2; exit 1; }
 
 install=("$python" -m pip install --quiet --upgrade --no-compile --python-version 3.11 --platform win_amd64 --only-binary :all:)
-if [ ! -f "$cache/ready" ]; then
+if [ "$0" -nt "$cache/ready" ]; then
     rm -rf "$cache"
     mkdir -p "$cache"
     micromamba create --quiet --yes --prefix "$cache/python" --platform win-64 --channel conda-forge python=3.11 >/dev/null
     # pip reads markers as for Linux. So colorama is named, and torch comes without its dependencies, which are too.
-    "${install[@]}" --target "$cache/site" numpy cffi psutil ml_dtypes safetensors flatbuffers onnx onnxscript \
-        onnxruntime-qnn==2.7.0 pytest colorama hypothesis anyio jax apache-tvm-ffi pydlpack pyarrow pillow \
-        opencv-python-headless filelock fsspec jinja2 networkx setuptools sympy
+    "${install[@]}" --target "$cache/site" numpy cffi psutil ml_dtypes safetensors filelock platformdirs tqdm \
+        flatbuffers onnx onnx-ir onnxscript onnxruntime-qnn==2.7.0 pytest colorama hypothesis anyio jax apache-tvm-ffi \
+        pydlpack pyarrow pillow opencv-python-headless fsspec jinja2 networkx setuptools sympy
     "${install[@]}" --target "$cache/site" --no-deps torch==2.13.0
     touch "$cache/ready"
 fi
