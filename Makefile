@@ -47,6 +47,7 @@ test-free-threaded: dist
 lint: $(VENV)/developing
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
+	$(VENV)/bin/clang-format --dry-run --Werror $(shell find sharedmem qnn_exec tests bench -name "*.[ch]")
 	$(PY) -m mypy
 
 bench: $(VENV)/developing

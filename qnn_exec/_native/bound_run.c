@@ -18,7 +18,8 @@ static PyObject *bound_run_new(PyTypeObject *type, PyObject *args, PyObject *key
     BoundRun *self = (BoundRun *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!O!O", Gate_Type, &self->gate, &PyTuple_Type, &self->sides, &self->state)) Py_CLEAR(self);
+    if (!PyArg_ParseTuple(args, "O!O!O", Gate_Type, &self->gate, &PyTuple_Type, &self->sides, &self->state))
+        Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -98,4 +99,6 @@ static PyType_Slot slots[] = {
 
 static PyType_Spec spec = {"qnn_exec._core.BoundRun", sizeof(BoundRun), 0, Py_TPFLAGS_IMMUTABLETYPE, slots};
 
-int bound_run_start(PyObject *module) { return !(runs_name = PyUnicode_InternFromString("runs")) || !add_type(module, &spec); }
+int bound_run_start(PyObject *module) {
+    return !(runs_name = PyUnicode_InternFromString("runs")) || !add_type(module, &spec);
+}

@@ -9,8 +9,9 @@ static PyObject *call_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     Call *self = (Call *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!KKOIO!pOO", Context_Type, &self->context, &graph, &tensors, &owner, &self->input_count,
-                          &PyTuple_Type, &forms, &self->narrows_integers, &self->now, &self->raise_failure)) {
+    if (!PyArg_ParseTuple(args, "O!KKOIO!pOO", Context_Type, &self->context, &graph, &tensors, &owner,
+                          &self->input_count, &PyTuple_Type, &forms, &self->narrows_integers, &self->now,
+                          &self->raise_failure)) {
         Py_DECREF(self);
         return NULL;
     }

@@ -116,7 +116,8 @@ static qnn_status create(Context *self, void *backend, void *device, void *optio
     void *handle = NULL;
     qnn_status status;
     Py_BEGIN_ALLOW_THREADS
-    status = binary ? ((qnn_context_load)functions[QNN_CONTEXT_LOAD])(backend, device, options, binary, nbytes, &handle, NULL)
+    status = binary ? ((qnn_context_load)functions[QNN_CONTEXT_LOAD])(backend, device, options, binary, nbytes, &handle,
+                                                                      NULL)
                     : ((qnn_context_create)functions[QNN_CONTEXT_CREATE])(backend, device, options, &handle);
     Py_END_ALLOW_THREADS
     if (!status) self->handle = handle;
@@ -140,7 +141,8 @@ static PyObject *context_load(Context *self, PyObject *args) {
     if (!gate_enter(library_gate)) return NULL;
     const char *call = "contextCreateFromBinary";
     qnn_status status = create(self, (void *)backend, (void *)device, (void *)options, (void *)binary, nbytes);
-    if (!status && (status = retrieve_graphs(self, (const char *const *)names, (void **)graphs))) call = "graphRetrieve";
+    if (!status && (status = retrieve_graphs(self, (const char *const *)names, (void **)graphs)))
+        call = "graphRetrieve";
     gate_leave(library_gate);
     return Py_BuildValue("Ks", (unsigned long long)status, call);
 }
@@ -196,7 +198,8 @@ static PyType_Slot context_slots[] = {
     {0},
 };
 
-static PyType_Spec context_spec = {"qnn_exec._core.Context", sizeof(Context), 0, Py_TPFLAGS_IMMUTABLETYPE, context_slots};
+static PyType_Spec context_spec = {"qnn_exec._core.Context", sizeof(Context), 0, Py_TPFLAGS_IMMUTABLETYPE,
+                                   context_slots};
 
 int context_start(PyObject *module) {
     Context_Type = add_type(module, &context_spec);

@@ -56,8 +56,8 @@ static PyObject *fast_run_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     if (!self) return NULL;
     self->arguments = Py_NewRef(args);
     if (!PyArg_ParseTuple(args, "O!O!IO!pOOO", Call_Type, &self->call, &PyTuple_Type, &specs, &self->input_count,
-                          &PyTuple_Type, &positions, &self->takes_handles, &self->view_of,
-                          &self->block_around, &self->lease_type) ||
+                          &PyTuple_Type, &positions, &self->takes_handles, &self->view_of, &self->block_around,
+                          &self->lease_type) ||
         !read_specs(self, specs, positions))
         Py_CLEAR(self);
     return (PyObject *)self;
@@ -80,7 +80,8 @@ static bool has_a_lease(FastRun *self, PyArrayObject *array) {
 
 static bool take_given(FastRun *self, PyObject *given, const spec *wanted, argument *taken) {
     Py_INCREF(given);
-    PyObject *view = PyArray_CheckExact(given) ? Py_NewRef(given) : PyObject_CallFunctionObjArgs(self->view_of, given, NULL);
+    PyObject *view =
+        PyArray_CheckExact(given) ? Py_NewRef(given) : PyObject_CallFunctionObjArgs(self->view_of, given, NULL);
     Py_DECREF(given);
     taken->array = (PyArrayObject *)view;
     if (!view || !PyArray_CheckExact(view)) return false;
@@ -210,6 +211,7 @@ static PyType_Slot fast_run_slots[] = {
     {0},
 };
 
-static PyType_Spec fast_run_spec = {"qnn_exec._core.FastRun", sizeof(FastRun), 0, Py_TPFLAGS_IMMUTABLETYPE, fast_run_slots};
+static PyType_Spec fast_run_spec = {"qnn_exec._core.FastRun", sizeof(FastRun), 0, Py_TPFLAGS_IMMUTABLETYPE,
+                                    fast_run_slots};
 
 int fast_run_start(PyObject *module) { return PyArray_ImportNumPyAPI() < 0 || !add_type(module, &fast_run_spec); }

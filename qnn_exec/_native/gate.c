@@ -131,7 +131,9 @@ static PyObject *call_when_free(Gate *self, PyObject *work) {
 }
 
 /* A thread that holds any gate must not wait for another: their holders may be waiting for it. */
-static PyObject *get_can_wait(Gate *self, void *unused) { return PyBool_FromLong(!gate_is_inherited(self) && !gates_held); }
+static PyObject *get_can_wait(Gate *self, void *unused) {
+    return PyBool_FromLong(!gate_is_inherited(self) && !gates_held);
+}
 
 static PyMethodDef gate_methods[] = {
     {"call", AS_METHOD(gate_call), METH_VARARGS, NULL},
@@ -170,5 +172,6 @@ static PyMethodDef functions[] = {{"shut_down", shut_down, METH_O, NULL}, {0}};
 int gate_start(PyObject *module) {
     Gate_Type = add_type(module, &gate_spec);
     library_gate = Gate_Type ? (Gate *)gate_new(Gate_Type, NULL, NULL) : NULL;
-    return PyModule_AddObjectRef(module, "library_gate", (PyObject *)library_gate) || PyModule_AddFunctions(module, functions);
+    return PyModule_AddObjectRef(module, "library_gate", (PyObject *)library_gate) ||
+           PyModule_AddFunctions(module, functions);
 }

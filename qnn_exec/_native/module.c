@@ -4,7 +4,8 @@
 static PyObject *claim_qnn(PyObject *module, PyObject *unused) { return PyBool_FromLong(os_claim_qnn()); }
 
 static void release_unless_inherited(PyObject *keeper) {
-    if ((uintptr_t)PyCapsule_GetContext(keeper) == os_generation) Py_DECREF((PyObject *)PyCapsule_GetPointer(keeper, NULL));
+    if ((uintptr_t)PyCapsule_GetContext(keeper) == os_generation)
+        Py_DECREF((PyObject *)PyCapsule_GetPointer(keeper, NULL));
 }
 
 /* Returns a holder of the object. In a forked child, it never lets go. */

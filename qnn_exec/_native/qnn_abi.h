@@ -35,9 +35,17 @@ _Static_assert(sizeof(qnn_tensor) == 144 && offsetof(qnn_tensor, rank) == 80 &&
 
 /* Positions in a backend's table of functions. */
 enum {
-    QNN_HAS_CAPABILITY = 0, QNN_CONTEXT_CREATE = 9, QNN_CONTEXT_LOAD = 13, QNN_CONTEXT_FREE = 14, QNN_GRAPH_CREATE = 15,
-    QNN_GRAPH_RETRIEVE = 20, QNN_GRAPH_EXECUTE = 21, QNN_GRAPH_EXECUTE_ASYNC = 22, QNN_MEM_REGISTER = 35,
-    QNN_MEM_DEREGISTER = 36, QNN_SLOTS = 256
+    QNN_HAS_CAPABILITY = 0,
+    QNN_CONTEXT_CREATE = 9,
+    QNN_CONTEXT_LOAD = 13,
+    QNN_CONTEXT_FREE = 14,
+    QNN_GRAPH_CREATE = 15,
+    QNN_GRAPH_RETRIEVE = 20,
+    QNN_GRAPH_EXECUTE = 21,
+    QNN_GRAPH_EXECUTE_ASYNC = 22,
+    QNN_MEM_REGISTER = 35,
+    QNN_MEM_DEREGISTER = 36,
+    QNN_SLOTS = 256
 };
 
 typedef struct {
@@ -73,9 +81,10 @@ typedef qnn_status (*qnn_context_load)(void *backend, void *device, void *option
                                        void **context, void *profile);
 typedef qnn_status (*qnn_context_free)(void *context, void *profile);
 typedef qnn_status (*qnn_graph_retrieve)(void *context, const char *name, void **graph);
-typedef qnn_status (*qnn_mem_register)(void *context, const qnn_descriptor *descriptors, uint32_t count, void **handles);
+typedef qnn_status (*qnn_mem_register)(void *context, const qnn_descriptor *descriptors, uint32_t count,
+                                       void **handles);
 typedef qnn_status (*qnn_mem_deregister)(void *const *handles, uint32_t count);
-typedef qnn_status (*qnn_execute)(void *graph, const qnn_tensor *inputs, uint32_t input_count,
-                                  qnn_tensor *outputs, uint32_t output_count, void *profile, void *signal);
+typedef qnn_status (*qnn_execute)(void *graph, const qnn_tensor *inputs, uint32_t input_count, qnn_tensor *outputs,
+                                  uint32_t output_count, void *profile, void *signal);
 
 #endif

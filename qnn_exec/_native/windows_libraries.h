@@ -19,7 +19,9 @@ static inline HMODULE load_for_good(const char *path) {
     HMODULE library = LoadLibraryExW(wide, NULL, wcschr(wide, L'\\') ? LOAD_WITH_ALTERED_SEARCH_PATH : 0);
     DWORD error = GetLastError();
     SetThreadErrorMode(mode, NULL);
-    if (library) GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN, (void *)library, &library);
+    if (library)
+        GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN, (void *)library,
+                           &library);
     free(wide);
     SetLastError(error);
     return library;

@@ -6,10 +6,10 @@
 
 #include "dlpack_abi.h"
 
-#define SAME(ours, our_field, theirs, their_field)                                    \
-    _Static_assert(sizeof(ours) == sizeof(theirs) &&                                  \
-                       offsetof(ours, our_field) == offsetof(theirs, their_field) &&  \
-                       sizeof((ours *)0)->our_field == sizeof((theirs *)0)->their_field, #their_field)
+#define SAME(ours, our_field, theirs, their_field) \
+    _Static_assert(sizeof(ours) == sizeof(theirs) && offsetof(ours, our_field) == offsetof(theirs, their_field) && \
+                       sizeof((ours *)0)->our_field == sizeof((theirs *)0)->their_field, \
+                   #their_field)
 SAME(dl_tensor, data, DLTensor, data);
 SAME(dl_tensor, device_type, DLTensor, device.device_type);
 SAME(dl_tensor, device_id, DLTensor, device.device_id);

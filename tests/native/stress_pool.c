@@ -6,7 +6,12 @@
 #include "pool/small_cache.h"
 
 #define REQUIRE(condition) \
-    do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)
+    do \
+        if (!(condition)) { \
+            fprintf(stderr, "line %d: %s\n", __LINE__, #condition); \
+            exit(1); \
+        } \
+    while (0)
 
 enum { THREADS = 8, STEPS = 6000, SHELVES = 64, LIMIT = 1 << 30 };
 
@@ -44,7 +49,9 @@ static void *work(void *seed) {
                                 .zeroed = step % 3 == 0,
                                 .holder = HELD_BY_CALLER};
         /* Sizes that recur find parked places. */
-        if (step % 2) request = (pool_request){.nbytes = 300 << (step % 101 ? step % 3 * 4 : 14), .alignment = 1, .holder = HELD_BY_CALLER};
+        if (step % 2)
+            request = (pool_request){
+                .nbytes = 300 << (step % 101 ? step % 3 * 4 : 14), .alignment = 1, .holder = HELD_BY_CALLER};
         block *fresh;
         REQUIRE(pool_allocate(&request, true, &fresh) == 0);
         REQUIRE((uintptr_t)fresh->address % request.alignment == 0);
@@ -73,7 +80,8 @@ static void *begin_slow_work(void) { return pins; }
 static void end_slow_work(void *begun) { REQUIRE(pool_read_counters().reserved_bytes <= LIMIT); }
 
 int main(void) {
-    REQUIRE(pool_start((pool_slow_work){begin_slow_work, end_slow_work}) == 0 && pool_set_provider(provider_of_system("memfd")) == 0);
+    REQUIRE(pool_start((pool_slow_work){begin_slow_work, end_slow_work}) == 0 &&
+            pool_set_provider(provider_of_system("memfd")) == 0);
     pool_set_limit(LIMIT, LIMIT_FIXED);
     pthread_t threads[THREADS];
     for (uintptr_t i = 0; i < THREADS; i++) REQUIRE(pthread_create(&threads[i], NULL, work, (void *)(i + 1)) == 0);

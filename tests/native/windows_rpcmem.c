@@ -83,7 +83,8 @@ EXPORT int rpcmem_to_fd(void *given) {
 static bool was_left_alone(HANDLE decoy) {
     static const char zeros[DECOY_BYTES_CHECKED];
     PUBLIC_OBJECT_BASIC_INFORMATION about;
-    if (NtQueryObject(decoy, ObjectBasicInformation, &about, sizeof about, NULL) || about.HandleCount != 1) return false;
+    if (NtQueryObject(decoy, ObjectBasicInformation, &about, sizeof about, NULL) || about.HandleCount != 1)
+        return false;
     char *view = MapViewOfFile(decoy, FILE_MAP_READ, 0, 0, 0);
     bool is_blank = view && !memcmp(view, zeros, sizeof zeros);
     if (view) UnmapViewOfFile(view);

@@ -9,8 +9,14 @@
 
 enum { SLOTS_FORWARDED = 44, BUCKETS = 65521 };
 enum {
-    OUT_OF_MEMORY = 1002, BAD_TENSOR = 6004, BAD_ARGUMENT = 8000, BAD_HANDLE = 8001, ALREADY_REGISTERED = 8002,
-    MAPPING_FAILED = 8003, BAD_SHAPE = 8004, BAD_MEMORY_TYPE = 8005
+    OUT_OF_MEMORY = 1002,
+    BAD_TENSOR = 6004,
+    BAD_ARGUMENT = 8000,
+    BAD_HANDLE = 8001,
+    ALREADY_REGISTERED = 8002,
+    MAPPING_FAILED = 8003,
+    BAD_SHAPE = 8004,
+    BAD_MEMORY_TYPE = 8005
 };
 enum { CAN_TAKE_HANDLES = 502, ION = 1, CUSTOM = 2, HTP_SHARED_BUFFER = 1 };
 
@@ -166,7 +172,8 @@ static qnn_status register_one(void *context, const qnn_descriptor *asked, void 
 
     registration *entry = NULL;
     uint64_t size = wanted.memory->view.nbytes;
-    status = wanted.offset > size || wanted.nbytes > size - wanted.offset ? BAD_ARGUMENT : find_entry_for(&wanted, &entry);
+    status =
+        wanted.offset > size || wanted.nbytes > size - wanted.offset ? BAD_ARGUMENT : find_entry_for(&wanted, &entry);
     if (status) {
         leave_mapping(wanted.memory);
         return status;
@@ -257,8 +264,8 @@ static qnn_status context_create(void *backend, void *device, void *options, voi
     return count_context(((qnn_context_create)real->functions[QNN_CONTEXT_CREATE])(backend, device, options, context));
 }
 
-static qnn_status context_load(void *backend, void *device, void *options, void *binary, uint64_t nbytes, void **context,
-                               void *profile) {
+static qnn_status context_load(void *backend, void *device, void *options, void *binary, uint64_t nbytes,
+                               void **context, void *profile) {
     qnn_context_load load = real->functions[QNN_CONTEXT_LOAD];
     return count_context(load(backend, device, options, binary, nbytes, context, profile));
 }
@@ -343,7 +350,7 @@ static qnn_status graph_execute(void *graph, const qnn_tensor *inputs, uint32_t 
     }
     if (!status)
         status = ((qnn_execute)real->functions[QNN_GRAPH_EXECUTE])(graph, seen, input_count, seen + input_count,
-                                                               output_count, profile, signal);
+                                                                   output_count, profile, signal);
     for (uint32_t i = input_count; staging && !status && i < call.count; i++)
         if (given(&call, i)->memory_type != QNN_HANDLE_MEMORY)
             memcpy(given(&call, i)->memory, seen[i].memory, seen[i].nbytes);
@@ -362,7 +369,8 @@ static qnn_status has_capability(uint32_t key) {
 EXPORT const char *qnn_sim_wrap(const char *path) {
     if (real) return NULL;
     const char *error;
-    qnn_status (*providers)(const qnn_interface ***, uint32_t *) = os_find_in_library(path, "QnnInterface_getProviders", &error);
+    qnn_status (*providers)(const qnn_interface ***, uint32_t *) =
+        os_find_in_library(path, "QnnInterface_getProviders", &error);
     if (!providers) return error;
     const qnn_interface **list;
     uint32_t count;

@@ -29,7 +29,8 @@ bool os_size_of(int fd, uint64_t *nbytes) {
 /* A section has no number such as an inode's, so a second handle to it serves as its identity. */
 bool os_view_open(int fd, uint64_t nbytes, os_view *out) {
     HANDLE section, process = GetCurrentProcess();
-    if (fd < 0 || !nbytes || !DuplicateHandle(process, handle_of(fd), process, &section, 0, FALSE, DUPLICATE_SAME_ACCESS))
+    if (fd < 0 || !nbytes ||
+        !DuplicateHandle(process, handle_of(fd), process, &section, 0, FALSE, DUPLICATE_SAME_ACCESS))
         return false;
     char *base = MapViewOfFile(section, FILE_MAP_WRITE, 0, 0, nbytes);
     bool writable = base != NULL;
@@ -41,7 +42,8 @@ bool os_view_open(int fd, uint64_t nbytes, os_view *out) {
 
 bool os_view_is_of(const os_view *view, int fd) {
     /* Toolchains disagree on which import library has it. */
-    BOOL(WINAPI * are_same)(HANDLE, HANDLE) = (void *)GetProcAddress(GetModuleHandleW(L"kernelbase.dll"), "CompareObjectHandles");
+    BOOL(WINAPI * are_same)(HANDLE, HANDLE) =
+        (void *)GetProcAddress(GetModuleHandleW(L"kernelbase.dll"), "CompareObjectHandles");
     return are_same && are_same(handle_of(fd), handle_of((int64_t)view->identity));
 }
 

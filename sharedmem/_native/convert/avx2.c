@@ -13,7 +13,8 @@ typedef __m256 vector, nan_marks;
 /* __builtin_cpu_supports needs a run-time library that Windows' toolchains do not link. */
 bool avx2_is_usable(void) {
     unsigned eax, ebx, ecx, edx;
-    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_OSXSAVE) || !(ecx & bit_AVX) || !(ecx & bit_F16C)) return false;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_OSXSAVE) || !(ecx & bit_AVX) || !(ecx & bit_F16C))
+        return false;
     /* The system must also save the wide registers. */
     __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
     return (eax & 6) == 6 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_AVX2);
@@ -140,14 +141,20 @@ TARGETED ALWAYS_INLINE bool quantize_bytes(item_type to, kernel *dividing, const
     return (at < count && dividing(in + 4 * at, out + at, count - at, with)) || met_nan;
 }
 
-TARGETED static bool quantize_uint8(const char *restrict in, char *restrict out, ptrdiff_t count, const coefficients *with) {
+TARGETED static bool quantize_uint8(const char *restrict in, char *restrict out, ptrdiff_t count,
+                                    const coefficients *with) {
     return quantize_bytes(U8, QUANTIZE_F32_U8, in, out, count, with);
 }
 
-TARGETED static bool quantize_int8(const char *restrict in, char *restrict out, ptrdiff_t count, const coefficients *with) {
+TARGETED static bool quantize_int8(const char *restrict in, char *restrict out, ptrdiff_t count,
+                                   const coefficients *with) {
     return quantize_bytes(I8, QUANTIZE_F32_I8, in, out, count, with);
 }
 
-const convert_path avx2_path = {.name = "avx2", PATH_KERNELS, .shuffle = run_shuffle, .stream = stream, .fence = fence,
+const convert_path avx2_path = {.name = "avx2",
+                                PATH_KERNELS,
+                                .shuffle = run_shuffle,
+                                .stream = stream,
+                                .fence = fence,
                                 .quantize_to_bytes = {[U8] = quantize_uint8, [I8] = quantize_int8}};
 #endif

@@ -22,7 +22,8 @@ void axes_simplify(convert_job *job) {
         if (axis.length == 1) continue;
         if (axis.stride[TARGET] < 0) reverse(job, &axis);
         int place = sorted++;
-        for (; place > 0 && axes[place - 1].stride[TARGET] > axis.stride[TARGET]; place--) axes[place] = axes[place - 1];
+        for (; place > 0 && axes[place - 1].stride[TARGET] > axis.stride[TARGET]; place--)
+            axes[place] = axes[place - 1];
         axes[place] = axis;
     }
     if (!sorted) axes[0] = (convert_axis){1, {[SOURCE] = size_of(job->from), [TARGET] = size_of(job->to)}};

@@ -17,9 +17,21 @@
 
 /* The types with vector kernels come first. */
 typedef enum {
-    U8, I8, U16, I16, F16, BF16, F32,
-    BOOL, U32, I32, U64, I64, F64,
-    ITEM_TYPES, VECTOR_TYPES = BOOL
+    U8,
+    I8,
+    U16,
+    I16,
+    F16,
+    BF16,
+    F32,
+    BOOL,
+    U32,
+    I32,
+    U64,
+    I64,
+    F64,
+    ITEM_TYPES,
+    VECTOR_TYPES = BOOL
 } item_type;
 
 /* Every operation rounds on its own, as numpy's do: none is fused with the next. */

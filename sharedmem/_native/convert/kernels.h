@@ -12,9 +12,16 @@ enum { CACHE_LINE = 64 };
 
 ALWAYS_INLINE ptrdiff_t size_of(item_type type) {
     switch (type) {
-    case U8: case I8: case BOOL: return 1;
-    case U16: case I16: case F16: case BF16: return 2;
-    case F32: case U32: case I32: return 4;
+    case U8:
+    case I8:
+    case BOOL: return 1;
+    case U16:
+    case I16:
+    case F16:
+    case BF16: return 2;
+    case F32:
+    case U32:
+    case I32: return 4;
     default: return 8;
     }
 }

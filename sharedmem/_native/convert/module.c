@@ -69,7 +69,10 @@ static bool describe(convert_job *job, PyObject *source_object, PyObject *target
 }
 
 typedef struct {
-    union { float narrow; double wide; } number;
+    union {
+        float narrow;
+        double wide;
+    } number;
     PyObject *array; /* our own copy, so that it cannot overlap the target */
 } coefficient;
 
@@ -112,7 +115,8 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     if (describe(&job, args[1], args[2]) && describe_coefficient(&job, SCALE, args[3], &scale) &&
         describe_coefficient(&job, BIAS, args[4], &bias)) {
         const convert_path *path = chosen_path;
-        PyThreadState *state = PyArray_SIZE((PyArrayObject *)args[2]) >= LEAST_ITEMS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+        PyThreadState *state =
+            PyArray_SIZE((PyArrayObject *)args[2]) >= LEAST_ITEMS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
         result = convert_run(path, &job, (int)waived);
         if (state) PyEval_RestoreThread(state);
     }

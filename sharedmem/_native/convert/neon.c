@@ -44,7 +44,9 @@ ALWAYS_INLINE vector from_signed(int16x8_t x) {
     return (vector){vcvtq_f32_s32(vmovl_s16(vget_low_s16(x))), vcvtq_f32_s32(vmovl_high_s16(x))};
 }
 
-ALWAYS_INLINE vector from_float16(float16x8_t x) { return (vector){vcvt_f32_f16(vget_low_f16(x)), vcvt_high_f32_f16(x)}; }
+ALWAYS_INLINE vector from_float16(float16x8_t x) {
+    return (vector){vcvt_f32_f16(vget_low_f16(x)), vcvt_high_f32_f16(x)};
+}
 
 ALWAYS_INLINE vector from_bfloat16(uint16x8_t x) {
     return (vector){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(x), 16)),

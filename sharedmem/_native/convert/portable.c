@@ -8,8 +8,13 @@ enum { LANES = 1, UNROLL = 1 };
 typedef float vector;
 typedef int nan_marks;
 
-ALWAYS_INLINE uint32_t bits_of(float x) { return (union { float x; uint32_t bits; }){.x = x}.bits; }
-ALWAYS_INLINE float float_of(uint32_t bits) { return (union { float x; uint32_t bits; }){.bits = bits}.x; }
+typedef union {
+    float value;
+    uint32_t bits;
+} float_bits;
+
+ALWAYS_INLINE uint32_t bits_of(float x) { return (float_bits){.value = x}.bits; }
+ALWAYS_INLINE float float_of(uint32_t bits) { return (float_bits){.bits = bits}.value; }
 
 ALWAYS_INLINE vector splat(float x) { return x; }
 ALWAYS_INLINE vector add(vector a, vector b) { return a + b; }
@@ -43,7 +48,8 @@ static uint16_t narrow_to_float16(float x) {
         if ((float)steps * 0x1p-24f != float_of(rest) && !fetestexcept(FE_UNDERFLOW)) feraiseexcept(FE_UNDERFLOW);
         return (uint16_t)(sign | steps);
     }
-    if (rest < bits_of(65520.0f)) return (uint16_t)(sign | (rest - ((127 - 15) << 23) + 0xFFF + (rest >> 13 & 1)) >> 13);
+    if (rest < bits_of(65520.0f))
+        return (uint16_t)(sign | (rest - ((127 - 15) << 23) + 0xFFF + (rest >> 13 & 1)) >> 13);
     if (rest < 0x7F800000) feraiseexcept(FE_OVERFLOW);
     if (rest <= 0x7F800000) return (uint16_t)(sign | 0x7C00);
     if (rest < 0x7FC00000) feraiseexcept(FE_INVALID);
@@ -63,7 +69,13 @@ ALWAYS_INLINE int32_t saturate(float x, int32_t lowest, int32_t highest) {
 }
 
 ALWAYS_INLINE vector load(item_type type, const char *in) {
-    union { uint8_t u8; int8_t i8; uint16_t u16; int16_t i16; float f32; } item;
+    union {
+        uint8_t u8;
+        int8_t i8;
+        uint16_t u16;
+        int16_t i16;
+        float f32;
+    } item;
     memcpy(&item, in, (size_t)size_of(type));
     switch (type) {
     case U8: return item.u8;
@@ -77,7 +89,11 @@ ALWAYS_INLINE vector load(item_type type, const char *in) {
 }
 
 ALWAYS_INLINE void store(item_type type, char *out, const vector *x) {
-    union { uint8_t u8; uint16_t u16; float f32; } item;
+    union {
+        uint8_t u8;
+        uint16_t u16;
+        float f32;
+    } item;
     switch (type) {
     case U8: item.u8 = (uint8_t)saturate(*x, 0, UINT8_MAX); break;
     case I8: item.u8 = (uint8_t)saturate(*x, INT8_MIN, INT8_MAX); break;

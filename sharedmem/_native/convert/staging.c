@@ -28,7 +28,8 @@ void staging_plan_shuffle(line_layout *line) {
     ptrdiff_t excess = how->loads * SHUFFLE_BYTES - span;
     line->turn_pixels = pixels;
     line->spare_pixels = (excess + magnitude(line->pixel_stride) - 1) / magnitude(line->pixel_stride);
-    line->window_offset = (across < 0 ? across : 0) + (line->pixel_stride < 0 ? (pixels - 1) * line->pixel_stride - excess : 0);
+    line->window_offset =
+        (across < 0 ? across : 0) + (line->pixel_stride < 0 ? (pixels - 1) * line->pixel_stride - excess : 0);
     memset(how->picks, SHUFFLE_SKIP, sizeof how->picks);
     ptrdiff_t to = 0;
     for (ptrdiff_t pixel = 0; pixel < pixels; pixel++)
@@ -45,7 +46,8 @@ ALWAYS_INLINE void move_sized(size_t size, const char *in, ptrdiff_t in_stride, 
     for (ptrdiff_t i = 0; i < count; i++) memcpy(out + i * out_stride, in + i * in_stride, size);
 }
 
-static void move(ptrdiff_t size, const char *in, ptrdiff_t in_stride, char *out, ptrdiff_t out_stride, ptrdiff_t count) {
+static void move(ptrdiff_t size, const char *in, ptrdiff_t in_stride, char *out, ptrdiff_t out_stride,
+                 ptrdiff_t count) {
     switch (size) {
     case 1: move_sized(1, in, in_stride, out, out_stride, count); break;
     case 2: move_sized(2, in, in_stride, out, out_stride, count); break;

@@ -41,22 +41,24 @@ TARGETED ALWAYS_INLINE bool sweep(formula wanted, item_type from, item_type to, 
             results[part] = apply(wanted, load(from, in + at * size_of(from)), scale, bias);
         }
         if (!is_float(to))
-            nans = mark_nans(mark_nans(nans, results[0], results[UNROLL / 4]), results[UNROLL / 2], results[UNROLL - 1]);
+            nans =
+                mark_nans(mark_nans(nans, results[0], results[UNROLL / 4]), results[UNROLL / 2], results[UNROLL - 1]);
         store(to, out + start * size_of(to), results);
     }
     return any_nan(nans);
 }
 
-#define DEFINE_KERNEL(wanted, from, to)                                                                         \
-    TARGETED static bool wanted##_##from##_##to(const char *restrict in, char *restrict out, ptrdiff_t count,   \
-                                                const coefficients *with) {                                     \
+#define DEFINE_KERNEL(wanted, from, to) \
+    TARGETED static bool wanted##_##from##_##to(const char *restrict in, char *restrict out, ptrdiff_t count, \
+                                                const coefficients *with) { \
         if (STRIDE > 1 && count < STRIDE) return portable_path.kernels[wanted][from][to](in, out, count, with); \
-        if (wanted != CAST && with->vary)                                                                       \
-            return sweep(wanted, from, to, true, in, out, count, with->scale, with->bias);                      \
-        return sweep(wanted, from, to, false, in, out, count, with->scale, with->bias);                         \
+        if (wanted != CAST && with->vary) \
+            return sweep(wanted, from, to, true, in, out, count, with->scale, with->bias); \
+        return sweep(wanted, from, to, false, in, out, count, with->scale, with->bias); \
     }
 #define LIST_KERNEL(wanted, from, to) [wanted][from][to] = wanted##_##from##_##to,
 
+// clang-format off: these are tables.
 #define FOR_INTEGER(DO, type)                                                                   \
     DO(CAST, type, F32) DO(CAST, F32, type) DO(AFFINE, type, F32) DO(AFFINE, F32, type)         \
     DO(DEQUANTIZE, type, F32) DO(QUANTIZE, F32, type)
@@ -65,6 +67,7 @@ TARGETED ALWAYS_INLINE bool sweep(formula wanted, item_type from, item_type to, 
     FOR_INTEGER(DO, U8) FOR_INTEGER(DO, I8) FOR_INTEGER(DO, U16) FOR_INTEGER(DO, I16)           \
     FOR_HALF(DO, F16) FOR_HALF(DO, BF16) DO(AFFINE, F32, F32)                                   \
     DO(AFFINE, U8, F16) DO(AFFINE, U8, U8) DO(AFFINE, U8, I8) DO(AFFINE, U8, U16)
+// clang-format on
 
 FOR_EACH_KERNEL(DEFINE_KERNEL)
 

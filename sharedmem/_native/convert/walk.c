@@ -71,7 +71,8 @@ static void convert_lines(walk *w, char *const *start) {
         ptrdiff_t left = w->along.length - first;
         for (ptrdiff_t line = 0; line < w->beside.length; line++) {
             char *at[OPERANDS];
-            for (int i = 0; i < OPERANDS; i++) at[i] = start[i] + first * w->along.stride[i] + line * w->beside.stride[i];
+            for (int i = 0; i < OPERANDS; i++)
+                at[i] = start[i] + first * w->along.stride[i] + line * w->beside.stride[i];
             convert_tile(w, at, left < w->tile_pixels ? left : w->tile_pixels, left);
         }
     }
@@ -113,14 +114,17 @@ static convert_axis take_axis_beside(convert_job *job, const convert_axis *along
 static bool plan(walk *w, convert_job *job, bool is_in_place) {
     ptrdiff_t target_bytes = size_of(job->to);
     for (int i = 0; i < job->rank; i++) target_bytes *= job->axes[i].length;
-    convert_axis pixel = job->rank > 1 && job->axes[0].length < SHORT_AXIS ? take_axis(job, 0) : (convert_axis){.length = 1};
+    convert_axis pixel =
+        job->rank > 1 && job->axes[0].length < SHORT_AXIS ? take_axis(job, 0) : (convert_axis){.length = 1};
     w->along = take_axis(job, 0);
     w->beside = take_axis_beside(job, &w->along);
     item_type working = convert_working_type(job->formula, job->from, job->to);
     item_type types[OPERANDS] = {job->from, job->to, working, working};
     for (int i = 0; i < OPERANDS; i++) {
-        w->lines[i] = (line_layout){.item_size = size_of(types[i]), .width = pixel.length,
-                                    .item_stride = pixel.stride[i], .pixel_stride = w->along.stride[i]};
+        w->lines[i] = (line_layout){.item_size = size_of(types[i]),
+                                    .width = pixel.length,
+                                    .item_stride = pixel.stride[i],
+                                    .pixel_stride = w->along.stride[i]};
         if (i >= SCALE) w->coefficients_vary |= pixel.stride[i] || w->along.stride[i];
     }
     w->lines[SOURCE].is_swapped = job->source_is_swapped;
@@ -154,7 +158,9 @@ int convert_run(const convert_path *path, convert_job *job, int waived) {
     if (job->formula != FIND_NAN) {
         is_in_place = axes_are_in_place(job);
         int doubts = (axes_target_may_repeat(job) ? CONVERT_TARGET_MAY_REPEAT : 0) |
-                     (is_in_place ? CONVERT_IN_PLACE : axes_operands_may_overlap(job) ? CONVERT_OPERANDS_MAY_OVERLAP : 0);
+                     (is_in_place                      ? CONVERT_IN_PLACE
+                      : axes_operands_may_overlap(job) ? CONVERT_OPERANDS_MAY_OVERLAP
+                                                       : 0);
         if (doubts & ~waived) return doubts;
     }
     walk w = {.path = path, .steps = recipe_for(path, job->formula, job->from, job->to)};

@@ -5,16 +5,16 @@
 
 /* `result` is an expression in the item `x` and its index `i`. It may set `met_nan`. */
 #define KERNEL(name, in_type, out_type, result) HINTED_KERNEL(, name, in_type, out_type, result)
-#define HINTED_KERNEL(hint, name, in_type, out_type, result)                                             \
+#define HINTED_KERNEL(hint, name, in_type, out_type, result) \
     bool name(const char *restrict in, char *restrict out, ptrdiff_t count, const coefficients *with) { \
-        bool met_nan = false;                                                                            \
-        hint for (ptrdiff_t i = 0; i < count; i++) {                                                     \
-            in_type x;                                                                                   \
-            memcpy(&x, in + i * (ptrdiff_t)sizeof x, sizeof x);                                          \
-            out_type y = (out_type)(result);                                                             \
-            memcpy(out + i * (ptrdiff_t)sizeof y, &y, sizeof y);                                         \
-        }                                                                                                \
-        return met_nan;                                                                                  \
+        bool met_nan = false; \
+        hint for (ptrdiff_t i = 0; i < count; i++) { \
+            in_type x; \
+            memcpy(&x, in + i * (ptrdiff_t)sizeof x, sizeof x); \
+            out_type y = (out_type)(result); \
+            memcpy(out + i * (ptrdiff_t)sizeof y, &y, sizeof y); \
+        } \
+        return met_nan; \
     }
 
 /* SSE2 cannot compare 64-bit integers, and clang's imitation takes twice as long as a scalar loop. */
@@ -24,6 +24,7 @@
 #define SCALAR_COMPARISONS
 #endif
 
+// clang-format off: it cannot tell that each KERNEL is a function.
 /* As a double, the highest 64-bit integer is one too high, so it is never converted back. */
 #define INTEGER_KERNELS(type, c_type, lowest, highest)                                                         \
     static KERNEL(type##_to_float64, c_type, double, x)                                                        \
@@ -32,7 +33,8 @@
 #define WITHIN_INT64_KERNELS(type, c_type, lowest, highest)                                                    \
     INTEGER_KERNELS(type, c_type, lowest, highest)                                                             \
     static KERNEL(type##_to_int64, c_type, int64_t, x)                                                         \
-    static HINTED_KERNEL(SCALAR_COMPARISONS, type##_from_int64, int64_t, c_type, x < lowest ? lowest : x > highest ? highest : x)
+    static HINTED_KERNEL(SCALAR_COMPARISONS, type##_from_int64, int64_t, c_type,                               \
+                         x < lowest ? lowest : x > highest ? highest : x)
 
 WITHIN_INT64_KERNELS(U8, uint8_t, 0, UINT8_MAX)
 WITHIN_INT64_KERNELS(I8, int8_t, INT8_MIN, INT8_MAX)
@@ -79,14 +81,15 @@ static KERNEL(quantize, double, double, rint(x / COEFFICIENT(scale)) + COEFFICIE
 static KERNEL(dequantize, double, double, (x - COEFFICIENT(bias)) * COEFFICIENT(scale))
 /* For a narrow target, only the division is done in float64. */
 KERNEL(quantize_float64_narrowly, double, float, rintf((float)(x / COEFFICIENT(scale))) + (float)COEFFICIENT(bias))
+// clang-format on
 
 #define ROW(type, suffix) [type] = type##_##suffix
-#define ALL_BUT_INT64(suffix)                                                                            \
+#define ALL_BUT_INT64(suffix) \
     ROW(BOOL, suffix), ROW(U8, suffix), ROW(I8, suffix), ROW(U16, suffix), ROW(I16, suffix), ROW(U32, suffix), \
-    ROW(I32, suffix), ROW(U64, suffix)
+        ROW(I32, suffix), ROW(U64, suffix)
 
-kernel *const to_float32[ITEM_TYPES] = {ROW(BOOL, to_float32), ROW(U32, to_float32), ROW(I32, to_float32),
-                                        ROW(U64, to_float32),  ROW(I64, to_float32), ROW(F64, to_float32)};
+        kernel *const to_float32[ITEM_TYPES] = {ROW(BOOL, to_float32), ROW(U32, to_float32), ROW(I32, to_float32),
+                                                ROW(U64, to_float32),  ROW(I64, to_float32), ROW(F64, to_float32)};
 kernel *const to_float64[ITEM_TYPES] = {ALL_BUT_INT64(to_float64), ROW(I64, to_float64), ROW(F32, to_float64)};
 kernel *const from_float64[ITEM_TYPES] = {ALL_BUT_INT64(from_float64), ROW(I64, from_float64), [F32] = F64_to_float32};
 kernel *const to_int32[ITEM_TYPES] = {ROW(BOOL, to_int32), ROW(U8, to_int32), ROW(I8, to_int32), ROW(U16, to_int32),

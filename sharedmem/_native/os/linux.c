@@ -50,8 +50,7 @@ int os_map_memfd(size_t size, os_mapping *out) {
     do error = posix_fallocate(fd, 0, (off_t)size);
     while (error == EINTR);
     if (error) return close_and_fail(fd, error);
-    if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
-        return close_and_fail(fd, errno);
+    if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0) return close_and_fail(fd, errno);
     return map_fd(fd, size, PROT_READ | PROT_WRITE, MAP_SHARED, out);
 }
 
@@ -59,8 +58,7 @@ int os_map_dma_heap(const char *heap_path, size_t size, os_mapping *out) {
     int heap = open(heap_path, O_RDONLY | O_CLOEXEC);
     if (heap < 0) return errno;
     struct dma_heap_allocation_data request = {.len = size, .fd_flags = O_RDWR | O_CLOEXEC};
-    if (TEMP_FAILURE_RETRY(ioctl(heap, DMA_HEAP_IOCTL_ALLOC, &request)) < 0)
-        return close_and_fail(heap, errno);
+    if (TEMP_FAILURE_RETRY(ioctl(heap, DMA_HEAP_IOCTL_ALLOC, &request)) < 0) return close_and_fail(heap, errno);
     close(heap);
     return map_fd((int)request.fd, size, PROT_READ | PROT_WRITE, MAP_SHARED, out);
 }
@@ -84,8 +82,8 @@ int os_map_foreign(int foreign_fd, bool readonly, os_mapping *out) {
     /* Shrinking a mapped file means SIGBUS. Only a memfd made with sealing allowed takes this. */
     if (!is_dma_buf) (void)fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK);
 
-    readonly = readonly || (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY ||
-               (seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE));
+    readonly =
+        readonly || (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY || (seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE));
     int protection = PROT_READ | PROT_WRITE, flags = MAP_SHARED;
     /* torch writes to read-only tensors. A private mapping takes such a write without a fault and
        without passing it on, and shows the owner's writes until then. A dma-buf has no such mapping. */

@@ -39,7 +39,9 @@ static int match_segment(struct dl_phdr_info *library, size_t size, void *state)
     return 0;
 }
 
-static bool contains(const code_range *range, uintptr_t address) { return range->start <= address && address < range->end; }
+static bool contains(const code_range *range, uintptr_t address) {
+    return range->start <= address && address < range->end;
+}
 
 /* Extension modules are never unloaded, so a range stays true. */
 static const code_range *range_around(code_range *remembered, uintptr_t address) {
@@ -58,7 +60,8 @@ typedef struct {
 static _Unwind_Reason_Code look_at_frame(struct _Unwind_Context *frame, void *state) {
     search *found = state;
     found->caller = _Unwind_GetIP(frame);
-    return contains(found->ours, found->caller) || contains(found->go_between, found->caller) ? _URC_NO_REASON : _URC_END_OF_STACK;
+    return contains(found->ours, found->caller) || contains(found->go_between, found->caller) ? _URC_NO_REASON
+                                                                                              : _URC_END_OF_STACK;
 }
 
 bool os_is_called_from(const char *path_part, const void *go_between) {

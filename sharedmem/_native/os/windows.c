@@ -15,7 +15,8 @@ void os_yield(void) { SwitchToThread(); }
 void os_nap(void) {
     HANDLE timer = CreateWaitableTimerExW(NULL, NULL, CREATE_WAITABLE_TIMER_HIGH_RESOLUTION, TIMER_ALL_ACCESS);
     LARGE_INTEGER in_200_microseconds = {.QuadPart = -2000};
-    if (timer && SetWaitableTimer(timer, &in_200_microseconds, 0, NULL, NULL, FALSE)) WaitForSingleObject(timer, INFINITE);
+    if (timer && SetWaitableTimer(timer, &in_200_microseconds, 0, NULL, NULL, FALSE))
+        WaitForSingleObject(timer, INFINITE);
     else Sleep(1);
     if (timer) CloseHandle(timer);
 }
@@ -32,7 +33,8 @@ static int close_and_fail(HANDLE section, int error) {
 
 /* The pages are charged to the paging file now, so touching them later cannot fail. */
 int os_map_section(size_t size, os_mapping *out) {
-    HANDLE section = CreateFileMappingW(INVALID_HANDLE_VALUE, NULL, PAGE_READWRITE | SEC_COMMIT, (DWORD)(size >> 32), (DWORD)size, NULL);
+    HANDLE section = CreateFileMappingW(INVALID_HANDLE_VALUE, NULL, PAGE_READWRITE | SEC_COMMIT, (DWORD)(size >> 32),
+                                        (DWORD)size, NULL);
     if (!section) return ENOMEM;
     void *base = MapViewOfFile(section, FILE_MAP_WRITE, 0, 0, size);
     if (!base) return close_and_fail(section, ENOMEM);
@@ -55,7 +57,8 @@ static int why_not_mapped(DWORD error) {
 int os_map_foreign(int foreign_fd, bool readonly, os_mapping *out) {
     HANDLE section, process = GetCurrentProcess();
     /* Negative handles stand for the current process, thread and token. */
-    if (foreign_fd < 0 || !DuplicateHandle(process, handle_of(foreign_fd), process, &section, 0, FALSE, DUPLICATE_SAME_ACCESS))
+    if (foreign_fd < 0 ||
+        !DuplicateHandle(process, handle_of(foreign_fd), process, &section, 0, FALSE, DUPLICATE_SAME_ACCESS))
         return EBADF;
     char *base = readonly ? NULL : MapViewOfFile(section, FILE_MAP_WRITE, 0, 0, 0);
     readonly = readonly || (!base && GetLastError() == ERROR_ACCESS_DENIED);

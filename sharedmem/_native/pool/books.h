@@ -14,8 +14,8 @@ typedef struct {
     pool_counters counters;
     /* Being mapped or unmapped by some thread: outside the counters, but inside the budget. */
     size_t arriving_bytes, leaving_bytes;
-    size_t cache_bound;  /* CACHE_BYTES and that room */
-    size_t parked_bytes; /* in chunks */
+    size_t cache_bound;   /* CACHE_BYTES and that room */
+    size_t parked_bytes;  /* in chunks */
     uint64_t places_lost; /* to other requests, for want of room */
     size_t calls_that_bar_forks;
     list idle, retired;
@@ -31,9 +31,7 @@ extern pool_books books;
 /* Adopted, host and inherited regions stay out of the counters and the budget. */
 static inline bool region_is_ours(const region *home) { return home->generation == books.generation; }
 
-static inline size_t round_up(size_t value, size_t multiple) {
-    return (value + multiple - 1) & ~(multiple - 1);
-}
+static inline size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) & ~(multiple - 1); }
 
 /* ---- mapping.c: the slow work. Each of these lets go of the mutex, so the books may change meanwhile. ---- */
 

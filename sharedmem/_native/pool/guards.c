@@ -8,9 +8,7 @@ enum { GUARD = 0xFD, POISON = 0xDD, QUEUE_LENGTH = 64 };
 static guard_damage queue[QUEUE_LENGTH];
 static size_t queued;
 
-static size_t guard_after(const block *held) {
-    return held->footprint - held->guard_before - held->nbytes;
-}
+static size_t guard_after(const block *held) { return held->footprint - held->guard_before - held->nbytes; }
 
 void guards_write(const block *fresh) {
     memset(fresh->address - fresh->guard_before, GUARD, fresh->guard_before);

@@ -78,7 +78,8 @@ void places_give_up_in(region *home) {
 
 place *pool_pin(block *held) {
     os_lock();
-    if (!held->pinned && (held->pinned = malloc(sizeof(place)))) *held->pinned = (place){.home = held->home, .live = held};
+    if (!held->pinned && (held->pinned = malloc(sizeof(place))))
+        *held->pinned = (place){.home = held->home, .live = held};
     place *spot = held->pinned;
     if (spot) {
         spot->pins++;

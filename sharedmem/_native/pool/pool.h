@@ -41,7 +41,7 @@ typedef struct region {
     struct block **starts; /* the block at each granule of a chunk; other regions have one entry */
     list parked;
     uint64_t idle_since; /* counted in places given up for want of room */
-    list link; /* among the idle regions, the retired ones, or those about to be unmapped */
+    list link;           /* among the idle regions, the retired ones, or those about to be unmapped */
 } region;
 
 /* Who has a block's first reference. alloc_mem's callers, numpy and torch keep only its address. */

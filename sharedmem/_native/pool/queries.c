@@ -93,6 +93,5 @@ bool pool_is_valid(void) {
     pool_counters counters = books.counters;
     os_unlock();
     return !sums.broken && sums.recount.live_buffers == counters.live_buffers &&
-           sums.recount.in_use_bytes == counters.in_use_bytes &&
-           sums.recount.cached_bytes == counters.cached_bytes;
+           sums.recount.in_use_bytes == counters.in_use_bytes && sums.recount.cached_bytes == counters.cached_bytes;
 }

@@ -39,9 +39,7 @@ static void unlist_free(tlsf *heap, span *piece) {
     if (!heap->steps_in_use[class.level]) heap->levels_in_use &= ~(1u << class.level);
 }
 
-static size_t padding_before(const span *piece, size_t alignment) {
-    return -piece->start & (alignment - 1);
-}
+static size_t padding_before(const span *piece, size_t alignment) { return -piece->start & (alignment - 1); }
 
 static span *find_fit(const tlsf *heap, size_t size, size_t alignment) {
     /* Trying the size's own class first hands a freed place back to the same request, and so keeps
@@ -149,8 +147,7 @@ static bool is_listed(const tlsf *heap, const span *piece) {
     size_class class = class_of(piece->size);
     if (!(heap->levels_in_use >> class.level & 1)) return false;
     if (!(heap->steps_in_use[class.level] >> class.step & 1)) return false;
-    return piece == (piece->previous_free ? piece->previous_free->next
-                                          : heap->free_lists[class.level][class.step]);
+    return piece == (piece->previous_free ? piece->previous_free->next : heap->free_lists[class.level][class.step]);
 }
 
 bool tlsf_range_is_valid(const tlsf *heap, const span *piece) {

@@ -27,7 +27,10 @@ static int allocate(const provider *self, size_t size, os_mapping *out) {
         library->free(base);
         return EBADF;
     }
-    *out = (os_mapping){.base = base, .size = size, .fd = fd, .is_dma_buf = os_is_dma_buf(fd),
+    *out = (os_mapping){.base = base,
+                        .size = size,
+                        .fd = fd,
+                        .is_dma_buf = os_is_dma_buf(fd),
                         .fd_is_opaque = OS_DRIVER_FDS_ARE_OPAQUE};
     return 0;
 }

@@ -76,13 +76,13 @@ static PyArray_Descr *parse_dtype(PyObject *spelling) {
     if (PyDataType_REFCHK(dtype) || PyDataType_ELSIZE(dtype) <= 0 || PyDataType_HASSUBARRAY(dtype)) {
         PyErr_Format(PyExc_TypeError,
                      "dtype %R cannot live in shared memory: its items must have a fixed size, no shape "
-                     "of their own and no Python objects", found);
+                     "of their own and no Python objects",
+                     found);
         Py_DECREF(found);
         return NULL;
     }
     /* Strings and records have endless spellings, and a record's field names can change. */
-    if (is_name && !PyDataType_ISFLEXIBLE(dtype) && PyDict_SetItem(known_dtypes, spelling, found) < 0)
-        PyErr_Clear();
+    if (is_name && !PyDataType_ISFLEXIBLE(dtype) && PyDict_SetItem(known_dtypes, spelling, found) < 0) PyErr_Clear();
     return dtype;
 }
 

@@ -10,8 +10,7 @@ PyObject *py_array_over(Lease *lease, PyArray_Descr *dtype, int rank, const npy_
     int flags = lease->held->home->map.readonly ? NPY_ARRAY_CARRAY_RO : NPY_ARRAY_CARRAY;
     Py_INCREF((PyObject *)dtype);
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, strides, lease->address, flags, NULL);
-    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef((PyObject *)lease)) < 0)
-        Py_CLEAR(array);
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef((PyObject *)lease)) < 0) Py_CLEAR(array);
     return array;
 }
 

@@ -31,6 +31,6 @@ static int require_gil(void) {
 
 int py_gil_start(void) {
     void *found = os_find_symbol("PyThreadState_GetUnchecked");
-    running_thread = (PyThreadState *(*)(void))(found ? found : os_find_symbol("_PyThreadState_UncheckedGet"));
+    running_thread = (PyThreadState * (*)(void))(found ? found : os_find_symbol("_PyThreadState_UncheckedGet"));
     return require_gil();
 }

@@ -70,14 +70,16 @@ static PyObject *find_line(bool past_installed_packages) {
 
 static PyObject *user_line(PyObject *module, PyObject *unused) { return find_line(false); }
 
-static PyObject *new_record(record_kind kind, PyObject *start, PyObject *duration, PyObject *detail, pool_counters pool) {
+static PyObject *new_record(record_kind kind, PyObject *start, PyObject *duration, PyObject *detail,
+                            pool_counters pool) {
     static _Thread_local unsigned long thread;
     if (!thread) thread = PyThread_get_thread_native_id();
     PyObject *parts[] = {find_line(kind == RECORD_ARRAY || kind == RECORD_ASSIGNMENT), PyLong_FromUnsignedLong(thread),
                          PyLong_FromSize_t(pool.in_use_bytes), PyLong_FromSize_t(pool.reserved_bytes)};
-    PyObject *record = parts[0] && parts[1] && parts[2] && parts[3]
-                           ? PyTuple_Pack(8, kinds[kind], start, duration, parts[0], parts[1], detail, parts[2], parts[3])
-                           : NULL;
+    PyObject *record =
+        parts[0] && parts[1] && parts[2] && parts[3]
+            ? PyTuple_Pack(8, kinds[kind], start, duration, parts[0], parts[1], detail, parts[2], parts[3])
+            : NULL;
     for (int i = 0; i < 4; i++) Py_XDECREF(parts[i]);
     return record;
 }
@@ -109,10 +111,12 @@ static PyObject *emit_run(PyObject *module, PyObject *const *args, Py_ssize_t co
     enum { START, DURATION, GRAPH, BACKEND, TENSORS, TRACER, PARAMETERS };
     if (count != PARAMETERS) return PyErr_Format(PyExc_TypeError, "emit_run() takes %d arguments", PARAMETERS);
     PyObject *detail = PyTuple_Pack(3, args[GRAPH], args[BACKEND], args[TENSORS]);
-    PyObject *record = detail ? new_record(RECORD_RUN, args[START], args[DURATION], detail, pool_read_counters()) : NULL;
+    PyObject *record =
+        detail ? new_record(RECORD_RUN, args[START], args[DURATION], detail, pool_read_counters()) : NULL;
     PyObject *result = NULL;
     if (record && (!is_open || append(record, false)))
-        result = args[TRACER] == Py_None ? Py_NewRef(Py_None) : PyObject_CallFunctionObjArgs(trace_run, record, args[TRACER], NULL);
+        result = args[TRACER] == Py_None ? Py_NewRef(Py_None)
+                                         : PyObject_CallFunctionObjArgs(trace_run, record, args[TRACER], NULL);
     Py_XDECREF(record);
     Py_XDECREF(detail);
     return result;
@@ -166,8 +170,8 @@ static PyMethodDef functions[] = {
 int py_journal_start(PyObject *module) {
     for (int kind = 0; kind < RECORD_KINDS; kind++)
         if (!(kinds[kind] = PyLong_FromLong(kind))) return -1;
-    if (!(f_back = PyUnicode_InternFromString("f_back")) || !(co_filename = PyUnicode_InternFromString("co_filename")) ||
-        !(no_time = PyLong_FromLong(0)))
+    if (!(f_back = PyUnicode_InternFromString("f_back")) ||
+        !(co_filename = PyUnicode_InternFromString("co_filename")) || !(no_time = PyLong_FromLong(0)))
         return -1;
     return PyModule_AddIntMacro(module, RECORD_RUN) || PyModule_AddIntMacro(module, RECORD_ALLOCATION) ||
            PyModule_AddIntMacro(module, RECORD_ARRAY) || PyModule_AddIntMacro(module, RECORD_ASSIGNMENT) ||

@@ -38,8 +38,8 @@ static PyObject *lease_slice(Lease *self, PyObject *args) {
         !py_parse_size(offset_argument, "offset", &offset) || !py_parse_size(nbytes_argument, "nbytes", &nbytes))
         return NULL;
     if (offset > self->nbytes || nbytes > self->nbytes - offset)
-        return PyErr_Format(PyExc_ValueError, "%zu bytes at offset %zu do not fit in %zu bytes", nbytes,
-                            offset, self->nbytes);
+        return PyErr_Format(PyExc_ValueError, "%zu bytes at offset %zu do not fit in %zu bytes", nbytes, offset,
+                            self->nbytes);
     pool_retain(self->held);
     return py_lease_new(self->held, self->address + offset, nbytes);
 }
@@ -81,9 +81,16 @@ GETTER(freed, PyBool_FromLong(pool_is_freed_by_address(self->held)))
 
 #define ATTRIBUTE(name) {#name, (getter)get_##name, NULL, NULL, NULL}
 static PyGetSetDef lease_attributes[] = {
-    ATTRIBUTE(address),  ATTRIBUTE(nbytes),    ATTRIBUTE(fd),     ATTRIBUTE(region_address),
-    ATTRIBUTE(readonly), ATTRIBUTE(capacity),  ATTRIBUTE(serial), ATTRIBUTE(freed),
-    ATTRIBUTE(is_dma_buf), ATTRIBUTE(fd_is_opaque),
+    ATTRIBUTE(address),
+    ATTRIBUTE(nbytes),
+    ATTRIBUTE(fd),
+    ATTRIBUTE(region_address),
+    ATTRIBUTE(readonly),
+    ATTRIBUTE(capacity),
+    ATTRIBUTE(serial),
+    ATTRIBUTE(freed),
+    ATTRIBUTE(is_dma_buf),
+    ATTRIBUTE(fd_is_opaque),
     {0},
 };
 
@@ -160,12 +167,9 @@ static PyObject *lease_at(PyObject *module, PyObject *argument) {
 }
 
 static PyMethodDef functions[] = {
-    {"allocate", allocate, METH_VARARGS, NULL},
-    {"allocate_tensor", allocate_tensor, METH_VARARGS, NULL},
-    {"allocate_host", allocate_host, METH_O, NULL},
-    {"adopt", adopt, METH_VARARGS, NULL},
-    {"lease_at", lease_at, METH_O, NULL},
-    {0},
+    {"allocate", allocate, METH_VARARGS, NULL},     {"allocate_tensor", allocate_tensor, METH_VARARGS, NULL},
+    {"allocate_host", allocate_host, METH_O, NULL}, {"adopt", adopt, METH_VARARGS, NULL},
+    {"lease_at", lease_at, METH_O, NULL},           {0},
 };
 
 int py_lease_start(PyObject *module) {

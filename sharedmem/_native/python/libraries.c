@@ -60,8 +60,10 @@ static PyObject *call_generator(int method, PyObject *self, PyObject *argument) 
     return result;
 }
 
-#define EACH_METHOD(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12) DO(13) DO(14) DO(15)
-#define DEFINE_CALL(n) static PyObject *call_##n(PyObject *self, PyObject *argument) { return call_generator(n, self, argument); }
+#define EACH_METHOD(DO) \
+    DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12) DO(13) DO(14) DO(15)
+#define DEFINE_CALL(n) \
+    static PyObject *call_##n(PyObject *self, PyObject *argument) { return call_generator(n, self, argument); }
 #define NAME_CALL(n) call_##n,
 EACH_METHOD(DEFINE_CALL)
 static const PyCFunction generator_calls_in_turn[MOST_GENERATOR_METHODS] = {EACH_METHOD(NAME_CALL)};
@@ -69,7 +71,8 @@ static const PyCFunction generator_calls_in_turn[MOST_GENERATOR_METHODS] = {EACH
 static bool make_generators_take_turns(PyTypeObject *type) {
     PyMethodDef *methods = PyType_GetSlot(type, Py_tp_methods);
     for (int i = 0; methods && methods[i].ml_name; i++) {
-        if (i == MOST_GENERATOR_METHODS || (methods[i].ml_flags != METH_O && methods[i].ml_flags != METH_NOARGS)) return false;
+        if (i == MOST_GENERATOR_METHODS || (methods[i].ml_flags != METH_O && methods[i].ml_flags != METH_NOARGS))
+            return false;
         if (methods[i].ml_meth != generator_calls_in_turn[i]) generator_methods[i] = methods[i].ml_meth;
         if (!replace(NULL, &methods[i].ml_meth, (void *)generator_calls_in_turn[i])) return false;
     }
@@ -90,7 +93,8 @@ static void note_array(const char *library, size_t nbytes) {
     PyGILState_STATE gil = PyGILState_Ensure();
     py_shield shield;
     py_shield_begin(&shield);
-    if (!py_journal_note(RECORD_ARRAY, Py_BuildValue("sn", library ? library : maker_of_numpy_array(), (Py_ssize_t)nbytes)))
+    if (!py_journal_note(RECORD_ARRAY,
+                         Py_BuildValue("sn", library ? library : maker_of_numpy_array(), (Py_ssize_t)nbytes)))
         (void)py_shield_was_interrupted(&shield, PyExc_MemoryError);
     py_shield_end_and_postpone(&shield);
     PyGILState_Release(gil);
@@ -117,7 +121,9 @@ static void note_torch_array(size_t nbytes) {
 
 static PyDataMemAllocator numpys;
 
-static void *watched_malloc(void *context, size_t nbytes) { return py_note_numpy_array(numpys.malloc(context, nbytes), nbytes); }
+static void *watched_malloc(void *context, size_t nbytes) {
+    return py_note_numpy_array(numpys.malloc(context, nbytes), nbytes);
+}
 
 static void *watched_calloc(void *context, size_t count, size_t item_size) {
     return py_note_numpy_array(numpys.calloc(context, count, item_size), count * item_size);
@@ -128,7 +134,8 @@ static void *watched_calloc(void *context, size_t count, size_t item_size) {
 static bool note_copy(const char *library, PyObject *target, PyObject *key, PyObject *source) {
     if (!is_watching || PyLong_Check(source) || PyFloat_Check(source) || PyArray_IsScalar(source, Generic)) return true;
     PyObject *nbytes = PyObject_CallFunction(measure_copy, "OOO", target, key, source);
-    bool is_noted = nbytes && (!PyObject_IsTrue(nbytes) || py_journal_note(RECORD_ASSIGNMENT, Py_BuildValue("sO", library, nbytes)));
+    bool is_noted = nbytes && (!PyObject_IsTrue(nbytes) ||
+                               py_journal_note(RECORD_ASSIGNMENT, Py_BuildValue("sO", library, nbytes)));
     Py_XDECREF(nbytes);
     return is_noted;
 }
@@ -147,7 +154,8 @@ static int watched_torch_set_item(PyObject *target, PyObject *key, PyObject *sou
     return torchs_set_item(target, key, source) < 0 || (source && !note_copy("torch", target, key, source)) ? -1 : 0;
 }
 
-static PyObject *argument(PyObject *const *args, Py_ssize_t count, PyObject *keywords, Py_ssize_t position, const char *name) {
+static PyObject *argument(PyObject *const *args, Py_ssize_t count, PyObject *keywords, Py_ssize_t position,
+                          const char *name) {
     if (position < count) return args[position];
     for (Py_ssize_t i = 0; keywords && i < Py_SIZE(keywords); i++)
         if (!PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, i), name)) return args[count + i];
@@ -156,7 +164,8 @@ static PyObject *argument(PyObject *const *args, Py_ssize_t count, PyObject *key
 
 static PyObject *watched_copyto(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     PyObject *result = numpys_copyto(module, args, count, keywords);
-    if (result && !note_copy("numpy", argument(args, count, keywords, 0, "dst"), Py_Ellipsis, argument(args, count, keywords, 1, "src")))
+    if (result && !note_copy("numpy", argument(args, count, keywords, 0, "dst"), Py_Ellipsis,
+                             argument(args, count, keywords, 1, "src")))
         Py_CLEAR(result);
     return result;
 }
@@ -164,7 +173,9 @@ static PyObject *watched_copyto(PyObject *module, PyObject *const *args, Py_ssiz
 static PyObject *watched_copy(PyObject *target, PyObject *args, PyObject *keywords) {
     PyObject *result = torchs_copy(target, args, keywords);
     if (!result) return NULL;
-    PyObject *source = Py_SIZE(args) ? PyTuple_GetItem(args, 0) : keywords ? PyDict_GetItemString(keywords, "other") : NULL;
+    PyObject *source = Py_SIZE(args) ? PyTuple_GetItem(args, 0)
+                       : keywords    ? PyDict_GetItemString(keywords, "other")
+                                     : NULL;
     if (source && !note_copy("torch", target, Py_Ellipsis, source)) Py_CLEAR(result);
     return result;
 }
@@ -228,8 +239,8 @@ static PyObject *watch_torch(PyObject *module, PyObject *args) {
     generators_take_turns = make_generators_take_turns(generator);
     py_torch_observer = note_torch_array;
     return PyBool_FromLong(Py_SIZE(types) && replace_set_item(types, &torchs_set_item, watched_torch_set_item) &&
-                           replace_method(PyType_GetSlot((PyTypeObject *)PyTuple_GetItem(types, 0), Py_tp_methods), "copy_",
-                                          METH_VARARGS | METH_KEYWORDS, &torchs_copy, (void *)watched_copy));
+                           replace_method(PyType_GetSlot((PyTypeObject *)PyTuple_GetItem(types, 0), Py_tp_methods),
+                                          "copy_", METH_VARARGS | METH_KEYWORDS, &torchs_copy, (void *)watched_copy));
 }
 
 static PyObject *stop_watching(PyObject *module, PyObject *unused) {
@@ -249,7 +260,8 @@ static PyObject *stop_watching(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *take_lineless_arrays(PyObject *module, PyObject *unused) {
-    return Py_BuildValue("nn", (Py_ssize_t)atomic_exchange(&lineless_arrays, 0), (Py_ssize_t)atomic_exchange(&lineless_bytes, 0));
+    return Py_BuildValue("nn", (Py_ssize_t)atomic_exchange(&lineless_arrays, 0),
+                         (Py_ssize_t)atomic_exchange(&lineless_bytes, 0));
 }
 
 static PyObject *forget_other_threads(PyObject *module, PyObject *unused) {

@@ -18,7 +18,9 @@ static PyObject *set_provider(PyObject *module, PyObject *args) {
     unsigned long long alloc = 0, alloc2 = 0, release = 0, to_fd = 0;
     if (!PyArg_ParseTuple(args, "s|KKKK", &name, &alloc, &alloc2, &release, &to_fd)) return NULL;
     const provider *source = provider_of_system(name);
-    if (!source && alloc) source = provider_over_rpcmem((rpcmem_functions){(void *)alloc, (void *)alloc2, (void *)release, (void *)to_fd});
+    if (!source && alloc)
+        source =
+            provider_over_rpcmem((rpcmem_functions){(void *)alloc, (void *)alloc2, (void *)release, (void *)to_fd});
     if (!source) return PyLong_FromLong(ENODEV);
     int error = pool_set_provider(source);
     small_cache_flush();
@@ -108,17 +110,18 @@ static void add_row(void *state, const region *home, const block *live) {
         found->rows = grown;
         found->capacity = 2 * found->capacity + 64;
     }
-    found->rows[found->count++] = (walk_row){home->map.fd, (int64_t)home->map.size,
-                                           live ? live->address - home->map.base : -1,
-                                           live ? (int64_t)live->nbytes : 0, live ? live->site : 0};
+    found->rows[found->count++] =
+        (walk_row){home->map.fd, (int64_t)home->map.size, live ? live->address - home->map.base : -1,
+                   live ? (int64_t)live->nbytes : 0, live ? live->site : 0};
 }
 
 static PyObject *walk(PyObject *module, PyObject *unused) {
     walk_rows found = {0};
     small_cache_flush();
     pool_walk(add_row, &found);
-    PyObject *packed = found.failed ? PyErr_NoMemory()
-                                   : PyBytes_FromStringAndSize((char *)found.rows, (Py_ssize_t)(found.count * sizeof(walk_row)));
+    PyObject *packed =
+        found.failed ? PyErr_NoMemory()
+                     : PyBytes_FromStringAndSize((char *)found.rows, (Py_ssize_t)(found.count * sizeof(walk_row)));
     free(found.rows);
     return packed;
 }
@@ -153,13 +156,11 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (py_gil_start() < 0 || PyArray_ImportNumPyAPI() < 0) return NULL;
     if (pool_start((pool_slow_work){py_release_gil_if_held, py_restore_gil})) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_constants(module) || py_arguments_start(module) || py_lease_start(module) ||
-                   py_journal_start(module) || py_libraries_start(module) ||
-                   py_scope_start(module) || py_descriptor_start(module) ||
-                   py_pin_start(module) || py_cache_room_start(module) ||
-                   py_buffer_start(module) || py_array_start(module) ||
-                   py_tensor_start(module) || py_dlpack_start(module) || py_numpy_allocator_start(module) ||
-                   py_torch_allocator_start(module)))
+    if (module &&
+        (add_constants(module) || py_arguments_start(module) || py_lease_start(module) || py_journal_start(module) ||
+         py_libraries_start(module) || py_scope_start(module) || py_descriptor_start(module) || py_pin_start(module) ||
+         py_cache_room_start(module) || py_buffer_start(module) || py_array_start(module) || py_tensor_start(module) ||
+         py_dlpack_start(module) || py_numpy_allocator_start(module) || py_torch_allocator_start(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -3,7 +3,9 @@
 
 #include "../pool/small_cache.h"
 
-static void *shared_malloc(void *unused, size_t nbytes) { return py_note_numpy_array(py_raw_allocate(nbytes, false), nbytes); }
+static void *shared_malloc(void *unused, size_t nbytes) {
+    return py_note_numpy_array(py_raw_allocate(nbytes, false), nbytes);
+}
 
 static void *shared_calloc(void *unused, size_t count, size_t item_size) {
     size_t nbytes;

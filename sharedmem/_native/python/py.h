@@ -123,7 +123,7 @@ typedef struct {
     int rank;
     bool is_contiguous;
     bool splits_items; /* a stride is no multiple of the item size */
-    int dlpack_code; /* negative if DLPack has no such type */
+    int dlpack_code;   /* negative if DLPack has no such type */
 } Tensor;
 
 int py_tensor_start(PyObject *module);

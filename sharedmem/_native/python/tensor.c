@@ -3,7 +3,8 @@
 
 static bool parse_strides(PyObject *given, const py_layout *layout, npy_intp *strides) {
     if (!PyTuple_Check(given) || Py_SIZE(given) != layout->rank) {
-        PyErr_Format(PyExc_ValueError, "strides must have one entry for each of the %d dimensions, not %R", layout->rank, given);
+        PyErr_Format(PyExc_ValueError, "strides must have one entry for each of the %d dimensions, not %R",
+                     layout->rank, given);
         return false;
     }
     for (int i = 0; i < layout->rank; i++) {
@@ -20,7 +21,8 @@ static npy_intp span_of(const py_layout *layout, const npy_intp *strides) {
     npy_intp reach = PyDataType_ELSIZE(layout->dtype), step;
     if (!layout->nbytes) return 0;
     for (int i = 0; i < layout->rank; i++)
-        if (__builtin_mul_overflow(layout->shape[i] - 1, strides[i], &step) || __builtin_add_overflow(reach, step, &reach))
+        if (__builtin_mul_overflow(layout->shape[i] - 1, strides[i], &step) ||
+            __builtin_add_overflow(reach, step, &reach))
             return -1;
     return reach;
 }
@@ -126,12 +128,8 @@ static PyMethodDef tensor_methods[] = {
 };
 
 static PyType_Slot tensor_slots[] = {
-    {Py_tp_new, tensor_new},
-    {Py_tp_dealloc, tensor_dealloc},
-    {Py_bf_getbuffer, tensor_getbuffer},
-    {Py_tp_getset, tensor_attributes},
-    {Py_tp_methods, tensor_methods},
-    {0},
+    {Py_tp_new, tensor_new},           {Py_tp_dealloc, tensor_dealloc}, {Py_bf_getbuffer, tensor_getbuffer},
+    {Py_tp_getset, tensor_attributes}, {Py_tp_methods, tensor_methods}, {0},
 };
 
 static PyType_Spec tensor_spec = {"sharedmem._core.TensorBase", sizeof(Tensor), 0,

@@ -45,7 +45,8 @@ static PyInterpreterState *interpreter;
    GIL held. Only this thread's own state is read here, which cannot go away. */
 bool py_torch_may_take_gil(void) {
     PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
-    return py_holds_gil() || (own && first_thread && next_thread && first_thread(interpreter) == own && !next_thread(own));
+    return py_holds_gil() ||
+           (own && first_thread && next_thread && first_thread(interpreter) == own && !next_thread(own));
 }
 
 static atomic_bool budget_is_due;
@@ -57,8 +58,8 @@ static int update_budget(void *unused) {
     return result ? 0 : -1;
 }
 
-/* Among other threads, Python is not asked before the pool grows, and does not hear of the allocation. The budget's last
-   reading still holds. Only a refusal needs the GIL, to make room or to explain itself. */
+/* Among other threads, Python is not asked before the pool grows, and does not hear of the allocation. The budget's
+   last reading still holds. Only a refusal needs the GIL, to make room or to explain itself. */
 static void *allocate_shared(size_t nbytes) {
     if (py_torch_may_take_gil()) return py_raw_allocate(nbytes, false);
     pool_request request = {.nbytes = nbytes, .holder = HELD_BY_LIBRARY};
@@ -95,7 +96,8 @@ static deleter *raw_deleter(void *self) { return free_either_kind; }
 
 static PyObject *hook_torch(PyObject *module, PyObject *args) {
 #ifdef _WIN32
-    return PyErr_Format(PyExc_NotImplementedError, "torch's allocator cannot be hooked on Windows, whose C++ layouts differ");
+    return PyErr_Format(PyExc_NotImplementedError,
+                        "torch's allocator cannot be hooked on Windows, whose C++ layouts differ");
 #endif
     char *allocator, *thrower;
     if (!PyArg_ParseTuple(args, "O&O&", py_address_converter, &allocator, py_address_converter, &thrower)) return NULL;
@@ -104,8 +106,8 @@ static PyObject *hook_torch(PyObject *module, PyObject *args) {
     memcpy(&torchs, atomic_load(table_pointer) - offsetof(allocator_table, destructors), sizeof torchs);
     memcpy(&throw_error, &thrower, sizeof throw_error);
     interpreter = PyInterpreterState_Get();
-    first_thread = (PyThreadState *(*)(PyInterpreterState *))os_find_symbol("PyInterpreterState_ThreadHead");
-    next_thread = (PyThreadState *(*)(PyThreadState *))os_find_symbol("PyThreadState_Next");
+    first_thread = (PyThreadState * (*)(PyInterpreterState *)) os_find_symbol("PyInterpreterState_ThreadHead");
+    next_thread = (PyThreadState * (*)(PyThreadState *)) os_find_symbol("PyThreadState_Next");
     torchs_deleter = torchs.raw_deleter(allocator);
     ours = torchs;
     ours.allocate = allocate;
