@@ -24,25 +24,25 @@ test-onnx-sample: $(VENV)/developing
 	$(PY) -m pytest -q tests/onnx_nodes
 
 test-sanitizers: $(VENV)/developing
-	bash tests/machines/sanitizers.sh $(PY)
+	bash tests/platforms/sanitizers.sh $(PY)
 
 test-vm: $(VENV)/developing
-	bash tests/machines/vm.sh $(PY)
+	bash tests/platforms/vm.sh $(PY)
 
 test-aarch64: wheel-manylinux_2_27_aarch64
-	bash tests/machines/aarch64.sh $(PY)
+	bash tests/platforms/aarch64.sh $(PY)
 
 test-windows: wheel-win_amd64
-	bash tests/machines/windows.sh $(PY) $(TESTS)
+	bash tests/platforms/windows.sh $(PY) $(TESTS)
 
 test-older-qnn: $(VENV)/developing
-	bash tests/machines/older_qnn.sh $(PY)
+	bash tests/platforms/older_qnn.sh $(PY)
 
 test-install: dist wheel-manylinux_2_27_x86_64
-	bash tests/machines/install.sh $(PY)
+	bash tests/platforms/install.sh $(PY)
 
 test-free-threaded: dist
-	bash tests/machines/free_threaded.sh $(PY)
+	bash tests/platforms/free_threaded.sh $(PY)
 
 lint: $(VENV)/developing
 	$(PY) -m ruff check .

@@ -1,7 +1,7 @@
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
-from support import MIB, TESTS, python
+from support import HELPERS, MIB, python
 
 import sharedmem as sm
 
@@ -26,7 +26,7 @@ def test_arguments_and_queues_share(method):
         assert [tensor.numpy()[0] for tensor in arena.values()] == [1, 2, 3] and bytes(buffer) == b"\\4"
         assert child.exitcode == 0 and reply.numpy().tolist() == [5, 6]
     """
-    assert python(code, method, env={"PYTHONPATH": TESTS}).stderr == ""
+    assert python(code, method, env={"PYTHONPATH": HELPERS}).stderr == ""
 
 
 def test_the_message_does_not_grow_with_the_tensor():
@@ -125,7 +125,7 @@ def test_a_worker_that_exits_after_one_task_still_delivers_its_tensor(method):
             with concurrent.futures.ProcessPoolExecutor(1, processes, max_tasks_per_child=1) as pool:
                 assert pool.submit(workers.make_tensor, 4).result(60).numpy()[0] == 4
     """
-    assert python(code, method, env={"PYTHONPATH": TESTS}).stderr == ""
+    assert python(code, method, env={"PYTHONPATH": HELPERS}).stderr == ""
 
 
 @pytest.mark.needs("signals")

@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
 from node_cases import GOOD, all_cases, judge, with_weights
 from warm_compiler import warm_compiler

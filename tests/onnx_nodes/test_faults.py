@@ -9,7 +9,7 @@ import onnx
 import pytest
 from node_cases import ON_CPU, ON_NPU, SPLIT, Case, judge, on_cpu
 from onnx_models import parsed
-from support import TESTS
+from support import HELPERS
 from warm_compiler import warm_compiler
 
 from qnn_exec._compiler.onnx import faults
@@ -141,7 +141,7 @@ def test_a_pad_before_a_convolution_is_merged_into_it(tmp_path):
 
 def test_no_case_ends_so_without_its_row():
     """In a process of its own, since QNN crashes on some. A row that fails here has outlived its fault."""
-    verdicts, environment = {}, {**os.environ, "PYTHONPATH": str(TESTS)}
+    verdicts, environment = {}, {**os.environ, "PYTHONPATH": str(HELPERS)}
     while left := [row for row in CASES if row not in {*verdicts, *SAFEGUARDS}]:
         done = subprocess.run([sys.executable, __file__, *left], env=environment, capture_output=True, text=True)
         lines = [line.removeprefix("verdict ") for line in done.stdout.splitlines() if line.startswith("verdict ")]

@@ -10,7 +10,7 @@ import pytest
 from graphs import adder, assert_close, noise, projector
 from onnx_models import dense
 from safetensors.numpy import save_file
-from support import MIB, TESTS, python, sparse_file
+from support import HELPERS, MIB, python, sparse_file
 
 import qnn_exec as qe
 from qnn_exec._compiler import caching, jobs
@@ -101,7 +101,7 @@ def test_another_release_of_this_library_compiles_again(tmp_path, monkeypatch):
 @pytest.mark.needs("signals")
 def test_a_killed_compile_leaves_no_weights_behind(tmp_path, kills_the_child_too):
     code = "import graphs, qnn_exec as qe; qe.compile(graphs.projector('m', graphs.noise(2048, 2048)), cache=False)"
-    victim = psutil.Popen([sys.executable, "-c", code], cwd=TESTS, env={**os.environ, "TMPDIR": str(tmp_path)})
+    victim = psutil.Popen([sys.executable, "-c", code], cwd=HELPERS, env={**os.environ, "TMPDIR": str(tmp_path)})
     while not (workers := [child for child in victim.children() if "worker" in " ".join(child.cmdline())]):
         assert victim.poll() is None
         time.sleep(0.005)

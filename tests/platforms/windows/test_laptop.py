@@ -171,7 +171,7 @@ def test_a_section_is_adopted_and_a_file_is_not():
     adopted = sm.Buffer.from_fd(owner.fd, 3, offset=4000)
     owner.close()
     assert bytes(adopted) == b"abc"
-    with open(TESTS / "support.py") as file, pytest.raises(ValueError, match="Windows has no dma-buf"):
+    with open(TESTS / "conftest.py") as file, pytest.raises(ValueError, match="Windows has no dma-buf"):
         sm.Buffer.from_fd(msvcrt.get_osfhandle(file.fileno()))
 
 

@@ -2,7 +2,7 @@
 # Runs tests on a real dma-buf heap and Qualcomm's real libcdsprpc, in a VM that sees this machine's files read-only.
 set -euo pipefail
 python=$1 project=$PWD work=$PWD/build/vm
-source tests/machines/debian.sh
+source tests/platforms/debian.sh
 need qemu-system-x86_64 qemu-system-x86
 need busybox busybox-static
 need autoreconf "autoconf, automake and libtool"
@@ -39,8 +39,8 @@ set -e
 cd "$project"
 export PATH=/usr/bin:/bin HOME=/run TMPDIR=/run LD_LIBRARY_PATH="$work/lib" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 echo "kernel \$(uname -r), $(basename "$work"/apt-fastrpc/fastrpc_*.dsc .dsc)"
-SHAREDMEM_PROVIDER=dma_heap "$python" -m pytest -q --color=no -p no:cacheprovider tests/core
-"$python" -m pytest -q --color=no -p no:cacheprovider tests/core tests/vm
+SHAREDMEM_PROVIDER=dma_heap "$python" -m pytest -q --color=no -p no:cacheprovider @tests/platforms/core.txt
+"$python" -m pytest -q --color=no -p no:cacheprovider @tests/platforms/core.txt tests/platforms/vm
 GUEST
 
 rm -rf "$work/initramfs" && mkdir -p "$work"/initramfs/{bin,host}

@@ -7,7 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-TESTS = Path(__file__).parent
+HELPERS = Path(__file__).parent
+TESTS = HELPERS.parent
 PROJECT = TESTS.parent
 SAMPLES = TESTS / "samples"
 MIB = 1 << 20
@@ -37,8 +38,8 @@ def run(*command, env=None, status=0, timeout=600, **options):
 
 
 def python(code, *arguments, **options):
-    """Run code in a new interpreter that has os, sys, np, sm and raises, and can import from tests/."""
-    prelude = f"import os, sys; sys.path.insert(0, {str(TESTS)!r}); "
+    """Run code in a new interpreter that has os, sys, np, sm and raises, and can import from tests/helpers."""
+    prelude = f"import os, sys; sys.path.insert(0, {str(HELPERS)!r}); "
     prelude += "import numpy as np, sharedmem as sm; from support import raises"
     return run(sys.executable, "-c", f"{prelude}\n{textwrap.dedent(code)}", *arguments, **options)
 
@@ -60,7 +61,7 @@ def compile_c(output, *arguments):
 
 
 def prebuilt(name):
-    """A DLL from tests/native. machines/windows.sh builds them, since Windows comes with no compiler."""
+    """A DLL from tests/native. platforms/windows.sh builds them, since Windows comes with no compiler."""
     return Path(os.environ["WINDOWS_TEST_LIBRARIES"], f"{name}.dll")
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the sdist for conda-forge's free-threaded Python 3.14, and runs the demo and tests/free_threaded there.
+# Builds the sdist for conda-forge's free-threaded Python 3.14, and runs the demo and tests/platforms/free_threaded there.
 set -euo pipefail
 python=$1 project=$PWD prefix=$PWD/build/free-threaded
 command -v micromamba >/dev/null || { echo "micromamba is missing (see docs/testing.md)" >&2; exit 1; }
@@ -13,4 +13,4 @@ command -v micromamba >/dev/null || { echo "micromamba is missing (see docs/test
 QNN_SDK_ROOT=$("$python" -c "from importlib.util import find_spec; print(*find_spec('onnxruntime_qnn').submodule_search_locations)")
 export QNN_SDK_ROOT PYTHONSAFEPATH=1
 QNN_EXEC_CACHE_LIMIT=0 "$prefix/bin/qnn-exec" demo
-"$prefix/bin/pytest" -q -p no:cacheprovider "$project"/tests/{free_threaded,core/test_pool.py,core/test_views.py}
+"$prefix/bin/pytest" -q -p no:cacheprovider "$project"/tests/{platforms/free_threaded,memory/test_pool.py,interop/test_views.py}

@@ -12,4 +12,5 @@ PATH=$scratch/venv/bin pip install --quiet --no-compile --only-binary :all: \
     "$(echo "$project"/dist/*manylinux*x86_64.whl)[qnn]" pytest
 PATH=$scratch/venv/bin QNN_EXEC_CACHE_LIMIT=0 qnn-exec demo
 python -c "import sharedmem; sharedmem.Profile().save('report.html')"
-PYTHONSAFEPATH=1 pytest -q -p no:cacheprovider "$project/tests/core"
+mapfile -t core <"$project/tests/platforms/core.txt"
+PYTHONSAFEPATH=1 pytest -q -p no:cacheprovider "${core[@]/#/$project/}"

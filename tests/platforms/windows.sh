@@ -4,7 +4,7 @@
 set -euo pipefail
 python=$1 work=$PWD/build/windows cache=$PWD/build/windows/downloads
 shift
-source tests/machines/debian.sh
+source tests/platforms/debian.sh
 need wine "wine and wine64"
 command -v micromamba >/dev/null || { echo "micromamba is missing: it fetches Python for Windows" >&2; exit 1; }
 

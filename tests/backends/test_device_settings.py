@@ -1,4 +1,4 @@
-"""What is asked of a device, as far as a host can see it. tests/aarch64 goes on from here."""
+"""What is asked of a device, as far as a host can see it. tests/platforms/aarch64 goes on from here."""
 
 import os
 import platform

@@ -7,7 +7,7 @@ import pytest
 from graphs import adder, assert_close, noise, projector
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx_models import dense
-from support import TESTS
+from support import HELPERS
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -188,7 +188,7 @@ def test_progress_shows_on_a_terminal_and_is_wiped():
         "import graphs, qnn_exec as qe; qe._compiler.jobs._QUIET_SECONDS = 0; qe.compile(graphs.adder(), cache=False)"
     )
     screen, terminal = os.openpty()
-    subprocess.run([sys.executable, "-c", code], cwd=TESTS, stderr=terminal, check=True)
+    subprocess.run([sys.executable, "-c", code], cwd=HELPERS, stderr=terminal, check=True)
     shown = os.read(screen, 10_000).decode()
     assert "compiling, 0 s: " in shown and shown.endswith("\r\x1b[K")
 
