@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 
 import sharedmem as sm
-from sharedmem.runtime import format_size
+from sharedmem._text import format_size
 
 from .harness import Row
 

@@ -18,6 +18,8 @@ from ._profiling.debug_mode import debug_report
 from ._profiling.events import Copy, CopyError, Event, no_copies
 from ._profiling.profiles import Profile, profile
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Arena",
     "Buffer",

@@ -46,7 +46,7 @@ class Pin:
     def __new__(cls, lease: Lease, /) -> Self: ...
 
 @final
-class CacheRoom:
+class ExtraCache:
     def __new__(cls, nbytes: int, /) -> Self: ...
 
 @final

@@ -1,56 +1,73 @@
-"""What a runtime, such as `qnn_exec`, needs of `sharedmem`. Applications need none of it."""
+"""The interface for an inference runtime, such as `qnn_exec`. Applications need none of it.
 
-from ._core import PROVIDER_HEAP_PATH, CacheRoom, Lease, Pin, address_of, block_around, layout, retired_regions
-from ._interop.torch_memory import hold_memory as hold_torch_memory
-from ._interop.torch_memory import is_tensor as is_torch_tensor
-from ._interop.views import as_numpy, resolve_dtype, view_of
+To register memory with a device:
+    `block_around` and `lease_of` give a `Lease` on an array's memory, and `address_of` its address. A `Pin` keeps
+    that region mapped while it is registered. `on_retirement` and `retired_regions` say when to deregister it.
+    `described_tensors` lists what to register ahead of a run, and an `ExtraCache` keeps freed outputs registered.
+    `fastrpc_libraries` names the driver's library, which the runtime must share with the pool.
+
+To read arguments:
+    `view_of`, `as_numpy`, `resolve_dtype`, `layout`, `overlaps_itself`, `is_torch_tensor` and `hold_torch_memory`.
+
+To copy what cannot be used in place:
+    `cast_into`, `try_quantize` and `try_dequantize`.
+
+To tell profiles and `no_copies` what happened:
+    `events`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._core import ExtraCache, Lease, Pin, address_of, block_around, layout, retired_regions
+from ._interop.torch_memory import hold_torch_memory, is_torch_tensor
+from ._interop.views import as_numpy, overlaps_itself, resolve_dtype, view_of
 from ._memory.conversion import cast_into, try_dequantize, try_quantize
 from ._memory.manager import described_tensors
-from ._memory.pins import is_dma_buf, lease_of, on_retirement
-from ._memory.providers import NAMES as PROVIDERS
-from ._memory.providers import Unavailable as ProviderUnavailable
-from ._memory.providers import install as probe_provider
+from ._memory.pins import lease_of, on_retirement
 from ._os import system as _system
 from ._profiling import events
-from ._profiling.comparison import compare_reports, comparison_table, read_report
-from ._profiling.reports import format_of as report_format_of
-from ._text import columns, format_seconds, format_size, parse_size, printable
 
 fastrpc_libraries = _system.fastrpc_libraries
 
 __all__ = [
-    "PROVIDERS",
-    "PROVIDER_HEAP_PATH",
-    "CacheRoom",
+    "ExtraCache",
     "Lease",
     "Pin",
-    "ProviderUnavailable",
     "address_of",
     "as_numpy",
     "block_around",
     "cast_into",
-    "columns",
-    "compare_reports",
-    "comparison_table",
     "described_tensors",
     "events",
     "fastrpc_libraries",
-    "format_seconds",
-    "format_size",
     "hold_torch_memory",
-    "is_dma_buf",
     "is_torch_tensor",
     "layout",
     "lease_of",
     "on_retirement",
-    "parse_size",
-    "printable",
-    "probe_provider",
-    "read_report",
-    "report_format_of",
+    "overlaps_itself",
     "resolve_dtype",
     "retired_regions",
     "try_dequantize",
     "try_quantize",
     "view_of",
 ]
+
+# Release 0.2.0 had these names here too.
+_MOVED = {
+    "._text": ("columns", "format_seconds", "format_size", "parse_size", "printable"),
+    "._diagnostics": (
+        *("PROVIDERS", "PROVIDER_HEAP_PATH", "ProviderUnavailable", "is_dma_buf", "probe_provider"),
+        *("compare_reports", "comparison_table", "read_report", "report_format_of"),
+    ),
+}
+
+if not TYPE_CHECKING:
+    CacheRoom = ExtraCache
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MOVED.items():
+            if name in names:
+                return getattr(importlib.import_module(module, __package__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

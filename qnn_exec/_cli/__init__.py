@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sharedmem.runtime import printable
+from sharedmem._text import printable
 
 from . import compare, demo, doctor, models, profile, run, verify
 

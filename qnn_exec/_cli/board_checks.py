@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from sharedmem import runtime
+from sharedmem._diagnostics import PROVIDER_HEAP_PATH, is_dma_buf
 
 from .._os import linux_qualcomm as qualcomm
 from .._qnn import fastrpc, libraries, socs
@@ -79,7 +79,7 @@ def _device_node(pattern: str, access: int) -> str:
 
 
 def is_mappable(buffer: object) -> bool:
-    return runtime.is_dma_buf(buffer)
+    return is_dma_buf(buffer)
 
 
 def machine() -> str:
@@ -91,7 +91,7 @@ def other_limits() -> str:
 
 
 def access_findings() -> Iterator[Finding]:
-    yield examine("dma-buf heap", lambda: _device_node(runtime.PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
+    yield examine("dma-buf heap", lambda: _device_node(PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
     advice = "on a board, start the cDSP and join the node's group (fastrpc, from fastrpc-support); a host has none"
     yield examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
 

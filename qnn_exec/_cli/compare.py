@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 import sharedmem as sm
-from sharedmem.runtime import columns, format_seconds, format_size
+from sharedmem._text import columns, format_seconds, format_size
 
 from .._qnn import power
 from .._run.arguments import Argument

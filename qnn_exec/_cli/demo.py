@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import qnn_exec as qe
 import sharedmem as sm
-from sharedmem.runtime import columns
+from sharedmem._text import columns
 
 from .._qnn import socs
 from . import common

@@ -13,8 +13,8 @@ import numpy as np
 
 import qnn_exec as qe
 import sharedmem as sm
-from sharedmem import runtime
-from sharedmem.runtime import columns, format_size
+from sharedmem._diagnostics import PROVIDERS, ProviderUnavailable, probe_provider
+from sharedmem._text import columns, format_size
 
 from .._os import qualcomm
 from .._qnn import backends, libraries, socs
@@ -41,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _provider(name: str) -> str:
     try:
-        runtime.probe_provider(name)
-    except runtime.ProviderUnavailable as reason:
+        probe_provider(name)
+    except ProviderUnavailable as reason:
         raise Lack(reason) from None
     return "allocates"
 
@@ -143,7 +143,7 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
         yield from checks.system_findings()
     for package in ("qnn-sharedmem", "numpy", "onnxruntime-qnn", "onnx"):
         yield examine(package, functools.partial(importlib.metadata.version, package), _INSTALL)
-    for provider in runtime.PROVIDERS:
+    for provider in PROVIDERS:
         yield examine(f"provider {provider}", functools.partial(_provider, provider), checks.PROVIDER_ADVICE[provider])
     yield examine("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
     yield from checks.access_findings()

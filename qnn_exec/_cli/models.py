@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from sharedmem.runtime import columns, format_size, printable
+from sharedmem._text import columns, format_size, printable
 
 from .._formats import saving, table
 from .._formats.descriptions import describe_infos

@@ -11,7 +11,7 @@ import traceback
 from typing import Any
 
 import sharedmem as sm
-from sharedmem.runtime import compare_reports, comparison_table, read_report, report_format_of
+from sharedmem._diagnostics import compare_reports, comparison_table, read_report, report_format_of
 
 from . import common
 

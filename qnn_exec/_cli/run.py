@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import sharedmem as sm
-from sharedmem.runtime import columns
+from sharedmem._text import columns
 
 from .._run.graph import Graph
 from .._storage.digests import sha256

@@ -72,7 +72,7 @@ class Argument:
             if {array.shape, spec.shape} != {(), (1,)}:
                 raise ValueError(f"{self} must have shape {spec.shape}, not {array.shape}: {_fix(array, spec)}")
             array = array.reshape(spec.shape)
-        if self.is_output and _overlaps_itself(array):
+        if self.is_output and runtime.overlaps_itself(array):
             raise ValueError(f"{self} has strides {array.strides}, so its items overlap: give each its own memory")
         return array, view is not None
 
@@ -117,19 +117,6 @@ def _fix(array: NDArray[Any], spec: TensorSpec) -> str:
         f", as in x{'[None]' * (len(shape) - array.ndim)}.transpose{tuple(axes)}" if len(axes) == len(shape) else ""
     )
     return f"its axes are in another order, so transpose it{example}"
-
-
-def _overlaps_itself(array: NDArray[Any]) -> bool:
-    if array.flags.c_contiguous:
-        return False
-    reach = array.itemsize
-    for stride, extent in sorted(
-        (abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True)
-    ):
-        if extent > 1 and stride < reach:
-            return True
-        reach += stride * (extent - 1)
-    return False
 
 
 def check_names(given: Any, specs: Mapping[str, TensorSpec], kind: str, all_needed: bool) -> Mapping[str, Any]:

@@ -52,7 +52,7 @@ class Graph:
         self._parts = self._runner.new_parts()
         self._state = State([], own_state(plan, model.new_array))
         self._fast = self._new_fast_run()
-        self._cache_room: runtime.CacheRoom | None = None
+        self._cache_room: runtime.ExtraCache | None = None
         if self._runner.workspace:
             model.locked(self._register_workspace)
 
@@ -158,7 +158,7 @@ class Graph:
         if self._cache_room is None and self._model.takes_handles:
             # Freed arrays then keep their registered places, whatever their size. A loop that holds its last results
             # during a run takes turns with two sets.
-            self._cache_room = runtime.CacheRoom(2 * sum(argument.spec.nbytes for argument in arguments))
+            self._cache_room = runtime.ExtraCache(2 * sum(argument.spec.nbytes for argument in arguments))
         job = runner.job(arguments, unfixed)
         report, refusal = self._model.locked(self._run, job, bool(ban))
         runner.send(report)

@@ -9,7 +9,8 @@ import itertools
 from collections.abc import Callable, Iterable
 
 from sharedmem import runtime
-from sharedmem.runtime import events, format_size
+from sharedmem._text import format_size
+from sharedmem.runtime import events
 
 from .._qnn import abi, memory
 from .._qnn.context import QnnContext

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sharedmem.runtime import parse_size
+from sharedmem._text import parse_size
 
 from .._log import logger
 from .._os import system

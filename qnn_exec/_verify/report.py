@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedmem.runtime import columns, printable
+from sharedmem._text import columns, printable
 
 from .._model.specs import is_float, is_number
 

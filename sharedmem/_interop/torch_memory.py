@@ -27,12 +27,12 @@ class _TakenOver:
             del self._memory
 
 
-def is_tensor(obj: object) -> bool:
+def is_torch_tensor(obj: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(obj, torch.Tensor)
 
 
-def hold_memory(tensor: Any) -> object:
+def hold_torch_memory(tensor: Any) -> object:
     """An object that keeps the tensor's present memory alive, or None where torch offers no way."""
     storage = tensor.untyped_storage()
     # torch moves a storage only once, and would forget that it had if the memory changed owner.

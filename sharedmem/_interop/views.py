@@ -70,7 +70,7 @@ def _check_torch(tensor: Any) -> None:
 
 def _view_of_torch(tensor: Any) -> np.ndarray:
     torch = sys.modules["torch"]
-    owner, tensor, is_bfloat16 = torch_memory.hold_memory(tensor), tensor.detach(), tensor.dtype == torch.bfloat16
+    owner, tensor, is_bfloat16 = torch_memory.hold_torch_memory(tensor), tensor.detach(), tensor.dtype == torch.bfloat16
     # Unlike DLPack, .numpy() stops the storage from being resized, and so freed, under the view.
     array = (tensor.view(torch.int16) if is_bfloat16 else tensor).numpy()
     array.base._sharedmem_owner = owner
@@ -89,7 +89,7 @@ def view_of(source: Any) -> np.ndarray | None:
         return source.numpy()
     if isinstance(source, _core.BufferBase):
         return np.frombuffer(memoryview(source), np.uint8)
-    if torch_memory.is_tensor(source):
+    if torch_memory.is_torch_tensor(source):
         _check_torch(source)
         return _view_of_torch(source)
     if isinstance(source, np.generic):
@@ -104,7 +104,7 @@ def view_of(source: Any) -> np.ndarray | None:
 
 def peek(source: Any) -> np.ndarray | None:
     """Like `view_of`, but it leaves a torch tensor resizable, and so must not be kept."""
-    if not torch_memory.is_tensor(source):
+    if not torch_memory.is_torch_tensor(source):
         return view_of(source)
     _check_torch(source)
     return _view_of_dlpack(source.detach())
@@ -114,3 +114,20 @@ def as_numpy(source: Any) -> np.ndarray:
     """The object's values, to be read now. The object is left untouched, so the array must not be kept."""
     view = peek(source)
     return np.asarray(source) if view is None else view
+
+
+def overlaps_itself(array: np.ndarray) -> bool:
+    """Return whether any two items of the array share a byte. The answer is exact."""
+    if array.flags.c_contiguous:
+        return False
+    axes = sorted((abs(step), extent) for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
+    span, interleaves = array.itemsize, False
+    for stride, extent in axes:
+        interleaves |= stride < span
+        span += stride * (extent - 1)
+    if not interleaves:
+        return False
+    if array.nbytes > span:
+        return True
+    offsets = sum(np.ix_(*(np.arange(extent) * stride for stride, extent in axes)))
+    return bool(np.any(np.diff(np.sort(offsets, axis=None)) < array.itemsize))

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _convert
 from .._convert import AFFINE, CAST, DEQUANTIZE, FIND_NAN, IN_PLACE, QUANTIZE, run
-from .._interop.views import as_numpy, peek
+from .._interop.views import as_numpy, overlaps_itself, peek
 
 Out = TypeVar("Out")
 
@@ -36,7 +36,7 @@ def _finish(result: int, formula: int, source: Any, out: Any, scale: Any, bias: 
         scale, bias = _checked_coefficient("scale", scale, out.shape), _checked_coefficient("bias", bias, out.shape)
         result = run(formula, source, out, scale, bias, IN_PLACE)
     if result & _DECLINED:
-        if result & _convert.TARGET_MAY_REPEAT and _repeats_itself(out):
+        if result & _convert.TARGET_MAY_REPEAT and overlaps_itself(out):
             raise ValueError(f"out has items that share memory (strides {out.strides}), so results would be lost")
         if result & _convert.OPERANDS_MAY_OVERLAP and _may_overlap(source, out):
             source = source.copy()
@@ -83,14 +83,6 @@ def _checked_coefficient(name: str, given: Any, shape: tuple[int, ...]) -> Any:
 def _may_overlap(source: np.ndarray, out: np.ndarray) -> bool:
     # The exact test can take exponential time. numpy's stubs allow no bound on it, but numpy does.
     return np.may_share_memory(source, out, max_work=10_000)  # type: ignore[arg-type]
-
-
-def _repeats_itself(array: np.ndarray) -> bool:
-    axes = [(length, stride) for length, stride in zip(array.shape, array.strides, strict=True) if length > 1]
-    if array.nbytes > sum((length - 1) * abs(stride) for length, stride in axes) + array.itemsize:
-        return True
-    offsets = sum(np.ix_(*(np.arange(length) * stride for length, stride in axes)))
-    return bool(np.any(np.diff(np.sort(offsets, axis=None)) < array.itemsize))
 
 
 # The functions below stand in for numpy, so they must match its results, warnings and errors. They take the ordinary

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from .. import _core
 from .._os import system
 
-NAMES = system.PROVIDERS
+PROVIDERS = system.PROVIDERS
 
 # rpcmem_init and rpcmem_deinit are left out on purpose: init forgets every live buffer in the process.
 _RPCMEM_FUNCTIONS = ("rpcmem_alloc", "rpcmem_alloc2", "rpcmem_free", "rpcmem_to_fd")
 
 
-class Unavailable(Exception):
+class ProviderUnavailable(Exception):
     pass
 
 
@@ -25,7 +25,7 @@ def _open_rpcmem(file: str) -> list[int]:
     for name in _RPCMEM_FUNCTIONS:
         function = getattr(library, name, None)
         if function is None and name != "rpcmem_alloc2":
-            raise Unavailable(f"{file} has no {name}")
+            raise ProviderUnavailable(f"{file} has no {name}")
         addresses.append(0 if function is None else ctypes.c_size_t.from_buffer(function).value)
     return addresses
 
@@ -34,17 +34,17 @@ def _rpcmem_functions() -> list[int]:
     try:
         files = [chosen] if (chosen := os.environ.get("SHAREDMEM_LIBCDSPRPC")) else system.fastrpc_libraries()
     except OSError as error:
-        raise Unavailable(error) from None
+        raise ProviderUnavailable(error) from None
     failures = []
     for file in files:
         try:
             return _open_rpcmem(file)
-        except (OSError, Unavailable) as error:
+        except (OSError, ProviderUnavailable) as error:
             failures.append(str(error))
-    raise Unavailable("; ".join(failures))
+    raise ProviderUnavailable("; ".join(failures))
 
 
-def install(name: str) -> None:
+def probe_provider(name: str) -> None:
     if name == "rpcmem":
         error = _core.set_provider(name, *_rpcmem_functions())
         subject = "libcdsprpc loads, but " + ("gives no fd" if error == errno.EBADF else "cannot allocate")
@@ -53,19 +53,19 @@ def install(name: str) -> None:
     else:
         error, subject = _core.set_provider(name), system.HOST_PROVIDER_CALL
     if error:
-        raise Unavailable(f"{subject}: {os.strerror(error)}")
+        raise ProviderUnavailable(f"{subject}: {os.strerror(error)}")
 
 
 def install_first(names: Sequence[str]) -> None:
     """Install the first of these providers that really allocates."""
     tried = []
     for name in names:
-        if name not in NAMES:
+        if name not in PROVIDERS:
             system.require(name)
-            raise ValueError(f"unknown provider {name!r}: choose one of {', '.join(NAMES)}")
+            raise ValueError(f"unknown provider {name!r}: choose one of {', '.join(PROVIDERS)}")
         try:
-            install(name)
-        except Unavailable as reason:
+            probe_provider(name)
+        except ProviderUnavailable as reason:
             tried.append(f"{name} ({reason})")
         else:
             return

@@ -72,7 +72,7 @@ def _start_with(provider: str | None, limit: int | str | None, debug: bool | Non
 def _apply(provider: str | None, limit: int | str | None, debug: bool | None) -> None:
     fixed = None if limit is None or limit == "auto" else parse_size(limit, "the limit (SHAREDMEM_LIMIT)")
     if provider is not None and (provider != _core.provider_name() or not provider):
-        providers.install_first(providers.NAMES if provider == "auto" else [provider])
+        providers.install_first(providers.PROVIDERS if provider == "auto" else [provider])
     if debug is not None:
         debug_mode.enable(bool(debug))
     if fixed is not None:

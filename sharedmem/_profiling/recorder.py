@@ -148,7 +148,7 @@ class Recorder:
         return reports.render(reports.Snapshot(self._summary(), [], self.start_ns), "json")
 
     def save(self, path: str | os.PathLike[str], format: str | None) -> None:
-        text = reports.render(self._snapshot(), format or reports.format_of(path))
+        text = reports.render(self._snapshot(), format or reports.report_format_of(path))
         with open(path, "w", encoding="utf-8") as file:
             file.write(text)
 

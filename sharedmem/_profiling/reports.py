@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
     start_ns: int
 
 
-def format_of(path: str | os.PathLike[str]) -> str:
+def report_format_of(path: str | os.PathLike[str]) -> str:
     for suffix, name in _FORMATS_BY_SUFFIX.items():
         if os.fspath(path).lower().endswith(suffix):
             return name

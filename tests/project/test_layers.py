@@ -7,6 +7,8 @@ import importlib.util
 import pytest
 from support import PROJECT
 
+from sharedmem import runtime
+
 # Lowest first. Other modules at a package's top stand above the folders, and below the command line.
 LAYERS = {
     "sharedmem": [
@@ -21,6 +23,7 @@ LAYERS = {
         "_memory",
         "_pickling",
         "_ipc",
+        "_diagnostics",
         "*",
         "runtime",
     ],
@@ -73,12 +76,24 @@ def height(name):
     return list(LAYERS).index(package), layers.index(top if top in layers else "*")
 
 
+def is_door(name, target, taken):
+    """Besides the two interfaces, the packages share their text formatting, and the command has its diagnostics."""
+    if target == "sharedmem.runtime":
+        return taken in ("", *runtime.__all__)
+    if target == "sharedmem._diagnostics":
+        return name.startswith("qnn_exec._cli")
+    return target in ("sharedmem", "sharedmem._text") and (taken == "__version__" or not taken.startswith("_"))
+
+
 def wrong_imports(name, tree):
     for target, taken in imports_of(name, tree):
         crosses = name.startswith("qnn_exec") and target.startswith("sharedmem")
-        is_private = target not in ("sharedmem", "sharedmem.runtime") or taken.startswith("_")
-        if (crosses and is_private) or height(target) > height(name):
+        if (crosses and not is_door(name, target, taken)) or height(target) > height(name):
             yield target
+    for node in ast.walk(tree) if name.startswith("qnn_exec") else ():
+        is_of_runtime = isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "runtime"
+        if is_of_runtime and node.attr not in runtime.__all__ and hasattr(runtime, node.attr):
+            yield f"runtime.{node.attr}"
 
 
 def test_imports_run_one_way_and_through_the_doors():
@@ -117,6 +132,9 @@ def test_qnn_exec_touches_no_private_attribute_of_sharedmem():
         "from sharedmem._memory.buffer import Buffer",
         "def later():\n    from .._run import graph",
         "import qnn_exec",
+        "from sharedmem.runtime import columns",
+        "runtime.probe_provider('memfd')",
+        "from sharedmem._diagnostics import read_report",
     ],
 )
 def test_a_planted_import_is_caught(line):

@@ -99,7 +99,7 @@ typedef enum { LIMIT_FIXED, LIMIT_AUTOMATIC, LIMIT_READING } limit_kind;
 void pool_set_limit(size_t limit, limit_kind kind);
 void pool_set_debug(bool enabled);
 /* Lets the idle cache hold so many bytes more, or takes that back. */
-void pool_change_cache_room(ptrdiff_t change);
+void pool_change_cache_limit(ptrdiff_t change);
 void pool_trim(void);
 
 /* ---- blocks.c ---- */

@@ -46,7 +46,7 @@ void pool_set_debug(bool enabled) {
     os_unlock();
 }
 
-void pool_change_cache_room(ptrdiff_t change) {
+void pool_change_cache_limit(ptrdiff_t change) {
     os_lock();
     books.cache_bound += (size_t)change;
     regions_shrink_cache(books.cache_bound);

@@ -159,7 +159,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (module &&
         (add_constants(module) || py_arguments_start(module) || py_lease_start(module) || py_journal_start(module) ||
          py_libraries_start(module) || py_scope_start(module) || py_descriptor_start(module) || py_pin_start(module) ||
-         py_cache_room_start(module) || py_buffer_start(module) || py_array_start(module) || py_tensor_start(module) ||
+         py_extra_cache_start(module) || py_buffer_start(module) || py_array_start(module) || py_tensor_start(module) ||
          py_dlpack_start(module) || py_numpy_allocator_start(module) || py_torch_allocator_start(module)))
         Py_CLEAR(module);
     return module;

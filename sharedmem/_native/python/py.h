@@ -138,7 +138,7 @@ int py_buffer_start(PyObject *module);
 int py_descriptor_start(PyObject *module);
 int py_scope_start(PyObject *module);
 int py_pin_start(PyObject *module);
-int py_cache_room_start(PyObject *module);
+int py_extra_cache_start(PyObject *module);
 int py_numpy_allocator_start(PyObject *module);
 
 /* torch_allocator.c: once torch is hooked, the observer hears of each of its allocations, shared or not. It is called

@@ -1,0 +1,28 @@
+/* The ExtraCache type: while one lives, the pool may keep so many more bytes of freed memory. It reserves nothing. */
+#include "py.h"
+
+typedef struct {
+    PyObject_HEAD
+    Py_ssize_t nbytes;
+} ExtraCache;
+
+static PyObject *extra_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Py_ssize_t nbytes;
+    if (!PyArg_ParseTuple(args, "n", &nbytes)) return NULL;
+    if (nbytes < 0) return PyErr_Format(PyExc_ValueError, "the extra cache cannot be negative");
+    ExtraCache *self = (ExtraCache *)PyType_GenericAlloc(type, 0);
+    if (self) pool_change_cache_limit(self->nbytes = nbytes);
+    return (PyObject *)self;
+}
+
+static void extra_dealloc(ExtraCache *self) {
+    pool_change_cache_limit(-self->nbytes);
+    py_free_instance((PyObject *)self);
+    py_pass_on_news();
+}
+
+static PyType_Slot slots[] = {{Py_tp_new, extra_new}, {Py_tp_dealloc, extra_dealloc}, {0}};
+
+static PyType_Spec spec = {"sharedmem._core.ExtraCache", sizeof(ExtraCache), 0, Py_TPFLAGS_IMMUTABLETYPE, slots};
+
+int py_extra_cache_start(PyObject *module) { return py_add_type(module, &spec) ? 0 : -1; }
