@@ -1,4 +1,8 @@
-"""Reading a safetensors file through a blob. The safetensors package would map it, or copy all of it twice."""
+"""Reads a safetensors file from a blob.
+
+The safetensors package cannot do this for us. Even with `backend="pread"`, its `safe_open` dies of SIGBUS if the file
+is truncated while it reads the header. From bytes, it copies every tensor and gives no metadata.
+"""
 
 import json
 import math
