@@ -1,13 +1,11 @@
 """Files and processes on Linux."""
 
 import contextlib
-import fcntl
 import mmap
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -51,22 +49,6 @@ def alias(path: Path, target: str) -> None:
 
 def is_mine(path: Path) -> bool:
     return path.lstat().st_uid == os.geteuid()
-
-
-@contextlib.contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Holds a file or folder until the block ends or the process dies. Without `wait`, a held one is an OSError."""
-    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # A child forked meanwhile shares the lock.
-        os.close(fd)
-
-
-def user_cache() -> str:
-    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
 
 
 def wait_for(child: "subprocess.Popen[bytes]") -> None:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator
 from ctypes import wintypes
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,14 +22,10 @@ import msvcrt  # noqa: E402
 # Or a program without a console would flash one at every compile.
 CHILD_FLAGS = subprocess.CREATE_NO_WINDOW
 
-_SHARE_NOTHING, _SHARE_ALL = 0, 7
-_OPEN_EXISTING, _OPEN_ALWAYS = 3, 4
-_DELETE_ON_CLOSE = 0x04000000
-_SHARING_VIOLATION, _END_OF_FILE = 32, 38
+_SHARE_ALL = 7
+_END_OF_FILE = 38
 _LONGEST_READ = 1 << 30
 _POLL_SECONDS = 0.02
-# How long a file that is being deleted, or that a virus scanner is looking at, may refuse us.
-_PATIENCE_SECONDS = 0.5
 _CRASHES = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "aborted"}
 
 
@@ -45,21 +40,17 @@ _kernel.CreateFileW.restype = ctypes.c_ssize_t
 _kernel.ReadFile.argtypes = (wintypes.HANDLE, _POINTER, _DWORD, _POINTER, _POINTER)
 
 
-def _open_handle(path: Any, sharing: int, disposition: int = _OPEN_EXISTING, flags: int = 0) -> int:
+def open_shared(path: Any, flags: int) -> int:
+    # Python's own open() would keep everyone from renaming or removing the file.
     if "\0" in (name := os.fsdecode(path)):
         raise ValueError("embedded null character")
-    handle: int = _kernel.CreateFileW(name, _winapi.GENERIC_READ, sharing, None, disposition, flags, None)
+    handle = _kernel.CreateFileW(name, _winapi.GENERIC_READ, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None)
     if handle == -1:
         code = ctypes.get_last_error()
         if os.path.isdir(name):
             raise IsADirectoryError(f"Is a directory: {name!r}")
         raise OSError(0, ctypes.FormatError(code).rstrip("."), name, code)
-    return handle
-
-
-def open_shared(path: Any, flags: int) -> int:
-    # Python's own open() would keep everyone from renaming or removing the file.
-    return msvcrt.open_osfhandle(_open_handle(path, _SHARE_ALL), os.O_RDONLY | os.O_NOINHERIT)
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
 def read_at(fd: int, target: memoryview, offset: int) -> int:
@@ -115,36 +106,6 @@ def alias(path: Path, target: str) -> None:
 
 def is_mine(path: Path) -> bool:
     return True  # Each user has a temporary folder, and cannot list another's.
-
-
-def _take(path: Path) -> int:
-    if not path.is_dir():
-        return _open_handle(path, _SHARE_NOTHING)
-    # A folder that was held open could not be used, so a file beside it stands for it.
-    return _open_handle(path.with_name(f".{path.name}.lock"), _SHARE_NOTHING, _OPEN_ALWAYS, _DELETE_ON_CLOSE)
-
-
-@contextlib.contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    handle, last_busy = None, time.monotonic()
-    try:
-        while handle is None:
-            try:
-                handle = _take(path)
-            except PermissionError as error:
-                if error.winerror == _SHARING_VIOLATION:
-                    last_busy = time.monotonic()
-                if not wait or time.monotonic() - last_busy > _PATIENCE_SECONDS:
-                    raise
-                time.sleep(_POLL_SECONDS)
-        yield
-    finally:
-        if handle is not None:
-            _winapi.CloseHandle(handle)
-
-
-def user_cache() -> str:
-    return os.environ.get("LOCALAPPDATA") or os.path.expanduser(r"~\AppData\Local")
 
 
 def wait_for(child: "subprocess.Popen[bytes]") -> None:

@@ -5,14 +5,14 @@ import json
 import os
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from sharedmem._text import parse_size
 
 from .._log import logger
-from .._os import system
+from . import locks
 from .atomic import UNFINISHED_SUFFIX
 from .blob import Blob
 from .digests import sha256
@@ -24,12 +24,16 @@ _ABANDONED_SECONDS = 3600
 
 
 def folder() -> Path:
+    """The cache's folder, which may not exist yet."""
+    from platformdirs import user_cache_path
+
     if chosen := os.environ.get("QNN_EXEC_CACHE"):
         return Path(chosen)
-    return Path(system.user_cache(), "qnn-exec")
+    return user_cache_path("qnn-exec", appauthor=False, opinion=False)
 
 
 def read_entry(path: Path) -> Blob | None:
+    """Return an entry's binary, or None if it is missing or damaged."""
     try:
         entry = Blob.open(path)
         if entry.nbytes <= _TRAILER.size:
@@ -49,19 +53,6 @@ def read_entry(path: Path) -> Blob | None:
     return binary
 
 
-@contextlib.contextmanager
-def _turn_to_compile(entry: Path) -> Iterator[None]:
-    """Lets one process compile while the others wait for its entry. Writes are atomic even without it."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Keys share 256 lock files, which are never removed: removing one would race with its users.
-            lock = entry.with_name(f"{entry.name[:2]}.lock")
-            lock.touch()
-            stack.enter_context(system.locked(lock))
-        yield
-
-
 def _evict(cache: Path, limit: int) -> None:
     entries = []
     for path in cache.iterdir():
@@ -78,20 +69,32 @@ def _evict(cache: Path, limit: int) -> None:
             path.unlink(missing_ok=True)
 
 
-def _entry_for(key: list[Any]) -> Path:
-    return folder() / (sha256([json.dumps([_VERSION, *key], sort_keys=True).encode()]) + _SUFFIX)
+def _entry_for(key: list[Any]) -> Path | None:
+    try:
+        return folder() / (sha256([json.dumps([_VERSION, *key], sort_keys=True).encode()]) + _SUFFIX)
+    except RuntimeError as error:  # The user has no home folder.
+        logger.warning("cannot use the cache, unless QNN_EXEC_CACHE is set: %s", error)
+        return None
 
 
 def look_up(key: list[Any]) -> Blob | None:
-    return read_entry(_entry_for(key))
+    """Return the binary that is stored under `key`, if any."""
+    entry = _entry_for(key)
+    return read_entry(entry) if entry else None
 
 
 def cached(key: list[Any], compile_binary: Callable[[], Blob]) -> Blob:
+    """Return the binary that is stored under `key`, or else compile and store it."""
     limit = parse_size(os.environ.get("QNN_EXEC_CACHE_LIMIT") or "4GiB", "QNN_EXEC_CACHE_LIMIT")
-    if not limit:
+    if not limit or not (entry := _entry_for(key)):
         return compile_binary()
-    entry = _entry_for(key)
-    with _turn_to_compile(entry):
+    # A hit needs no lock, since writes are atomic.
+    if binary := read_entry(entry):
+        return binary
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # One process compiles while the others wait for its entry. Keys share 256 lock files.
+    with locks.held_if_possible(entry.with_name(f"{entry.name[:2]}.lock")):
         if binary := read_entry(entry):
             return binary
         binary = compile_binary()

@@ -13,8 +13,9 @@ from support import TESTS, prebuilt, python
 import qnn_exec as qe
 import sharedmem as sm
 from qnn_exec._cli import laptop_checks
-from qnn_exec._os import qualcomm, system
+from qnn_exec._os import qualcomm
 from qnn_exec._qnn import libraries
+from qnn_exec._storage import locks
 from qnn_exec._storage.blob import Blob
 
 # Gives this process a registry of its own, with one service in it.
@@ -185,9 +186,8 @@ def test_an_open_file_is_replaced_and_stays_readable(tmp_path):
 
 
 def test_a_lock_excludes_and_leaves_nothing(tmp_path):
-    (tmp_path / "folder").mkdir()
-    (tmp_path / "file").touch()
-    for path in [*tmp_path.iterdir()] * 2:
-        with system.locked(path), pytest.raises(OSError), system.locked(path, wait=False):
-            pass
-    assert sorted(os.listdir(tmp_path)) == ["file", "folder"]
+    for _ in range(2):
+        with locks.held_if_possible(tmp_path / "lock"):
+            assert locks.is_held(tmp_path / "lock")
+        assert not locks.is_held(tmp_path / "lock")
+    assert os.listdir(tmp_path) == []
