@@ -1,6 +1,7 @@
 """A model's inputs, outputs and metadata, described as onnxruntime describes them."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,14 @@ Dimension = int | str | None
 
 @dataclasses.dataclass(frozen=True)
 class NodeArg:
+    """An input or output of an `InferenceSession`, as onnxruntime describes it.
+
+    Attributes:
+        name: Its name in the model.
+        type: Its type in ONNX's notation, such as "tensor(float)".
+        shape: For each dimension a size, a symbolic name, or None if it is unknown.
+    """
+
     name: str
     type: str
     shape: list[Dimension]
@@ -23,6 +32,18 @@ class NodeArg:
 
 @dataclasses.dataclass(frozen=True)
 class ModelMetadata:
+    """What an ONNX model says about itself, as `InferenceSession.get_modelmeta` returns it.
+
+    Attributes:
+        producer_name: The tool that wrote the model.
+        graph_name: The main graph's name.
+        graph_description: The main graph's doc string.
+        domain: The model's namespace.
+        description: The model's doc string.
+        version: The model's own version number.
+        custom_metadata_map: The model's metadata properties.
+    """
+
     producer_name: str
     graph_name: str
     graph_description: str
@@ -82,11 +103,15 @@ def _described_outputs(model: Any) -> list[NodeArg]:
 
 
 class _Borrowed:
-    """An OrtValue's own `numpy()` does not keep alive the array that the value was made from."""
+    """Keeps an OrtValue alive behind an array. Its own `numpy()` lets go of the array that it was made from."""
 
     def __init__(self, value: Any) -> None:
         self._owners = (value, array := value.numpy())
         self.__array_interface__ = array.__array_interface__
+
+
+def _is_ort_value(value: object) -> bool:
+    return "onnxruntime" in sys.modules and isinstance(value, sys.modules["onnxruntime"].OrtValue)
 
 
 def view_of_ort_value(value: Any) -> NDArray[Any]:
@@ -135,14 +160,14 @@ class Interface:
             raise ValueError(f"unknown {what} {unknown[0]!r}: the model has {list(side)}")
 
     def array_for(self, name: str, given: Any) -> Any:
-        """An input as an array of the model's dtype. Only lists and numbers are converted, as in onnxruntime."""
+        """Check an input's dtype, and return it as an array. As in onnxruntime, only lists and numbers are cast."""
         dtype = self.dtypes[name]
         if dtype is None:
             return given
         if type(given) is not np.ndarray:
             if isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
                 return np.array(given, dtype)
-            given = view_of_ort_value(given) if hasattr(given, "_get_c_value") else as_numpy(given)
+            given = view_of_ort_value(given) if _is_ort_value(given) else as_numpy(given)
         if given.dtype != dtype:
             raise ValueError(f"input {name!r} is {self.inputs[name].type}, so it takes {dtype} and not {given.dtype}")
         return given

@@ -1,4 +1,4 @@
-"""What onnxruntime's session options, providers and run options mean here, and which of them mean nothing."""
+"""Translates onnxruntime's session, provider and run options into ours, and lists those that are ignored."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ from .._qnn import power
 QNN, CPU = "QNNExecutionProvider", "CPUExecutionProvider"
 
 # Provider options with the values that ask for what happens here in any case.
-_ALREADY_SO = {
+_ALWAYS_HONOURED = {
     "device_id": ("0",),
     "enable_htp_fp16_precision": ("1",),
     "enable_htp_shared_memory_allocator": ("1",),
@@ -63,8 +63,8 @@ class Settings:
     honoured_provider_options: dict[str, str] = dataclasses.field(default_factory=dict)
     ignored: list[str] = dataclasses.field(default_factory=list)
 
-    def _take_provider_option(self, key: str, value: str) -> bool:
-        if value in _ALREADY_SO.get(key, ()):
+    def _apply_provider_option(self, key: str, value: str) -> bool:
+        if value in _ALWAYS_HONOURED.get(key, ()):
             return True
         if key in ("backend_path", "backend_type"):
             # Scripts name the library for one system, as QnnHtp.dll, or by a path on another machine.
@@ -80,17 +80,17 @@ class Settings:
             return False
         return True
 
-    def take_provider(self, name: str, options: Mapping[str, Any]) -> None:
+    def apply_provider(self, name: str, options: Mapping[str, Any]) -> None:
         if name not in (QNN, CPU):
             self.ignored.append(f"provider {name}")
             return
         for key, value in options.items():
-            if name == QNN and self._take_provider_option(key, str(value)):
+            if name == QNN and self._apply_provider_option(key, str(value)):
                 self.honoured_provider_options[key] = str(value)
             else:
                 self.ignored.append(f"{key}={value}")
 
-    def take_session_options(self, options: Any) -> None:
+    def apply_session_options(self, options: Any) -> None:
         import onnxruntime
 
         if not isinstance(options, onnxruntime.SessionOptions):
@@ -101,10 +101,10 @@ class Settings:
             for field in _SESSION_FIELDS
             if (value := getattr(options, field)) != getattr(plain, field)
         ]
-        self.ignored += _chatty_log(options)
+        self.ignored += _ignored_log_level(options)
         self.ignored += [f"{key}={value}" for key, value in _entries(entry, _SESSION_KEYS).items()]
         # `add_provider_for_devices` leaves the provider's options here.
-        self.take_provider(QNN, _entries(entry, [*_ALREADY_SO, *_PROVIDER_KEYS], f"ep.{QNN.lower()}."))
+        self.apply_provider(QNN, _entries(entry, [*_ALWAYS_HONOURED, *_PROVIDER_KEYS], f"ep.{QNN.lower()}."))
         self.cpu_fallback = "1" not in _entries(entry, ["session.disable_cpu_ep_fallback"]).values()
         context = _entries(entry, ["enable", "file_path"], "ep.context_")
         self.context_path = context.get("file_path", "") if context.get("enable") == "1" else None
@@ -121,7 +121,7 @@ def _entries(get: Any, keys: Sequence[str], prefix: str = "") -> dict[str, str]:
     return found
 
 
-def _chatty_log(options: Any) -> list[str]:
+def _ignored_log_level(options: Any) -> list[str]:
     level = options.log_severity_level
     return [f"log_severity_level={level}"] if 0 <= level < _WARNING_LEVEL else []
 
@@ -146,10 +146,10 @@ def _providers(providers: Any, provider_options: Any) -> Iterator[tuple[str, Map
 def settings_from(sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any]) -> Settings:
     settings = Settings()
     if sess_options is not None:
-        settings.take_session_options(sess_options)
+        settings.apply_session_options(sess_options)
     chosen = dict(_providers(providers or [], provider_options))
     for name, options in chosen.items():
-        settings.take_provider(name, options)
+        settings.apply_provider(name, options)
     if next(iter(chosen), QNN) == CPU:
         settings.ignored.append(f"{CPU} as the first provider (the NPU comes first)")
     settings.ignored += [f"{key}={value}" for key, value in keywords.items()]
@@ -160,4 +160,4 @@ def ignored_run_options(options: Any) -> list[str]:
     if options.terminate:
         raise RuntimeError("the run was not started, because run_options.terminate is set")
     entries = _entries(options.get_run_config_entry, _RUN_KEYS)
-    return [*_chatty_log(options), *(f"{key}={value}" for key, value in entries.items())]
+    return [*_ignored_log_level(options), *(f"{key}={value}" for key, value in entries.items())]

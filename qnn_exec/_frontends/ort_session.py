@@ -16,7 +16,7 @@ from .._formats.format import Request
 from .._log import warn_user
 from .._model import onnx_files, onnx_storage
 from .._model.init_context import InitContext
-from .._qnn import backends
+from .._qnn import backends, libraries
 from .._qnn.errors import QnnError
 from .._run.context import Context
 from .._run.cpu_part import CpuSession
@@ -31,10 +31,21 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class InferenceSession:
-    """Stands in for `onnxruntime.InferenceSession`, and takes its arguments. Any thread may run it.
+    """Runs an ONNX model on the NPU, through the interface of `onnxruntime.InferenceSession`.
 
-    backend, soc: as for `compile_onnx`. They take precedence over the provider's options.
-    max_shapes: how many sets of shapes of dynamic inputs are compiled. Any further set runs on the CPU.
+    Nodes that QNN refuses run on the CPU. A model with fixed shapes is compiled at once, and any other at the first
+    run of each set of input shapes. Options that cannot be honoured are named in a `RuntimeWarning`. Any thread may
+    run a session.
+
+    Args:
+        path_or_bytes: The ONNX model, which may be an EPContext model.
+        sess_options: An `onnxruntime.SessionOptions`.
+        providers: Providers' names, or pairs of a name and its options. The NPU comes first in any case.
+        provider_options: One dict for each of the `providers`.
+        backend: As for `compile_onnx`. It takes precedence over the provider's options.
+        soc: As for `compile_onnx`. It takes precedence over the provider's options.
+        max_shapes: How many sets of input shapes are compiled. Any further set runs on the CPU.
+        **kwargs: onnxruntime's other keywords, which are ignored with that warning.
     """
 
     def __init__(
@@ -55,39 +66,49 @@ class InferenceSession:
         self._sess_options, self._max_shapes = sess_options, max_shapes
         self._backend = settings.backend if backend is None else backend
         self._soc = settings.soc if soc is None else soc
-        # What no shape could mend is raised now, and never taken for a reason to fall back.
+        # A bad backend or SoC is raised now, so that it is never taken for a reason to fall back to the CPU.
         library = backends.get(self._backend)
         if self._soc is not None:
             self._soc = library.target_soc(self._soc)
         self._profile = None if settings.profile_prefix is None else sm.Profile()
-        self._lock = threading.RLock()
+        # By process id: a forked child must not wait for a thread that only its parent has.
+        self._locks: dict[int, threading.RLock] = {}
         self._graphs: dict[Shapes, Graph | None] = {}  # None stands for the CPU.
         self._cpu_session: Any = None
         self._warned: set[str] = set()
 
+        source = Blob.of(path_or_bytes, "the given model")
+        model = onnx_storage.read(source).model  # This refuses junk before all of it is read.
         # Other shapes are compiled later, when the file may have changed or gone.
-        self._source = Blob.of(path_or_bytes, "the given model").in_memory()
-        model = onnx_storage.read(self._source).model
+        self._source = source.in_memory()
         if sess_options is not None:
-            settings.ignored += ort_hidden_options.take(sess_options, model)
+            from .._onnx import probes
+
+            initializers = (tensor.name for tensor in model.graph.initializer)
+            probe = probes.passthrough(model, ort_hidden_options.CONTROL)
+            overridden, ignored = ort_hidden_options.read(sess_options, probe, initializers)
+            probes.fix_sizes(model, overridden)
+            settings.ignored += ignored
         self._interface, self._is_compiled = Interface(model), onnx_files.is_compiled(model)
-        self._unfit = next((name for name in self._interface.inputs if self._interface.dtypes[name] is None), None)
+        dtypes = self._interface.dtypes
+        self._non_numeric_input = next((name for name in self._interface.inputs if dtypes[name] is None), None)
         if not library.is_htp and not self._is_compiled:
             raise ValueError(f"a session runs on the htp or sim backend, not on {library.name}")
-        shapes = self._interface.fixed_shapes()
-        if self._unfit is not None:
-            self._fall_back(f"input {self._unfit!r} is not a tensor of numbers")
-        graph = self._graph_for(tuple(shapes.values())) if shapes is not None and self._unfit is None else None
+        shapes, graph = self._interface.fixed_shapes(), None
+        if self._non_numeric_input is not None:
+            self._fall_back(f"input {self._non_numeric_input!r} is not a tensor of numbers")
+        elif shapes is not None:
+            graph = self._graph_for(tuple(shapes.values()))
         if settings.context_path is not None:
             self._save_compiled(graph, settings.context_path, path_or_bytes)
-        self._name_ignored(settings.ignored)
+        self._warn_of_ignored(settings.ignored)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn_user(message)
 
-    def _name_ignored(self, options: list[str]) -> None:
+    def _warn_of_ignored(self, options: list[str]) -> None:
         if options:
             self._warn_once(f"qe.InferenceSession cannot honour {'; '.join(options)}")
 
@@ -110,6 +131,7 @@ class InferenceSession:
         self._warn_once(f"{self._source.label} runs on onnxruntime's CPU provider instead of the NPU: {reason}")
 
     def _open(self, shapes: dict[str, tuple[int, ...]]) -> Context:
+        libraries.refuse_if_forked()
         init = InitContext(tracer=self._profile)
         if self._is_compiled:
             request = Request(self._backend, init, self._soc)
@@ -120,7 +142,7 @@ class InferenceSession:
     def _graph_for(self, key: Shapes) -> Graph | None:
         shapes = dict(zip(self._interface.inputs, key, strict=True))
         self._interface.check_shapes(shapes)
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
             if key in self._graphs:
                 return self._graphs[key]
             if any(0 in shape for shape in key):
@@ -143,19 +165,19 @@ class InferenceSession:
             return graph
 
     def _run(
-        self, feed: Mapping[str, Any], places: dict[str, Any], earlier: Mapping[str, Any], run_options: Any
+        self, feed: Mapping[str, Any], bound: dict[str, Any], earlier: Mapping[str, Any], run_options: Any
     ) -> Mapping[str, Any]:
-        """`places` must receive those outputs. `earlier` results are written again, where they still fit."""
+        """Run once. Outputs go into the arrays of `bound`, or else into `earlier` results that still fit."""
         interface = self._interface
         if run_options is not None:
-            self._name_ignored(ort_options.ignored_run_options(run_options))
+            self._warn_of_ignored(ort_options.ignored_run_options(run_options))
         if feed.keys() != interface.inputs.keys():
             interface.check_names(feed, interface.inputs)
             absent = (argument for name, argument in interface.inputs.items() if name not in feed)
             if missing := [argument.name for argument in absent if not argument.type.startswith("optional")]:
                 raise ValueError(f"the inputs {missing} are missing from the feed")
         arrays = {name: interface.array_for(name, feed[name]) for name in interface.inputs if name in feed}
-        if self._unfit is None:
+        if self._non_numeric_input is None:
             key = tuple([array.shape for array in arrays.values()])
             if graph := self._graphs.get(key) or self._graph_for(key):
                 reused = {
@@ -163,18 +185,25 @@ class InferenceSession:
                     for name, array in earlier.items()
                     if getattr(array, "shape", None) == graph.outputs[name].shape
                 }
-                return graph.run(arrays, reused | places or None)
+                return graph.run(arrays, reused | bound or None)
         results: dict[str, Any] = self._cpu_session.run(dict.fromkeys(interface.inputs) | arrays)
-        for name, place in places.items():
-            if place.shape != results[name].shape:
-                raise ValueError(f"output {name!r} has shape {results[name].shape}, but is bound as {place.shape}")
-            place[...] = results[name]
-        return results | places
+        for name, array in bound.items():
+            if array.shape != results[name].shape:
+                raise ValueError(f"output {name!r} has shape {results[name].shape}, but is bound as {array.shape}")
+            array[...] = results[name]
+        return results | bound
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        """The named outputs, or all of them, as new arrays."""
+        """Run the model, and return a list of its outputs as new shared arrays.
+
+        Args:
+            output_names: The outputs to return, or None for all.
+            input_feed: Arrays or `OrtValue`s by input name. A shared array is read in place. A wrong name, dtype or
+                shape is a `ValueError`.
+            run_options: An `onnxruntime.RunOptions`. If its `terminate` is set, the run does not start.
+        """
         if output_names:
             self._interface.check_names(output_names, self._interface.outputs)
         results = self._run(input_feed, {}, {}, run_options)
@@ -183,6 +212,7 @@ class InferenceSession:
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
+        """Run as `run` does, and return `OrtValue`s."""
         return [ort_value(result) for result in self.run(output_names, input_dict_ort_values, run_options)]
 
     def run_async(
@@ -206,37 +236,45 @@ class InferenceSession:
         threading.Thread(target=run_and_call).start()
 
     def io_binding(self) -> IOBinding:
-        return IOBinding(self._interface)
+        """Make an empty `IOBinding` for this session."""
+        return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Run on the arrays that `iobinding` holds, in place."""
         if getattr(iobinding, "_interface", None) is not self._interface:
             raise ValueError("the binding must come from this session's io_binding()")
-        if not iobinding._places:
+        if not iobinding._outputs:
             raise ValueError("no output is bound: call bind_output")
-        places = {name: place for name, place in iobinding._places.items() if place is not None}
-        results = self._run(iobinding._inputs, places, iobinding._results, run_options)
-        iobinding._results = {name: results[name] for name in iobinding._places if name not in places}
+        bound = {name: array for name, array in iobinding._outputs.items() if array is not None}
+        results = self._run(iobinding._inputs, bound, iobinding._results, run_options)
+        iobinding._results = {name: results[name] for name in iobinding._outputs if name not in bound}
 
     def get_inputs(self) -> list[NodeArg]:
+        """Describe the model's inputs, in order."""
         return list(self._interface.inputs.values())
 
     def get_outputs(self) -> list[NodeArg]:
+        """Describe the model's outputs, in order."""
         return list(self._interface.outputs.values())
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None is: weights are compiled in."""
+        """Return an empty list: weights are compiled in, so a feed cannot override any."""
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
+        """Return the model's metadata."""
         return self._interface.metadata
 
     def get_providers(self) -> list[str]:
+        """Return the names of the QNN and CPU providers, in that order."""
         return [ort_options.QNN, ort_options.CPU]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Return the options that were honoured, for each provider."""
         return {ort_options.QNN: dict(self._settings.honoured_provider_options), ort_options.CPU: {}}
 
     def get_session_options(self) -> Any:
+        """Return the `onnxruntime.SessionOptions` that were given, or the default ones."""
         import onnxruntime
 
         return self._sess_options or onnxruntime.SessionOptions()

@@ -1,4 +1,4 @@
-"""From a torch module to an ONNX file with the names that its author would expect. Imports torch."""
+"""Exports a torch module to ONNX, with inputs and outputs named as in its `forward`. Imports torch."""
 
 import contextlib
 import copy
@@ -17,7 +17,7 @@ _EXPORTERS_LOGS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
 def _map_leaves(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
-    """A like structure of `change(name, leaf)`. Names join the keys, fields and positions on the way to a leaf."""
+    """Replace each leaf by `change(name, leaf)`. A name joins the keys, fields and positions that lead there."""
 
     def changed(key: Any, item: Any) -> Any:
         if name:
@@ -43,7 +43,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
-def _bound(module: Any, examples: Any) -> inspect.BoundArguments:
+def _bind_arguments(module: Any, examples: Any) -> inspect.BoundArguments:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"compile_torch takes a torch.nn.Module, not a {type(module).__name__}")
     if isinstance(module, torch.jit.ScriptModule):
@@ -65,7 +65,7 @@ class _FlatModule(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, module: Any, examples: Any) -> None:
         super().__init__()
-        self._call = _bound(module, examples)
+        self._call = _bind_arguments(module, examples)
         self.module = module
 
     def _map_arguments(self, change: Callable[[str, Any], Any]) -> inspect.BoundArguments:
@@ -76,7 +76,7 @@ class _FlatModule(torch.nn.Module):  # type: ignore[misc]
         return inspect.BoundArguments(signature, arguments)
 
     def examples(self) -> list[tuple[str, Any]]:
-        """Copies, since the exporter would take one tensor given twice for one input."""
+        """Copy the example tensors, by name. The exporter would take a tensor that is given twice for one input."""
         leaves: list[tuple[str, Any]] = []
         self._map_arguments(lambda name, leaf: leaves.append((name, leaf)))
         return [
@@ -110,7 +110,7 @@ def _set_up_for_export(module: Any) -> Iterator[None]:
             yield
 
 
-def _distinct(names: list[str], taken: list[str], suffix: str) -> list[str]:
+def _unique_names(names: list[str], taken: list[str], suffix: str) -> list[str]:
     chosen: list[str] = []
     for name in names:
         while name in chosen or name in taken:
@@ -120,7 +120,7 @@ def _distinct(names: list[str], taken: list[str], suffix: str) -> list[str]:
 
 
 def _rename(graph: Any, inputs: list[str], outputs: list[str]) -> None:
-    """The exporter would do this too, but leave a clash with its own names, such as `relu` or `embedding`."""
+    """Name the inputs and outputs. The exporter's own renaming can clash with inner names, such as `relu`."""
     wanted = {*inputs, *outputs}
     inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
     for value in inner:
@@ -138,10 +138,10 @@ def export(module: Any, example_inputs: Any, path: Path) -> list[str]:
         raise ValueError("example_inputs hold no tensor")
     # torch.export restores a module's attributes afterwards, so the names leave through a function.
     flat.note = lambda found: results.extend(found)
-    inputs = _distinct([name for name, _ in examples], [], "_")
+    inputs = _unique_names([name for name, _ in examples], [], "_")
     with _set_up_for_export(module):
         traced = torch.export.export(flat, tuple(tensor for _, tensor in examples), strict=False)
-        outputs = _distinct([name for name, _, is_tensor in results if is_tensor], inputs, "_out")
+        outputs = _unique_names([name for name, _, is_tensor in results if is_tensor], inputs, "_out")
         if not outputs:
             raise ValueError(f"{kind}.forward returns no tensor")
         program = torch.onnx.export(traced, dynamo=True, verbose=False)

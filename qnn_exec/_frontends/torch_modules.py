@@ -1,4 +1,4 @@
-"""`compile_torch`."""
+"""Compiles a torch module by way of ONNX."""
 
 import importlib.util
 import warnings
@@ -38,9 +38,16 @@ def compile_torch(
 ) -> Context:
     """Compile a torch module, as it computes in eval mode, for the shapes and dtypes of these inputs.
 
-    example_inputs: a tuple, or a dict by argument name. Its tensors become inputs, named as in `forward`.
-    cpu_fallback: run the nodes that QNN refuses on the CPU, with a warning that names them.
-    Further options are those of `compile_onnx`. Later changes to the module's weights are not seen.
+    The result is a `Context` with one graph. Later changes to the module's weights are not seen.
+
+    Args:
+        module: A `torch.nn.Module` that `torch.export` can trace.
+        example_inputs: A tuple, or a dict by argument name. Its tensors become inputs, named as in `forward`. Other
+            arguments keep the value given here.
+        soc: As for `compile`.
+        backend: As for `load`.
+        cpu_fallback: Run the nodes that QNN refuses on the CPU, with a warning that names them.
+        **options: The other options of `compile_onnx`.
     """
     if not all(map(importlib.util.find_spec, ("torch", "onnxscript"))):
         raise ImportError("compile_torch needs `pip install torch onnxscript` (the [torch] extra)")

@@ -1,7 +1,6 @@
 """Graphs that are ready to compile, here or later on the device."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -37,7 +36,7 @@ class Program:
     def graph_names(self) -> list[str]:
         return list(self._graphs)
 
-    @functools.cached_property
+    @property
     def signature(self) -> str:
         """The SHA-256 of the graphs and the constants that they contain."""
         return program_file.sign(program_file.describe(list(self._graphs.values())))

@@ -3,7 +3,6 @@
 Files are read and never mapped: a mapped file that shrinks kills the process.
 """
 
-import functools
 import io
 import os
 import stat
@@ -45,6 +44,7 @@ class Blob:
     def __init__(self, label: str, source: memoryview | _File, offset: int, nbytes: int, folder: Path | None) -> None:
         self.label, self.nbytes, self.folder = label, nbytes, folder
         self._source, self._offset = source, offset
+        self._signature = ""
 
     @staticmethod
     def open(path: PathLike, label: str = "") -> "Blob":
@@ -95,9 +95,12 @@ class Blob:
         for offset in range(0, self.nbytes, _CHUNK_BYTES):
             yield self.span(offset, min(_CHUNK_BYTES, self.nbytes - offset)).contents()
 
-    @functools.cached_property
+    @property
     def signature(self) -> str:
-        return sha256(self.chunks())
+        """The SHA-256 of the bytes, computed once."""
+        # Not a cached_property: on Python 3.11 all instances share its lock, which a fork can inherit held.
+        self._signature = self._signature or sha256(self.chunks())
+        return self._signature
 
     def save(self, path: PathLike, trailer: bytes = b"") -> None:
         with replacing(path) as scratch, scratch.open("wb") as file:

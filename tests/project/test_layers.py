@@ -33,6 +33,7 @@ LAYERS = {
             "_os",
             "_storage",
             "_model",
+            "_onnx",
             "_qnn",
             "_compiler",
             "_formats",

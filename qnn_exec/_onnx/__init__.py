@@ -1,0 +1,1 @@
+"""Everything that reads, writes or rewrites ONNX graphs."""
