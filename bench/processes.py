@@ -14,20 +14,14 @@ import sharedmem as sm
 
 from .harness import Row, ask, child, interleave, pair, timed
 
-_MEASURE = """
-import sys, time
-{setup}
-start = time.perf_counter()
-{statement}
-seconds = time.perf_counter() - start
-print("\\nmeasured", seconds, open("/proc/self/status").read().split("VmHWM:")[1].split()[0], flush=True)
-"""
+# Given to -c, since -m would import modules before the clock starts.
+_MEASURE = Path(__file__).with_name("time_statement.py").read_text()
 
 
 def _in_new_interpreter(statement: str, setup: str = "") -> tuple[float, float]:
     """The statement's seconds, and the process's peak RSS."""
-    code = _MEASURE.format(setup=setup, statement=statement)
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    command = [sys.executable, "-c", _MEASURE, setup, statement]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     seconds, kibibytes = printed.split("\nmeasured")[1].split()[:2]
     return float(seconds), int(kibibytes) * 1024
 

@@ -4,7 +4,7 @@ import os
 import platform
 
 import pytest
-from support import python
+from child import run_child
 
 import qnn_exec as qe
 from qnn_exec._qnn import errors, libraries
@@ -97,6 +97,8 @@ def test_a_contexts_priority(adder_file, spy, monkeypatch):
 
 
 def test_the_process_domain_is_checked_and_harmless_on_a_host(adder_file):
-    code = "import qnn_exec as qe; qe.load(sys.argv[1]).graph().bind().run()"
-    python(code, adder_file, env={"QNN_EXEC_PROCESS_DOMAIN": "signed"})
-    assert "signed or unsigned" in python(code, adder_file, env={"QNN_EXEC_PROCESS_DOMAIN": "yes"}, status=1).stderr
+    def child(model):
+        qe.load(model).graph().bind().run()
+
+    run_child(child, adder_file, env={"QNN_EXEC_PROCESS_DOMAIN": "signed"})
+    assert "signed or unsigned" in run_child(child, adder_file, env={"QNN_EXEC_PROCESS_DOMAIN": "yes"}, status=1).stderr

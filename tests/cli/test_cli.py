@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -283,13 +284,11 @@ def test_compare_claims_nothing_within_the_noise():
 
 
 def test_profile_runs_an_unchanged_script():
-    Path("script.py").write_text(
-        "import sys, sharedmem\nsharedmem.asarray(b'abc')\nprint(__name__, sys.argv)\nsys.exit(3)"
-    )
+    shutil.copy(Path(__file__).with_name("scripts") / "copy_and_exit.py", "script.py")
     result = command("profile", "--json", "-o", "p.html", "script.py", "--json", "x", status=3)
     assert result.stderr == "__main__ ['script.py', '--json', 'x']\n" and Path("p.html").exists()
     assert [(row["filename"], row["lineno"], row["nbytes"]) for row in json.loads(result.stdout)["tensors"]] == [
-        ("script.py", 2, 3)
+        ("script.py", 5, 3)
     ]
     Path("script.py").write_text("1 / 0")
     result = command("profile", "script.py", status=1)

@@ -1,21 +1,14 @@
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from support import SAMPLES, run
 
 from sharedmem import runtime
 
-SCRIPT = """
-import numpy as np, qnn_exec as qe, sharedmem as sm
-b = qe.GraphBuilder()
-b.output(b.op("Relu", [b.input("x", (1, 4096), "float32")], (1, 4096), name="y"))
-graph, frame, x = qe.compile([b], backend="sim").graph(), sm.zeros((1, 4096), "uint8"), sm.zeros((1, 4096), "float32")
-for _ in range({runs}):
-{change}
-    kept = frame.copy()
-    graph.run({{"x": x}})
-"""
+SCRIPTS = Path(__file__).with_name("scripts")
 
 
 def profile(*arguments, **options):
@@ -24,14 +17,14 @@ def profile(*arguments, **options):
 
 def test_compare_shows_what_a_change_removed(tmp_path):
     script, stored = tmp_path / "loop.py", tmp_path / "before.json"
-    script.write_text(SCRIPT.format(runs=4, change="    scaled = frame / 255\n    x[...] = scaled"))
+    shutil.copy(SCRIPTS / "loop_before.py", script)
     profile("-o", stored, script)
-    script.write_text(SCRIPT.format(runs=2, change="    sm.convert(frame, x, 1 / 255)"))
+    shutil.copy(SCRIPTS / "loop_after.py", script)
     printed = profile("--compare", stored, "-o", tmp_path / "after.json", script).stdout
     changes = [" ".join(line.split()) for line in printed.partition("since ")[2].splitlines()]
     assert "assigned 16.0 KiB 0 B" in changes and not any("frame.copy" in line for line in changes)
-    assert f"removed 32.0 KiB 0 B {script}:7 scaled = frame / 255" in changes
-    assert f"removed 16.0 KiB 0 B {script}:8 x[...] = scaled" in changes
+    assert f"removed 32.0 KiB 0 B {script}:8 scaled = frame / 255" in changes
+    assert f"removed 16.0 KiB 0 B {script}:9 x[...] = scaled" in changes
 
     # The first release did not watch libraries, so their lines are not "added".
     old = runtime.compare_reports(*map(runtime.read_report, (SAMPLES / "profile-v1.json", tmp_path / "after.json")))

@@ -1,8 +1,9 @@
 import concurrent.futures
 
 import pytest
+from child import run_child
 from graphs import adder
-from support import SAMPLES, python
+from support import SAMPLES
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -50,12 +51,11 @@ def test_a_cache_that_cannot_be_written_is_only_logged(tmp_path, caplog):
 
 
 def test_concurrent_processes_compile_once(entries):
-    code = """
-        import graphs, qnn_exec as qe
-        qe.compile(graphs.adder(), init=qe.InitContext(tracer=lambda event: print(event.kind))).graph().bind().run()
-    """
+    def child():
+        qe.compile(adder(), init=qe.InitContext(tracer=lambda event: print(event.kind))).graph().bind().run()
+
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        printed = "".join(result.stdout for result in threads.map(python, [code] * 4))
+        printed = "".join(result.stdout for result in threads.map(run_child, [child] * 4))
     assert (printed.count("compile"), printed.count("run"), len(entries())) == (1, 4, 1)
 
 

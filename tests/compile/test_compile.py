@@ -1,16 +1,16 @@
 import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
+from child import child_command
 from graphs import adder, assert_close, noise, projector
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx_models import dense
-from support import HELPERS
 
 import qnn_exec as qe
 import sharedmem as sm
+from qnn_exec._compiler import jobs
 
 SAME_SIZE = {"stride": [1, 1], "pad_amount": [[1, 1], [1, 1]]}
 
@@ -184,11 +184,12 @@ def test_a_compiler_that_crashes_is_an_error(tmp_path, monkeypatch):
 
 @pytest.mark.needs("posix files")
 def test_progress_shows_on_a_terminal_and_is_wiped():
-    code = (
-        "import graphs, qnn_exec as qe; qe._compiler.jobs._QUIET_SECONDS = 0; qe.compile(graphs.adder(), cache=False)"
-    )
+    def child():
+        jobs._QUIET_SECONDS = 0
+        qe.compile(adder(), cache=False)
+
     screen, terminal = os.openpty()
-    subprocess.run([sys.executable, "-c", code], cwd=HELPERS, stderr=terminal, check=True)
+    subprocess.run(child_command(child), stderr=terminal, check=True)
     shown = os.read(screen, 10_000).decode()
     assert "compiling, 0 s: " in shown and shown.endswith("\r\x1b[K")
 

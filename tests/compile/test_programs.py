@@ -4,12 +4,14 @@ import json
 import random
 
 import numpy as np
+import psutil
 import pytest
 import safetensors
 import torch
+from child import run_child
 from graphs import adder, assert_close, noise, projector
 from safetensors.numpy import load_file, save_file
-from support import SAMPLES, python
+from support import SAMPLES
 
 import qnn_exec as qe
 from qnn_exec._model import program_file
@@ -52,15 +54,13 @@ def test_programs_of_format_1_open():
 
 
 def test_saving_and_merging_need_no_backend(tmp_path):
-    code = """
-        import graphs, qnn_exec as qe
-        qe.Program(graphs.adder("first")).save("first.qnnp")
-        qe.Program(graphs.projector("second", graphs.noise(8, 4))).save("second.qnnp")
+    def child():
+        qe.Program(adder("first")).save("first.qnnp")
+        qe.Program(projector("second", noise(8, 4))).save("second.qnnp")
         qe.Program(["first.qnnp", "second.qnnp"]).save("both.qnnp")
-        import psutil
         assert "Qnn" not in str(psutil.Process().memory_maps())
-    """
-    python(code, cwd=tmp_path)
+
+    run_child(child, cwd=tmp_path)
     assert (
         qe.Program(tmp_path / "both.qnnp").signature
         == qe.Program([adder("first"), projector("second", noise(8, 4))]).signature

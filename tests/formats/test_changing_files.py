@@ -1,16 +1,19 @@
 """Files that are overwritten, replaced or abandoned while they are in use."""
 
 import os
+import shutil
 import signal
-import sys
+import subprocess
 import time
 
+import numpy as np
 import psutil
 import pytest
+from child import child_command, run_child
 from graphs import adder, assert_close, noise, projector
 from onnx_models import dense
 from safetensors.numpy import save_file
-from support import HELPERS, MIB, python, sparse_file
+from support import MIB, sparse_file
 
 import qnn_exec as qe
 from qnn_exec._compiler import caching, jobs
@@ -32,15 +35,16 @@ def test_a_file_may_be_overwritten_during_a_load(kind, tmp_path):
             save_file({"w": weights}, path)
         else:
             (qe.compile if kind == "binary" else qe.Program)(projector("main", weights)).save(path)
-    code = f"""
-        import shutil, subprocess, qnn_exec as qe
-        from graphs import noise, projector
-        x, named = noise(1, {WIDTH}), qe.Program(projector("main", ({WIDTH}, {WIDTH})))
-        right = [x @ noise({WIDTH}, {WIDTH}, seed=seed) / 16 for seed in range(2)]
+
+    def child(kind):
+        x, named = noise(1, WIDTH), qe.Program(projector("main", (WIDTH, WIDTH)))
+        right = [x @ noise(WIDTH, WIDTH, seed=seed) / 16 for seed in range(2)]
+
         def load():
-            if sys.argv[1] == "named data":
+            if kind == "named data":
                 return qe.load(named, init=qe.InitContext(named_data="model"))
             return qe.load("model")
+
         shutil.copy("0", "model")
         copying = "for i in $(seq 3000); do cp 0 model; sleep 0.0$((i % 4))3; cp 1 model; done"
         writer, loaded, refused = subprocess.Popen(["sh", "-c", copying]), 0, 0
@@ -51,14 +55,14 @@ def test_a_file_may_be_overwritten_during_a_load(kind, tmp_path):
                 except (OSError, ValueError):
                     refused += 1
                     continue
-                y = context.graph().run({{"x": x}})["y"]
+                y = context.graph().run({"x": x})["y"]
                 assert any(np.allclose(y, expected, atol=0.05) for expected in right)
                 loaded += 1
         finally:
             writer.kill()
         assert loaded and refused
-    """
-    python(code, kind, cwd=tmp_path)
+
+    run_child(child, kind, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -100,8 +104,13 @@ def test_another_release_of_this_library_compiles_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kills_the_child_too", [False, True])
 @pytest.mark.needs("signals")
 def test_a_killed_compile_leaves_no_weights_behind(tmp_path, kills_the_child_too):
-    code = "import graphs, qnn_exec as qe; qe.compile(graphs.projector('m', graphs.noise(2048, 2048)), cache=False)"
-    victim = psutil.Popen([sys.executable, "-c", code], cwd=HELPERS, env={**os.environ, "TMPDIR": str(tmp_path)})
+    def compile_large():
+        qe.compile(projector("m", noise(2048, 2048)), cache=False)
+
+    def compile_small():
+        qe.compile(adder(), cache=False)
+
+    victim = psutil.Popen(child_command(compile_large), env={**os.environ, "TMPDIR": str(tmp_path)})
     while not (workers := [child for child in victim.children() if "worker" in " ".join(child.cmdline())]):
         assert victim.poll() is None
         time.sleep(0.005)
@@ -113,7 +122,7 @@ def test_a_killed_compile_leaves_no_weights_behind(tmp_path, kills_the_child_too
     while workers[0].is_running() and workers[0].status() != psutil.STATUS_ZOMBIE:
         time.sleep(0.01)
     assert bool(os.listdir(tmp_path)) == kills_the_child_too
-    python("import graphs, qnn_exec as qe; qe.compile(graphs.adder(), cache=False)", env={"TMPDIR": tmp_path})
+    run_child(compile_small, env={"TMPDIR": tmp_path})
     assert os.listdir(tmp_path) == []
 
 

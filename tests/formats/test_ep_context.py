@@ -6,10 +6,11 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
+from child import run_child
 from graphs import adder, noise, projector
 from onnx import helper
 from onnx_models import assert_agrees, dense, parsed, quantized_dense, reference, run_with_onnxruntime_qnn
-from support import TESTS, python
+from support import TESTS
 
 import qnn_exec as qe
 from qnn_exec._formats import ep_context
@@ -40,20 +41,23 @@ def theirs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("theirs")
     for name, model in SOURCES.items():
         onnx.save(model, folder / f"{name}.source")
-    code = """
-        import onnxruntime as ort, onnxruntime_qnn as qnn
+
+    def child(names):
+        import onnxruntime as ort
+        import onnxruntime_qnn as qnn
+
         ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
         devices, sessions = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME], []
         shared = {"first": ["share_ep_contexts"], "second": ["share_ep_contexts", "stop_share_ep_contexts"]}
-        for name in sys.argv[1:]:
+        for name in names:
             options = ort.SessionOptions()
             for key in ("context_enable", *shared.get(name, ())):
                 options.add_session_config_entry(f"ep.{key}", "1")
             options.add_session_config_entry("ep.context_file_path", f"{name}.onnx")
             options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "57"})
             sessions.append(ort.InferenceSession(f"{name}.source", options))
-    """
-    python(code, *SOURCES, cwd=folder)
+
+    run_child(child, list(SOURCES), cwd=folder)
     return folder
 
 

@@ -2,12 +2,14 @@ import gc
 import os
 import shutil
 import stat
+import sys
 import warnings
 import weakref
 
 import pytest
+from child import in_child
 from graphs import adder, assert_close, noise
-from support import IS_WINDOWS, python
+from support import IS_WINDOWS, raises
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -107,14 +109,11 @@ def test_bad_backends(adder_file):
     adds(qe.load(adder_file, libraries.find(libraries.HTP)))
 
 
+@in_child
 def test_without_the_wheel_the_error_says_how_to_get_it(adder_file):
-    code = """
-        import qnn_exec as qe
-        sys.modules["onnxruntime_qnn"] = None
-        for backend in ("htp", "sim"):
-            assert "pip install onnxruntime-qnn" in raises(qe.QnnError, qe.load, sys.argv[1], backend)
-    """
-    python(code, adder_file)
+    sys.modules["onnxruntime_qnn"] = None
+    for backend in ("htp", "sim"):
+        assert "pip install onnxruntime-qnn" in raises(qe.QnnError, qe.load, adder_file, backend)
 
 
 def test_the_search_order(tmp_path, monkeypatch):

@@ -5,15 +5,18 @@ import io
 import json
 import pickle
 import shutil
+import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from child import run_child
 from graphs import assert_close, noise
 from litert_files import tflite
-from support import MIB, SAMPLES, python
+from support import MIB, SAMPLES
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -114,12 +117,13 @@ def test_a_pte_has_the_models_own_order(name):
 
 
 def test_a_pte_needs_no_executorch_and_no_torch():
-    code = """
+    def child(path):
         sys.modules.update(executorch=None, torch=None, onnx=None)
         import qnn_exec as qe
-        print(qe.load(sys.argv[1]).graph().run({"x": np.full((2, 3), 1.5, "float32")})["output_0"].round(1).max())
-    """
-    assert python(code, SAMPLES / "quantized.pte").stdout == "3.0\n"
+
+        print(qe.load(path).graph().run({"x": np.full((2, 3), 1.5, "float32")})["output_0"].round(1).max())
+
+    assert run_child(child, SAMPLES / "quantized.pte").stdout == "3.0\n"
 
 
 def test_a_ptes_methods_are_graphs():
@@ -289,10 +293,10 @@ def test_a_binary_inside_a_file_takes_no_more_memory_than_a_bare_one(tmp_path):
     tensors = [("row", (1,), "int32"), ("values", (1, 256), "int32")]
     (tmp_path / "tflite").write_bytes(tflite(binary, tensors, [0], [1], [("part", [0], [1])]))
     (tmp_path / "dlc").write_bytes(with_members({"htp.cache.sm8650.0": binary}))
-    code = """
-        import qnn_exec as qe
-        qe.load(sys.argv[1])
-        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-    """
-    bare, *inside = (int(python(code, tmp_path / name).stdout) << 10 for name in ("bare", "tflite", "dlc"))
+
+    def child(path):
+        qe.load(path)
+        print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+    bare, *inside = (int(run_child(child, tmp_path / name).stdout) << 10 for name in ("bare", "tflite", "dlc"))
     assert max(inside) < bare + len(binary) // 4

@@ -1,8 +1,9 @@
 import pickle
 import pickletools
-import sys
+from pathlib import Path
 
-from support import SAMPLES, run
+from child import run_child
+from support import SAMPLES
 
 import sharedmem as sm
 
@@ -22,8 +23,10 @@ def test_records_pickled_by_the_first_release_open():
 
 
 def test_they_open_before_the_package_is_imported():
-    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[0].provider)"
-    assert run(sys.executable, "-c", code, SAMPLE).stdout == "memfd\n"
+    def child(path):
+        print(pickle.loads(Path(path).read_bytes())[0].provider)
+
+    assert run_child(child, SAMPLE).stdout == "memfd\n"
 
 
 def test_new_pickles_name_only_the_package():

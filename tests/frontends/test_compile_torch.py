@@ -2,13 +2,15 @@ import collections
 import copy
 import dataclasses
 import logging
+import sys
 import warnings
 
 import numpy as np
 import pytest
 import torch
+from child import run_child
 from graphs import assert_close
-from support import python, without_wines_noise
+from support import raises, without_wines_noise
 
 import qnn_exec as qe
 
@@ -103,5 +105,10 @@ def test_mistakes_are_named_and_leave_the_module_alone():
 
 
 def test_without_torch_the_extra_is_named():
-    code = "sys.modules['onnxscript'] = None; import qnn_exec as qe; print(raises(ImportError, qe.compile_torch, 0, 0))"
-    assert "[torch]" in python(code).stdout
+    def child():
+        sys.modules["onnxscript"] = None
+        import qnn_exec as qe
+
+        print(raises(ImportError, qe.compile_torch, 0, 0))
+
+    assert "[torch]" in run_child(child).stdout

@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from child import run_child
 from graphs import assert_close, noise
 from onnx_models import dense
-from support import address, python
+from support import address
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -225,15 +226,16 @@ def test_the_providers_options_are_honoured():
 
 
 def test_options_are_read_from_a_plugin_provider_too():
-    code = """
-        import onnxruntime as ort, onnxruntime_qnn, qnn_exec as qe
+    def child(source):
+        import onnxruntime_qnn
+
         ort.register_execution_provider_library("QNNExecutionProvider", onnxruntime_qnn.get_library_path())
         devices = [device for device in ort.get_ep_devices() if device.ep_name == "QNNExecutionProvider"]
         options = ort.SessionOptions()
         options.add_provider_for_devices(devices[:1], {"soc_model": "43", "rpc_control_latency": "10"})
-        print(qe.InferenceSession(bytes.fromhex(sys.argv[1]), options).get_provider_options()["QNNExecutionProvider"])
-    """
-    result = python(code, DYNAMIC.hex())
+        print(qe.InferenceSession(source, options).get_provider_options()["QNNExecutionProvider"])
+
+    result = run_child(child, DYNAMIC)
     assert "'soc_model': '43'" in result.stdout and "cannot honour rpc_control_latency=10" in result.stderr
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+from child import run_child
 from onnx import TensorProto, helper, numpy_helper
-from support import python
 
 
 def save_model(path, nodes, inputs, outputs, weights, **options):
@@ -35,18 +35,19 @@ def dense(path, weights, batch="batch", **options):
 
 
 def compile_with_onnxruntime(source, target, embedded):
-    code = """
-        import onnxruntime as ort, onnxruntime_qnn as qnn
-        ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
-        options = ort.SessionOptions()
-        for key, value in (("enable", "1"), ("file_path", sys.argv[2]), ("embed_mode", sys.argv[3])):
+    def child(source, target, embedded):
+        import onnxruntime_qnn as qnn
+
+        onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+        options = onnxruntime.SessionOptions()
+        for key, value in (("enable", "1"), ("file_path", target), ("embed_mode", str(int(embedded)))):
             options.add_session_config_entry(f"ep.context_{key}", value)
-        devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
+        devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME]
         settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "60", "htp_arch": "73"}
         options.add_provider_for_devices(devices, settings)
-        ort.InferenceSession(sys.argv[1], options)
-    """
-    python(code, source, target, int(embedded))
+        onnxruntime.InferenceSession(source, options)
+
+    run_child(child, source, target, embedded)
     return target
 
 
@@ -87,16 +88,20 @@ def run_with_onnxruntime_qnn(paths, inputs, folder):
     """Each EPContext model's outputs, from a process of its own. `inputs` has a mapping for each."""
     for index, arrays in enumerate(inputs):
         np.savez(folder / f"in{index}.npz", **arrays)
-    code = """
-        import numpy as np, onnxruntime as ort, onnxruntime_qnn as qnn
-        ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
-        devices, sessions = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME], []
-        for index, path in enumerate(sys.argv[2:]):
-            options = ort.SessionOptions()
+
+    def child(folder, paths):
+        import onnxruntime_qnn as qnn
+
+        onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+        devices, sessions = [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME], []
+        for index, path in enumerate(paths):
+            options = onnxruntime.SessionOptions()
             options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "57"})
-            sessions.append(session := ort.InferenceSession(path, options, enable_fallback=False))
-            results = session.run(None, dict(np.load(f"{sys.argv[1]}/in{index}.npz")))
-            np.savez(f"{sys.argv[1]}/out{index}.npz", **{o.name: r for o, r in zip(session.get_outputs(), results)})
-    """
-    python(code, folder, *paths)
+            sessions.append(session := onnxruntime.InferenceSession(path, options, enable_fallback=False))
+            results = session.run(None, dict(np.load(f"{folder}/in{index}.npz")))
+            np.savez(
+                f"{folder}/out{index}.npz", **{o.name: r for o, r in zip(session.get_outputs(), results, strict=True)}
+            )
+
+    run_child(child, folder, list(map(str, paths)))
     return [dict(np.load(folder / f"out{index}.npz")) for index in range(len(paths))]

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 import tvm_ffi
-from support import PROJECT, TESTS, address, compile_c, memfd, python
+from child import in_child, run_child
+from support import PROJECT, TESTS, address, compile_c, mapped_again, memfd
 
 import sharedmem as sm
 
@@ -138,14 +139,11 @@ def test_read_only_memory(consumer):
             export()
 
 
+@in_child
 def test_torch_ignoring_the_read_only_flag_harms_nobody():
-    python("""
-        import torch
-        from support import mapped_again, memfd
-        fd = memfd(bytes(16))
-        torch.from_dlpack(sm.Buffer.from_fd(fd, readonly=True).tensor(4, "int32")).fill_(7)
-        assert mapped_again(fd, 0, 16) == bytes(16)
-    """)
+    fd = memfd(bytes(16))
+    torch.from_dlpack(sm.Buffer.from_fd(fd, readonly=True).tensor(4, "int32")).fill_(7)
+    assert mapped_again(fd, 0, 16) == bytes(16)
 
 
 def test_consumed_and_unconsumed_capsules_release_once(live):
@@ -161,10 +159,9 @@ def test_consumed_and_unconsumed_capsules_release_once(live):
 
 @pytest.mark.needs("gcc")
 def test_the_deleter_on_a_native_thread_and_after_exit(consumer):
-    code = """
-        import ctypes
+    def child(consumer):
         # PyDLL keeps the GIL while the thread runs, so a deleter that wanted it would hang.
-        consumer, api, used = ctypes.PyDLL(sys.argv[1]), ctypes.pythonapi, b"used_dltensor_versioned"
+        library, api, used = ctypes.PyDLL(consumer), ctypes.pythonapi, b"used_dltensor_versioned"
         api.PyCapsule_GetPointer.restype = ctypes.c_void_p
 
         def consume():
@@ -177,12 +174,12 @@ def test_the_deleter_on_a_native_thread_and_after_exit(consumer):
 
         managed = consume()
         assert sm.stats().live_buffers == 1
-        consumer.delete_on_a_thread(managed)
+        library.delete_on_a_thread(managed)
         assert sm.stats().live_buffers == 0
-        consumer.delete_after_exit(consume())
-        never_consumed = sm.Tensor(3).__dlpack__()
-    """
-    assert python(code, consumer, timeout=60).stdout == "read 42 after exit\n"
+        library.delete_after_exit(consume())
+        _never_consumed = sm.Tensor(3).__dlpack__()
+
+    assert run_child(child, consumer, timeout=60).stdout == "read 42 after exit\n"
 
 
 def test_awkward_torch_tensors():

@@ -1,16 +1,24 @@
 import asyncio
 import copy
+import faulthandler
 import gc
 import io
+import os
+import random
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from support import python
+from child import in_child
+from support import raises
 
 import sharedmem as sm
+from sharedmem._interop import torch_allocator as hook
 
 pytestmark = pytest.mark.needs("torch allocator")
 
@@ -149,72 +157,68 @@ def test_a_refusal_is_an_error_that_gives_the_pools_reason():
         sm.configure(limit="auto")
 
 
+@in_child
 def test_a_torch_that_differs_is_refused_untouched_then_interrupts_locks_forks_and_exit():
     """One child for all of these, since importing torch takes seconds."""
-    python("""
-        import faulthandler, random, signal, threading
-        from unittest import mock
-        from sharedmem._interop import torch_allocator as hook
-        assert "torch" not in sys.modules
-        import torch
+    assert "torch" not in sys.modules
+    import torch
 
-        def enter():
-            with sm.torch_allocator():
-                return torch.ones(3) + 1
-
-        for change, words in [
-            (mock.patch.dict(hook._SYMBOLS, throw_error="absent"), "its library is not as expected"),
-            (mock.patch.dict(hook._SYMBOLS, base_table="_ZTVN3c105ErrorE"), "number of virtual functions"),
-            (mock.patch.dict(hook._SYMBOLS, is_simple="_ZN3c109Allocator5cloneEPKvm"), "other virtual functions"),
-            (mock.patch.dict(hook._SYMBOLS, default_table="_ZTVN3c109AllocatorE"), "not the default one"),
-            (mock.patch.object(hook, "_CPU_DEVICE", 1), "DataPtr has another layout"),
-        ]:
-            with change:
-                message = raises(RuntimeError, enter)
-            assert words in message and torch.__version__ in message and not sm._core.is_torch_hooked(), message
-        kept = enter()
-
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        random.seed(0)
-        for turn in range(1500):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 2e-4))
-                for _ in range(10**6):
-                    enter()
-                    if turn % 10 == 0:
-                        sm.trim()
-                        with sm.torch_allocator():
-                            torch.empty(1 << 20)
-                raise AssertionError("the interrupt was lost")
-            except KeyboardInterrupt:
-                assert not sm.is_shared(torch.ones(3))
-        assert sm.stats().live_buffers == 1
-
-        with sm.profile() as profile:
-            enter()
-        assert [event.nbytes for event in profile.events if event.kind == "allocate"].count(12) == 2
-
-        # multinomial allocates under the generator's lock, for which manual_seed waits with the GIL held.
-        def reseed():
-            while not done.is_set():
-                generator.manual_seed(1)
-
-        faulthandler.dump_traceback_later(120, exit=True)
-        done, generator, weights = threading.Event(), torch.Generator(), torch.ones(1 << 20)
-        (reseeding := threading.Thread(target=reseed)).start()
-        with sm.profile(), sm.torch_allocator():
-            for _ in range(10):
-                sm.trim()
-                assert sm.is_shared(torch.multinomial(weights, 5, True, generator=generator))
-        done.set()
-        reseeding.join()
-
+    def enter():
         with sm.torch_allocator():
-            if not (child := os.fork()):
-                del kept
-                os._exit(0 if all(sm.is_shared(torch.zeros(3)) for _ in range(99)) else 1)
-            assert os.waitpid(child, 0)[1] == 0 and kept.tolist() == [2, 2, 2]
+            return torch.ones(3) + 1
 
-        sm.torch_allocator().__enter__()
-        torch.kept_until_exit = torch.ones(1 << 21), torch.nn.Conv2d(8, 8, 3)(torch.ones(2, 8, 64, 64))
-    """)
+    for change, words in [
+        (mock.patch.dict(hook._SYMBOLS, throw_error="absent"), "its library is not as expected"),
+        (mock.patch.dict(hook._SYMBOLS, base_table="_ZTVN3c105ErrorE"), "number of virtual functions"),
+        (mock.patch.dict(hook._SYMBOLS, is_simple="_ZN3c109Allocator5cloneEPKvm"), "other virtual functions"),
+        (mock.patch.dict(hook._SYMBOLS, default_table="_ZTVN3c109AllocatorE"), "not the default one"),
+        (mock.patch.object(hook, "_CPU_DEVICE", 1), "DataPtr has another layout"),
+    ]:
+        with change:
+            message = raises(RuntimeError, enter)
+        assert words in message and torch.__version__ in message and not sm._core.is_torch_hooked(), message
+    kept = enter()
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    random.seed(0)
+    for turn in range(1500):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 2e-4))
+            for _ in range(10**6):
+                enter()
+                if turn % 10 == 0:
+                    sm.trim()
+                    with sm.torch_allocator():
+                        torch.empty(1 << 20)
+            raise AssertionError("the interrupt was lost")
+        except KeyboardInterrupt:
+            assert not sm.is_shared(torch.ones(3))
+    assert sm.stats().live_buffers == 1
+
+    with sm.profile() as profile:
+        enter()
+    assert [event.nbytes for event in profile.events if event.kind == "allocate"].count(12) == 2
+
+    # multinomial allocates under the generator's lock, for which manual_seed waits with the GIL held.
+    def reseed():
+        while not done.is_set():
+            generator.manual_seed(1)
+
+    faulthandler.dump_traceback_later(120, exit=True)
+    done, generator, weights = threading.Event(), torch.Generator(), torch.ones(1 << 20)
+    (reseeding := threading.Thread(target=reseed)).start()
+    with sm.profile(), sm.torch_allocator():
+        for _ in range(10):
+            sm.trim()
+            assert sm.is_shared(torch.multinomial(weights, 5, True, generator=generator))
+    done.set()
+    reseeding.join()
+
+    with sm.torch_allocator():
+        if not (child := os.fork()):
+            del kept
+            os._exit(0 if all(sm.is_shared(torch.zeros(3)) for _ in range(99)) else 1)
+        assert os.waitpid(child, 0)[1] == 0 and kept.tolist() == [2, 2, 2]
+
+    sm.torch_allocator().__enter__()
+    torch.kept_until_exit = torch.ones(1 << 21), torch.nn.Conv2d(8, 8, 3)(torch.ones(2, 8, 64, 64))

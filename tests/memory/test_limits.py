@@ -1,31 +1,37 @@
+import os
+
+import numpy as np
 import psutil
 import pytest
-from support import MIB, python
+from child import in_child, run_child
+from support import MIB, raises
 
 import sharedmem as sm
 from sharedmem._os import system
 
 
 def test_past_the_limit_the_pool_trims_retries_and_gives_figures():
-    code = """
+    def child():
         sm.empty(20 << 20, "uint8")
         assert sm.stats().cached_bytes == 20 << 20
-        kept = sm.empty(25 << 20, "uint8")
+        _kept = sm.empty(25 << 20, "uint8")
         assert sm.stats().reserved_bytes == 25 << 20
         print(raises(MemoryError, sm.empty, 10 << 20, "uint8"))
-        small = [sm.empty(1 << 20, "uint8") for _ in range(4)]
+        _small = [sm.empty(1 << 20, "uint8") for _ in range(4)]
         assert sm.stats().reserved_bytes <= sm.stats().limit == 32 << 20
         with sm.numpy_allocator():
             raises(MemoryError, np.ones, 10 << 20)
         sm.configure(limit="auto")
         sm.empty(10 << 20, "uint8")
-    """
-    message = python(code, env={"SHAREDMEM_LIMIT": "32 MiB"}).stdout
+
+    message = run_child(child, env={"SHAREDMEM_LIMIT": "32 MiB"}).stdout
     assert all(figure in message for figure in ("10485760 bytes", "limit of 33554432", "25.0 MiB in 1 buffers"))
 
 
+@in_child
 def test_a_tiny_limit_still_serves_tiny_arrays():
-    python("sm.configure(limit=8192); assert len([sm.empty(8) for _ in range(20)]) == 20")
+    sm.configure(limit=8192)
+    assert len([sm.empty(8) for _ in range(20)]) == 20
 
 
 @pytest.mark.parametrize("limit", ["lots", "-1", -1, "1,5G"])
@@ -73,27 +79,26 @@ def test_the_tightest_cgroup_counts(tmp_path, membership, mount, unlimited):
 
 
 @pytest.mark.needs("rlimits")
+@in_child(env={"SHAREDMEM_PROVIDER": "memfd"})
 def test_memory_that_cannot_be_backed_fails_at_allocation():
-    code = """
-        import resource
-        backed = sm.Buffer(8 << 20)
-        assert os.fstat(backed.fd).st_blocks * 512 >= 8 << 20
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-        assert "memfd refused" in raises(MemoryError, sm.empty, 8 << 20, "uint8")
-        sm.empty(1000)[:] = 1
-    """
-    python(code, env={"SHAREDMEM_PROVIDER": "memfd"})
+    import resource
+
+    backed = sm.Buffer(8 << 20)
+    assert os.fstat(backed.fd).st_blocks * 512 >= 8 << 20
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    assert "memfd refused" in raises(MemoryError, sm.empty, 8 << 20, "uint8")
+    sm.empty(1000)[:] = 1
 
 
 @pytest.mark.needs("rlimits")
+@in_child
 def test_running_out_of_fds():
-    python("""
-        import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
-        held = []
-        message = raises(MemoryError, lambda: [held.append(sm.Buffer(1, shareable=True)) for _ in range(50)])
-        assert "out of file descriptors" in message and "ulimit" in message
-        assert "open files" in raises(MemoryError, sm.Buffer.from_fd, held[0].fd)
-        held.clear()
-        sm.Buffer(1, shareable=True)
-    """)
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+    held = []
+    message = raises(MemoryError, lambda: [held.append(sm.Buffer(1, shareable=True)) for _ in range(50)])
+    assert "out of file descriptors" in message and "ulimit" in message
+    assert "open files" in raises(MemoryError, sm.Buffer.from_fd, held[0].fd)
+    held.clear()
+    sm.Buffer(1, shareable=True)

@@ -1,22 +1,25 @@
-from support import python
+import os
+from pathlib import Path
+
+from child import run_child
+from graphs import adder
+
+from qnn_exec._compiler import compose, context_writer, options
+from qnn_exec._qnn import abi, backends, socs, system
+from qnn_exec._storage.blob import Blob
 
 
 def test_the_table_agrees_with_qnns_compiler(tmp_path):
     """The compiler keeps its SoC as global state, so each gets a forked process."""
-    code = """
-        from pathlib import Path
-        from qnn_exec._compiler import compose, context_writer, options
-        from qnn_exec._qnn import abi, backends, socs, system
-        from qnn_exec._storage.blob import Blob
-        from graphs import adder
 
+    def child():
         def htp_of(pointer):
             return abi.ffi.cast("uint32_t *", abi.ffi.cast("binary_info_v3 *", pointer).metadata)[1]
 
         system.parse_info = htp_of
         for soc in socs.SOCS:
             if not os.fork():
-                backend, chosen, path = backends.get("htp"), options.CompileOptions(soc.number), Path(sys.argv[1])
+                backend, chosen, path = backends.get("htp"), options.CompileOptions(soc.number), Path("model.bin")
                 ((*_, refusal),) = compose.verdicts(backend, [adder()._definition()], chosen)
                 writer = context_writer.ContextWriter(backend, chosen)
                 compose.add_graphs(writer, [adder(dtype="int32")._definition()], len)
@@ -24,5 +27,5 @@ def test_the_table_agrees_with_qnns_compiler(tmp_path):
                 found = (soc.number, system.read_info(Blob.open(path), backend.path), not refusal)
                 os._exit(found != soc[:3])
             assert os.wait()[1] == 0, soc
-    """
-    python(code, tmp_path / "model.bin")
+
+    run_child(child, cwd=tmp_path)

@@ -1,71 +1,80 @@
 """The profiler's view of numpy, torch and OpenCV."""
 
 import concurrent.futures
+import inspect
 import json
-import runpy
+import os
+import sys
+import threading
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from support import python
+from child import in_child
 
 import sharedmem as sm
 
 PIXELS = 120 * 160 * 3
-# Each line ends with the library and the bytes for each pixel that it should be charged: "new" for its temporaries,
-# "into" for its copies into existing arrays.
-PLANTED = """
-a = frame.copy()                                    # numpy new 1
-b = a / 255                                         # numpy new 8
-c = b.astype(np.float32)                            # numpy new 4
-d = np.zeros_like(c), np.ones(c.shape, np.uint8)    # numpy new 5
-d = np.stack([a, a])                                # numpy new 2
-d = a[::2], a.T, a.reshape(-1), c.view(np.int32), np.asarray(a), a[..., ::-1]
-np.multiply(c, 2, out=c)
-t = torch.from_numpy(c).permute(2, 0, 1)[None].detach()
-u = t.contiguous()                                  # torch new 4
-v = u.half()                                        # torch new 2
-v = torch.cat([u, u])                               # torch new 8
-v = torch.nn.ReLU()(u)                              # torch new 4
-u.mul_(2), u.view(-1), u.numpy()
-d = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)          # opencv new 1
-d = cv2.resize(frame, (320, 240))                   # opencv new 4
-cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, dst=a)
-c[...] = frame                                      # numpy into 4
-c[:60] = frame[0]                                   # numpy into 2
-c[rows] = b                                         # numpy into 4
-np.copyto(b, frame)                                 # numpy into 8
-np.copyto(src=frame, dst=a)                         # numpy into 1
-a.view(np.recarray)[:] = frame                      # numpy into 1
-c[...] = 0; c[0, 0, 0] = c[1, 1, 1]; c[:60] += c[60:]; u[0] += v[0]; u[...] = 1
-u[...] = t                                          # torch into 4
-u.copy_(t)                                          # torch into 4
-weights[0, :, :60] = t[0, :, 60:]                   # torch into 2
-d = sm.empty(1000)
-"""
+
+
+def planted(frame, rows, weights):
+    """A comment gives the library and the bytes for each pixel that its line should be charged.
+
+    "new" stands for the line's temporaries, and "into" for its copies into existing arrays.
+    """
+    a = frame.copy()  # numpy new 1
+    b = a / 255  # numpy new 8
+    c = b.astype(np.float32)  # numpy new 4
+    d = np.zeros_like(c), np.ones(c.shape, np.uint8)  # numpy new 5
+    d = np.stack([a, a])  # numpy new 2
+    d = a[::2], a.T, a.reshape(-1), c.view(np.int32), np.asarray(a), a[..., ::-1]
+    np.multiply(c, 2, out=c)
+    t = torch.from_numpy(c).permute(2, 0, 1)[None].detach()
+    u = t.contiguous()  # torch new 4
+    v = u.half()  # torch new 2
+    v = torch.cat([u, u])  # torch new 8
+    v = torch.nn.ReLU()(u)  # torch new 4
+    u.mul_(2), u.view(-1), u.numpy()
+    d = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)  # opencv new 1
+    d = cv2.resize(frame, (320, 240))  # opencv new 4
+    cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, dst=a)
+    c[...] = frame  # numpy into 4
+    c[:60] = frame[0]  # numpy into 2
+    c[rows] = b  # numpy into 4
+    np.copyto(b, frame)  # numpy into 8
+    np.copyto(src=frame, dst=a)  # numpy into 1
+    a.view(np.recarray)[:] = frame  # numpy into 1
+    c[...] = 0
+    c[0, 0, 0] = c[1, 1, 1]
+    c[:60] += c[60:]
+    u[0] += v[0]
+    u[...] = 1
+    u[...] = t  # torch into 4
+    u.copy_(t)  # torch into 4
+    weights[0, :, :60] = t[0, :, 60:]  # torch into 2
+    d = sm.empty(1000)
+    return (a, b, c, u, v), d
 
 
 @pytest.mark.needs("torch allocator")
-def test_each_line_is_charged_what_was_planted_in_it(tmp_path):
-    script = tmp_path / "planted.py"
-    script.write_text(PLANTED)
-    names = {"np": np, "torch": torch, "cv2": cv2, "sm": sm, "frame": np.ones((120, 160, 3), np.uint8)}
-    names |= {"rows": np.arange(120), "weights": torch.nn.Parameter(torch.ones(1, 3, 120, 160), requires_grad=False)}
+def test_each_line_is_charged_what_was_planted_in_it():
+    frame, rows = np.ones((120, 160, 3), np.uint8), np.arange(120)
+    weights = torch.nn.Parameter(torch.ones(1, 3, 120, 160), requires_grad=False)
     with sm.profile(libraries=True) as profile:
         for _ in range(3):
-            made = runpy.run_path(str(script), names)
+            made, _ = planted(frame, rows, weights)
     expected = {"new": {}, "into": {}}
-    for lineno, line in enumerate(PLANTED.split("\n"), 1):
+    for lineno, line in enumerate(*inspect.getsourcelines(planted)):
         if "#" in line:
             library, kind, size = line.split("#")[1].split()
-            expected[kind][library, str(script), lineno] = 3 * PIXELS * int(size)
+            expected[kind][library, __file__, lineno] = 3 * PIXELS * int(size)
     assert {row[:3]: row.nbytes for row in profile.temporaries} == expected["new"]
     report = json.loads(profile.to_json())
     assert {tuple(row.values())[:3]: row["nbytes"] for row in report["assignments"]} == expected["into"]
     assert [row.nbytes for row in profile.temporaries] == sorted(expected["new"].values(), reverse=True)
     assert {row.count for row in profile.temporaries} == {3, 6}
-    assert not any(sm.is_shared(made[name]) for name in "abcuv")
+    assert not any(map(sm.is_shared, made))
     assert (profile.copied_bytes, profile.copies, {event.kind for event in profile.events}) == (0, [], {"allocate"})
     fixes = {line["source"][:12]: line["causes"][0]["fix"] for line in report["lines"]}
     for source, fix in (("b = a / 255 ", "sm.convert"), ("d = cv2.resi", "dst="), ("v = torch.nn", "torch_allocator")):
@@ -131,17 +140,17 @@ def test_watched_calls_keep_their_errors_and_their_results():
 
 
 @pytest.mark.needs("torch allocator")
+@in_child
 def test_torch_is_watched_from_its_import_and_never_imported_for_that():
-    python("""
-        finders = list(sys.meta_path)
-        with sm.profile(libraries=True):
-            pass
-        assert "torch" not in sys.modules and sys.meta_path == finders
-        with sm.profile(libraries=True) as profile:
-            import torch
-            torch.ones(1 << 20)
-        assert profile.temporaries[0] == ("torch", "<string>", 9, 1, 4 << 20)
-    """)
+    finders = list(sys.meta_path)
+    with sm.profile(libraries=True):
+        pass
+    assert "torch" not in sys.modules and sys.meta_path == finders
+    with sm.profile(libraries=True) as profile:
+        import torch
+
+        _, line = torch.ones(1 << 20), sys._getframe().f_lineno
+    assert profile.temporaries[0] == ("torch", sys._getframe().f_code.co_filename, line, 1, 4 << 20)
 
 
 def test_a_torch_that_cannot_be_hooked_is_named_in_the_report(monkeypatch):
@@ -156,24 +165,23 @@ def test_a_torch_that_cannot_be_hooked_is_named_in_the_report(monkeypatch):
 
 
 @pytest.mark.needs("torch allocator")
+@in_child(timeout=60)
 def test_seeding_in_one_thread_while_another_draws_does_not_deadlock():
     """multinomial allocates under the generator's lock, which manual_seed waits for with the GIL held."""
-    code = """
-        import threading, torch
-        weights, is_done = torch.ones(100), False
+    import torch
 
-        def seed():
-            while not is_done:
-                torch.default_generator.manual_seed(0).get_state()
-                os.sched_yield()
+    weights, is_done = torch.ones(100), False
 
-        sys.setswitchinterval(1e-5)
-        (thread := threading.Thread(target=seed)).start()
-        for _ in range(20):
-            with sm.profile(libraries=True) as profile:
-                for _ in range(50):
-                    torch.multinomial(weights, 5, True)
-            assert sum(row.count for row in profile.temporaries) >= 100
-        is_done = True
-    """
-    python(code, timeout=60)
+    def seed():
+        while not is_done:
+            torch.default_generator.manual_seed(0).get_state()
+            os.sched_yield()
+
+    sys.setswitchinterval(1e-5)
+    threading.Thread(target=seed).start()
+    for _ in range(20):
+        with sm.profile(libraries=True) as profile:
+            for _ in range(50):
+                torch.multinomial(weights, 5, True)
+        assert sum(row.count for row in profile.temporaries) >= 100
+    is_done = True

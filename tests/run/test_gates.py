@@ -5,15 +5,17 @@ in the emulator, which has one VTCM.
 """
 
 import concurrent.futures
+import sys
 import threading
 
 import pytest
+from child import in_child
 from graphs import assert_close, noise, wrapped_api
-from support import MIB, python
+from support import MIB
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec._qnn import backends
+from qnn_exec._qnn import backends, libraries
 from qnn_exec._qnn.abi import ffi
 from qnn_exec._qnn.backend import Backend
 
@@ -128,15 +130,10 @@ def test_a_context_dropped_during_anothers_run_goes_when_that_ends(adder_file, s
     assert (seen, counts.live_contexts) == ([2], 1)
 
 
+@in_child
 def test_a_device_never_imports_the_emulators_quirks(adder_file):
-    code = """
-        import qnn_exec as qe
-        from qnn_exec._qnn import backends, libraries
-        from qnn_exec._qnn.backend import Backend
-        libraries.is_emulator = lambda path: False
-        assert type(backends.get("sim")) is Backend
-        Backend.device = lambda self, soc, device=Backend.device: device(self, 57)
-        qe.load(sys.argv[1], "sim").graph().bind().run()
-        assert "qnn_exec._qnn.emulator" not in sys.modules
-    """
-    python(code, adder_file)
+    libraries.is_emulator = lambda path: False
+    assert type(backends.get("sim")) is Backend
+    Backend.device = lambda self, soc, device=Backend.device: device(self, 57)
+    qe.load(adder_file, "sim").graph().bind().run()
+    assert "qnn_exec._qnn.emulator" not in sys.modules

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from graphs import assert_close, doubler, noise
+from child import run_child
+from graphs import adder, assert_close, doubler, noise
 from numpy.lib.stride_tricks import as_strided
-from support import IS_WINDOWS, address, memfd, python
+from support import IS_WINDOWS, address, memfd
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -258,14 +259,14 @@ def test_a_failed_run_has_the_backends_words_and_the_context_goes_on(caplog):
 
 
 def test_nothing_of_qnns_is_printed():
-    code = """
-        import logging, graphs, qnn_exec as qe
-        logging.basicConfig(level=logging.DEBUG) if sys.argv[1:] else None
-        qe.compile(graphs.adder(), cache=False).graph().bind().run()
-    """
-    result = python(code)
+    def child(logs):
+        if logs:
+            logging.basicConfig(level=logging.DEBUG)
+        qe.compile(adder(), cache=False).graph().bind().run()
+
+    result = run_child(child, False)
     assert (result.stdout, result.stderr) == ("", "")
-    logged = python(code, "log")
+    logged = run_child(child, True)
     chatter = "HtpProvider" if IS_WINDOWS else "LIBNATIVE"
     assert logged.stdout == "" and chatter in logged.stderr and "ERROR" not in logged.stderr
 

@@ -5,7 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TESTS, python, run
+from child import run_child
+from support import TESTS, raises, run
+
+import qnn_exec as qe
+from qnn_exec._qnn import backends
 
 WORK = Path(sys.executable).parent
 RB3_FILES = "hexagon-dsp-binaries-thundercomm-rb3gen2"
@@ -77,20 +81,17 @@ def test_with_debians_packages_only_the_dsp_is_missing(board, more):
 
 @pytest.mark.parametrize("domain", ["unsigned", "signed"])
 def test_qnn_reaches_fastrpc_through_its_stub_without_the_development_package(board, domain):
-    code = """
-        import qnn_exec as qe
-        from qnn_exec._qnn import backends
+    def child():
         print(raises(qe.QnnError, backends.get("htp").device, 0))
-    """
-    said = python(code, env=board("libfastrpc1") | {"QNN_EXEC_PROCESS_DOMAIN": domain}).stdout
+
+    said = run_child(child, env=board("libfastrpc1") | {"QNN_EXEC_PROCESS_DOMAIN": domain}).stdout
     assert "qnn_open failed" in said and f"processDomain={int(domain == 'signed')}" in said
 
 
 def test_a_device_compiles_only_for_itself(board):
-    code = """
-        from qnn_exec._qnn import backends
+    def child():
         print([backends.get("htp").target_soc(soc) for soc in (None, "QCM6490", "SM8650")])
-    """
-    result = python(code, env=board())
+
+    result = run_child(child, env=board())
     assert result.stdout == "[93, 93, 93]\n"
     assert result.stderr.count("RuntimeWarning") == 1 and "QCS6490" in result.stderr and "SM8650" in result.stderr

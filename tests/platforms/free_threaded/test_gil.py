@@ -1,13 +1,19 @@
+import importlib
 import sys
 
 import pytest
+from child import run_child
 from support import run
 
 
 @pytest.mark.parametrize("package", ["sharedmem", "qnn_exec"])
 def test_importing_turns_the_gil_on(package):
-    code = f"import sys; before = sys._is_gil_enabled(); import {package}; print(before, sys._is_gil_enabled())"
-    assert run(sys.executable, "-c", code).stdout == "False True\n"
+    def child(package):
+        before = sys._is_gil_enabled()
+        importlib.import_module(package)
+        print(before, sys._is_gil_enabled())
+
+    assert run_child(child, package).stdout == "False True\n"
 
 
 @pytest.mark.parametrize("package", ["sharedmem", "qnn_exec"])

@@ -1,38 +1,46 @@
 """What only Windows has. The driver is a stand-in, and a Snapdragon is only pretended: no ARM64 code runs."""
 
+import ctypes
+import gc
 import json
 import os
 import shutil
 import socket
 import sys
+import warnings
+import winreg
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
-from support import TESTS, prebuilt, python
+from child import run_child
+from graphs import adder, assert_close, wrapped_api
+from support import TESTS, prebuilt, raises
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec._cli import laptop_checks
+from qnn_exec._cli import laptop_checks, main
 from qnn_exec._os import qualcomm
-from qnn_exec._qnn import libraries
+from qnn_exec._qnn import abi, backends, libraries
 from qnn_exec._storage import locks
 from qnn_exec._storage.blob import Blob
 
-# Gives this process a registry of its own, with one service in it.
-DRIVER = r"""
-        import atexit, ctypes, socket, winreg
-        import qnn_exec as qe, qnn_exec._cli, graphs
-        private = rf"Software\qnn-sharedmem-tests\{os.getpid()}"
-        machine = winreg.CreateKey(winreg.HKEY_CURRENT_USER, private)
-        service = winreg.CreateKey(machine, rf"SYSTEM\CurrentControlSet\Services\{sys.argv[1]}")
-        winreg.SetValueEx(service, "ImagePath", 0, winreg.REG_EXPAND_SZ, sys.argv[2])
-        override = lambda key: ctypes.windll.advapi32.RegOverridePredefKey(ctypes.c_void_p(-0x7FFFFFFE), key)
-        assert override(ctypes.c_void_p(machine.handle)) == 0
-        root, os.environ["SYSTEMROOT"] = os.environ["SYSTEMROOT"], sys.argv[3]
-        assert sm.stats().provider == "rpcmem"
-        os.environ["SYSTEMROOT"] = root
-        counter = lambda name: ctypes.c_longlong.in_dll(ctypes.CDLL("libcdsprpc.dll"), name).value
-"""
+
+def find_driver(service, image, system_root):
+    """Gives this process a registry of its own, with one service in it. Returns its key, which must stay open."""
+    machine = winreg.CreateKey(winreg.HKEY_CURRENT_USER, rf"Software\qnn-sharedmem-tests\{os.getpid()}")
+    entry = winreg.CreateKey(machine, rf"SYSTEM\CurrentControlSet\Services\{service}")
+    winreg.SetValueEx(entry, "ImagePath", 0, winreg.REG_EXPAND_SZ, image)
+    local_machine = ctypes.c_void_p(-0x7FFFFFFE)
+    assert ctypes.windll.advapi32.RegOverridePredefKey(local_machine, ctypes.c_void_p(machine.handle)) == 0
+    root, os.environ["SYSTEMROOT"] = os.environ["SYSTEMROOT"], system_root
+    assert sm.stats().provider == "rpcmem"
+    os.environ["SYSTEMROOT"] = root
+    return machine
+
+
+def counter(name):
+    return ctypes.c_longlong.in_dll(ctypes.CDLL("libcdsprpc.dll"), name).value
 
 
 @pytest.fixture
@@ -40,16 +48,14 @@ def with_driver(tmp_path):
     (tmp_path / "store" / "npu").mkdir(parents=True)
     shutil.copy(prebuilt("libcdsprpc"), tmp_path / "store" / "npu")
 
-    def run(code, *arguments, service="qcnspmcdm", image=rf"\??\{tmp_path}\store\npu\driver.sys"):
-        return python(DRIVER + code, service, image, tmp_path, *arguments)
+    def run(child, *arguments, service="qcnspmcdm", image=rf"\??\{tmp_path}\store\npu\driver.sys"):
+        return run_child(child, (service, image, str(tmp_path)), *arguments)
 
     return run
 
 
 @pytest.fixture(scope="module")
 def adder_file(tmp_path_factory):
-    from graphs import adder
-
     path = tmp_path_factory.mktemp("models") / "adder.bin"
     qe.compile(adder()).save(path)
     return path
@@ -65,46 +71,46 @@ def snapdragon(monkeypatch):
     ("service", "image"), [("qcnspmcdm", r"\SystemRoot\store\npu\driver.sys"), ("qcadsprpc", r"store\npu\driver.sys")]
 )
 def test_rpcmem_is_found_through_the_driver(with_driver, service, image):
-    code = """
+    def child(driver):
+        _registry = find_driver(*driver)
         assert not sm.zeros(1000).any() and counter("live_count") == 1
-    """
-    with_driver(code, service=service, image=image)
+
+    with_driver(child, service=service, image=image)
 
 
 def test_the_drivers_fd_reaches_qnn_and_nothing_else(with_driver, adder_file):
-    code = """
-        import warnings
-        from multiprocessing.reduction import ForkingPickler
-        from qnn_exec._qnn import abi, backends
+    def child(driver, model):
+        _registry = find_driver(*driver)
         a, b = (sm.Tensor(64, "float32", shareable=True) for _ in range(2))
         a.numpy()[:], b.numpy()[:] = 1, 2
         assert "section" in raises(NotImplementedError, ForkingPickler.dumps, a)
-        with qe.load(sys.argv[4], "sim") as context, warnings.catch_warnings(action="ignore"):
+        with qe.load(model, "sim") as context, warnings.catch_warnings(action="ignore"):
             assert "driver's memory" in raises(qe.QnnError, context.register, a)
-            graphs.assert_close(context.graph().run({"a": a, "b": b})["y"], 3)
+            assert_close(context.graph().run({"a": a, "b": b})["y"], 3)
 
         def register(real, context, descriptors, count, handles):
             fds.append(abi.ffi.cast("int *", abi.ffi.cast("memory_descriptor *", descriptors).custom)[4])
             return abi.MAPPING_FAILED
 
         htp, fds = backends.get("htp"), []
-        htp.api, htp.takes_handles = graphs.wrapped_api(htp.api, memRegister=register), True
-        with qe.load(sys.argv[4]) as context:
+        htp.api, htp.takes_handles = wrapped_api(htp.api, memRegister=register), True
+        with qe.load(model) as context:
             raises(qe.QnnError, context.register, a)
         assert set(fds) == {a.buffer.fd}
         del a, b, context
-        import gc; gc.collect()
+        gc.collect()
         sm.trim()
         assert (counter("live_count"), counter("misused_fds"), counter("strange_frees")) == (0, 0, 0)
-    """
-    with_driver(code, adder_file)
+
+    with_driver(child, adder_file)
 
 
 def test_doctor_knows_the_driver(with_driver, tmp_path):
-    code = """
-        qnn_exec._cli.main(["doctor", "--json"])
-    """
-    checks = {check["check"]: check for check in json.loads(with_driver(code).stdout)["checks"]}
+    def child(driver):
+        _registry = find_driver(*driver)
+        main(["doctor", "--json"])
+
+    checks = {check["check"]: check for check in json.loads(with_driver(child).stdout)["checks"]}
     assert checks["NPU driver"]["detail"] == str(tmp_path / "store" / "npu") and checks["provider rpcmem"]["ok"]
     (absent,) = laptop_checks.access_findings()
     assert not absent.ok and "qcnspmcdm" in absent.detail and "Hexagon NPU driver" in absent.advice

@@ -1,0 +1,7 @@
+import sys
+
+import sharedmem
+
+sharedmem.asarray(b"abc")
+print(__name__, sys.argv)
+sys.exit(3)
