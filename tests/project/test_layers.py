@@ -131,7 +131,7 @@ def test_qnn_exec_touches_no_private_attribute_of_sharedmem():
     [
         "from sharedmem import _core",
         "from sharedmem._memory.buffer import Buffer",
-        "def later():\n    from .._run import graph",
+        "def later(): from .._run import graph",
         "import qnn_exec",
         "from sharedmem.runtime import columns",
         "runtime.probe_provider('memfd')",
