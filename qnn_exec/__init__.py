@@ -15,7 +15,7 @@ from ._model.specs import TensorSpec
 from ._qnn.errors import QnnError
 from ._run.binding import Binding
 from ._run.context import Context
-from ._run.graph import Graph
+from ._run.graph import Graph, Part
 from ._verify.verify import verify
 
 _old_pickles.install(_sys.modules[__name__])
@@ -29,6 +29,7 @@ __all__ = [
     "InitContext",
     "NodeSupport",
     "OnnxModel",
+    "Part",
     "Program",
     "QnnError",
     "Quantization",

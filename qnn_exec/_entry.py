@@ -19,10 +19,9 @@ from ._model.onnx_model import OnnxModel
 from ._model.plan import Model, chosen_graphs
 from ._model.program import GraphSource, Program, definitions_in
 from ._qnn import abi, backends
-from ._qnn.context import Group
 from ._qnn.errors import QnnError
 from ._qnn.system import read_info
-from ._run.context import Context
+from ._run.context import Context, open_context
 from ._storage.atomic import PathLike
 from ._storage.blob import Blob
 
@@ -68,7 +67,7 @@ def load(
     "cpu", "gpu" or a library's path.
     """
     request = Request(backend, _checked(init), soc, options={"cache": cache})
-    return Context(request.backend, _open(source, request), request.init)
+    return open_context(request.backend, _open(source, request), request.init)
 
 
 def load_group(
@@ -87,9 +86,9 @@ def load_group(
     largest = max(sizes, default=0)
 
     def load_all(spill_fill_size: int) -> list[Context]:
-        group = Group(library.new_gate(), spill_fill_size)
+        group = library.new_group(spill_fill_size)
         with contextlib.ExitStack() as on_failure:
-            contexts = [on_failure.enter_context(Context(library, model, request.init, group)) for model in models]
+            contexts = [on_failure.enter_context(open_context(library, model, request.init, group)) for model in models]
             on_failure.pop_all()
         return contexts
 
@@ -150,7 +149,7 @@ def compile(
         program = Program(built)
         chosen_graphs(program.graph_names, request.init.method_name)
         model = model_of(program, program_binary(program, request.backend, request.init, soc, **request.options))
-        return Context(request.backend, model, request.init)
+        return open_context(request.backend, model, request.init)
 
     from_onnx = onnx.read_graphs([source for source in sources if isinstance(source, OnnxModel)])
     in_turn = iter(from_onnx)
@@ -159,7 +158,7 @@ def compile(
         raise ValueError(f"two graphs are named {repeated[0]!r}: give each OnnxModel its own name")
     chosen_graphs(names, request.init.method_name)
     model = onnx.compile_graphs(from_onnx, Program(built) if built else None, names, request)
-    return Context(request.backend, model, request.init)
+    return open_context(request.backend, model, request.init)
 
 
 def compile_onnx(
@@ -192,7 +191,7 @@ def compile_onnx(
         "cache": cache,
     }
     request, source = Request(backend, _checked(init), soc, shapes, options), onnx.blob_of(path)
-    return Context(request.backend, onnx.compile_model(source, onnx.read_source(source), request), request.init)
+    return open_context(request.backend, onnx.compile_model(source, onnx.read_source(source), request), request.init)
 
 
 def check(

@@ -12,7 +12,7 @@ from .._model.plan import Model
 from .._model.specs import TensorSpec
 from .._qnn import backends
 from .._qnn.backend import Backend
-from .._run.context import Context
+from .._run.context import Context, open_context
 from .._storage.blob import Blob
 
 MODEL_HELP = "a context binary, a program, or an ONNX, DLC, .pte or .tflite file"
@@ -87,7 +87,7 @@ def model_of(arguments: argparse.Namespace, **options: Any) -> Model:
 
 
 def context_of(arguments: argparse.Namespace) -> Context:
-    context = Context(backend_of(arguments), model_of(arguments), InitContext(method_name=arguments.graph))
+    context = open_context(backend_of(arguments), model_of(arguments), InitContext(method_name=arguments.graph))
     if len(context.graph_names) > 1:
         raise ValueError(f"the model has several graphs: choose one of {context.graph_names} with --graph")
     return context

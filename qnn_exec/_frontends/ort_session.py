@@ -18,7 +18,7 @@ from .._model import onnx_files, onnx_storage
 from .._model.init_context import InitContext
 from .._qnn import backends, libraries
 from .._qnn.errors import QnnError
-from .._run.context import Context
+from .._run.context import Context, open_context
 from .._run.cpu_part import CpuSession
 from .._run.graph import Graph
 from .._storage.atomic import PathLike
@@ -135,7 +135,7 @@ class InferenceSession:
         init = InitContext(tracer=self._profile)
         if self._is_compiled:
             request = Request(self._backend, init, self._soc)
-            return Context(request.backend, table.open_model(self._source, request), init)
+            return open_context(request.backend, table.open_model(self._source, request), init)
         options: dict[str, Any] = {"cpu_fallback": self._settings.cpu_fallback, **self._settings.compile_options}
         return compile_onnx(self._source, self._soc, shapes, self._backend, init=init, **options)
 

@@ -1,5 +1,6 @@
 """A backend library, as it behaves on a device. `emulator.py` has what differs on a host."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,15 @@ from .errors import QnnError, check, failure, forward_log, warn_on_failure
 
 # As a flag, its first byte is true. As a device's number, it names none.
 _TRUE_OR_NO_DEVICE = 0x7FFFFF01
+
+
+@dataclasses.dataclass
+class Group:
+    """Contexts that run one at a time. Given a size, they share a spill-fill buffer, which the first one owns."""
+
+    gate: _core.Gate
+    spill_fill_size: int = 0
+    leader: _core.Context | None = None
 
 
 class Backend:
@@ -160,6 +170,9 @@ class Backend:
             f"QNN {self.version} knows no SoC number {soc}. Its numbers are not the kernel's soc_id: "
             "give the SoC's name, such as SM8750 (docs/socs.md lists them)"
         )
+
+    def new_group(self, spill_fill_size: int = 0) -> Group:
+        return Group(self.new_gate(), spill_fill_size)
 
     def new_gate(self) -> _core.Gate:
         """The gate for a new context, or for a group of them."""

@@ -1,6 +1,5 @@
 """One context binary on a backend. Its handles belong to a C object, which frees them when it is dropped."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -12,20 +11,11 @@ from .._model.binary_info import BinaryInfo, Port
 from .._storage.blob import Blob
 from . import abi
 from .abi import Structs, ffi
-from .backend import Backend
+from .backend import Backend, Group
 from .errors import check, failure
 from .memory import Form
 from .power import PowerClient, priority_options
 from .tensors import describe_tensor
-
-
-@dataclasses.dataclass
-class Group:
-    """Contexts that run one at a time. Given a size, they share a spill-fill buffer, which the first one owns."""
-
-    gate: _core.Gate
-    spill_fill_size: int = 0
-    leader: _core.Context | None = None
 
 
 def form_of(port: Port) -> Form:

@@ -14,8 +14,7 @@ from .._formats import saving
 from .._model.init_context import InitContext
 from .._model.plan import Model, chosen_graphs
 from .._qnn import power, socs
-from .._qnn.backend import Backend
-from .._qnn.context import Group
+from .._qnn.backend import Backend, Group
 from .._qnn.errors import QnnError
 from .._qnn.memory import plain_place
 from .._storage.atomic import PathLike
@@ -26,10 +25,14 @@ from .loaded import LoadedModel, array_of
 class Context:
     """Graphs on a backend, from `load` or `compile`. Closing it leaves every array valid."""
 
-    def __init__(self, backend: Backend, source: Model, init: InitContext, group: Group | None = None) -> None:
+    def __init__(self) -> None:
+        raise TypeError("a Context comes from qe.load or qe.compile")
+
+    def _init(self, backend: Backend, source: Model, init: InitContext, group: Group) -> Self:
         self._source: Model | None = source
         self._graphs: dict[str, Graph] = {}
-        self._model = LoadedModel(backend, source, init, group or Group(backend.new_gate()))
+        self._model = LoadedModel(backend, source, init, group)
+        return self
 
     @property
     def graph_names(self) -> list[str]:
@@ -128,6 +131,11 @@ class Context:
         if not self._model.binaries:
             raise QnnError("no part of the model runs on the NPU")
         next(iter(self._model.binaries.values())).context.power.vote(mode)
+
+
+def open_context(backend: Backend, model: Model, init: InitContext, group: Group | None = None) -> Context:
+    """Load a model's binaries on a backend."""
+    return object.__new__(Context)._init(backend, model, init, group or backend.new_group())
 
 
 def _arrays_in(tensors: Any) -> Iterator[NDArray[Any]]:

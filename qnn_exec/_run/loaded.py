@@ -19,8 +19,8 @@ from .._model.binary_info import BinaryInfo
 from .._model.init_context import InitContext
 from .._model.plan import GraphPlan, Model, NpuPart, chosen_graphs
 from .._model.specs import TensorSpec
-from .._qnn.backend import Backend
-from .._qnn.context import Group, QnnContext, form_of
+from .._qnn.backend import Backend, Group
+from .._qnn.context import QnnContext, form_of
 from .._qnn.memory import Form, Place, plain_place
 from .._qnn.system import read_info
 from .._storage.blob import Blob

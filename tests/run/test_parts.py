@@ -15,6 +15,7 @@ import sharedmem as sm
 from qnn_exec._model.plan import CpuPart, GraphPlan, Model, NpuPart
 from qnn_exec._model.specs import make_spec
 from qnn_exec._qnn import backends
+from qnn_exec._run.context import open_context
 from qnn_exec._run.workspace import lay_out
 from qnn_exec._storage.blob import Blob
 
@@ -36,7 +37,7 @@ def on_cpu(op, x, y, given="float[64]", result="float[64]"):
 def load(adder_file):
     def load(*fields, backend="sim", binaries=(adder_file, adder_file), **more):
         model = Model(tuple(map(Blob.open, binaries)), lambda infos: [GraphPlan("g", *fields, **more)])
-        return qe.Context(backends.get(backend), model, qe.InitContext()).graph()
+        return open_context(backends.get(backend), model, qe.InitContext()).graph()
 
     return load
 
