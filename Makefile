@@ -6,7 +6,7 @@ NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 WHEELS := $(addprefix wheel-,manylinux_2_27_x86_64 manylinux_2_27_aarch64 win_amd64 win_arm64)
 
 .PHONY: wheels $(WHEELS)
-.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint bench dist clean
+.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
@@ -49,6 +49,9 @@ lint: $(VENV)/developing
 	$(PY) -m ruff format --check .
 	$(VENV)/bin/clang-format --dry-run --Werror $(shell find sharedmem qnn_exec tests bench -name "*.[ch]")
 	$(PY) -m mypy
+
+docs: $(VENV)/developing
+	$(PY) tools/make_reference.py
 
 bench: $(VENV)/developing
 	$(PY) -m bench $(BENCH)

@@ -1,4 +1,4 @@
-"""The C parts. Everything else is in pyproject.toml. docs/installing.md says which compiler each system uses."""
+"""The C parts. Everything else is in pyproject.toml. docs/guide/installing.md says which compiler each system uses."""
 
 import os
 import shlex

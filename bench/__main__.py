@@ -6,6 +6,8 @@ from pathlib import Path
 
 from . import conversion, copies, growth, harness, memory, processes, profiling, report, runs, torch_allocator
 
+PROJECT = Path(__file__).parent.parent
+PAGES = ("README.md", "docs/internals/performance.md")
 GROUPS = {
     "allocation": memory.allocation,
     "pages": memory.pages,
@@ -30,14 +32,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"some of {', '.join(GROUPS)} (default: all)")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="folder for the table, JSON and chart")
-    parser.add_argument("--quick", action="store_true", help="few rounds: shows that it runs, not how fast")
+    purpose = parser.add_mutually_exclusive_group()
+    purpose.add_argument("--quick", action="store_true", help="few rounds: shows that it runs, not how fast")
+    purpose.add_argument("--update-docs", action="store_true", help=f"put the figures into {' and '.join(PAGES)}")
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"unknown groups {sorted(unknown)}")
     harness.QUICK = arguments.quick
     # An installed package has its bytecode, as the peers do. A checkout may not.
     for package in ("sharedmem", "qnn_exec"):
-        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
+        compileall.compile_dir(PROJECT / package, quiet=1)
     rows = []
     print(report.HEADING)
     for name in arguments.groups or GROUPS:
@@ -46,6 +50,10 @@ def main() -> None:
             rows.append(row)
     report.save(rows, arguments.output)
     print(f"\n{report.machine()}\nwritten to {arguments.output}")
+    if arguments.update_docs:
+        for page in PAGES:
+            for work in report.update_page(PROJECT / page, rows):
+                print(f"{page} keeps its old figures for: {work}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The results as a Markdown table, JSON and a chart."""
+"""The results as a Markdown table, JSON and a chart, and as the figures in the manual."""
 
 import dataclasses
 import importlib.metadata
@@ -15,6 +15,7 @@ from sharedmem._text import format_size
 from .harness import Row
 
 HEADING = "| Work | Ours | Peer | Peer's | Ratio (quartiles) | Target |\n| --- | --- | --- | --- | --- | --- |"
+_ROW_IN_A_PAGE = re.compile(r"(?m)^\| (?P<work>[^|]+) \| \d[^|]+ \| (?P<peer>[^|]+) \| [^|]+ \| \S+ \(\S+ to \S+\) \|$")
 
 
 def machine() -> str:
@@ -36,18 +37,40 @@ def _figure(samples: list[float], unit: str) -> str:
     return f"{median / scale:.3g} {name}"
 
 
-def line(row: Row) -> str:
+def _line_without_target(row: Row) -> str:
     low, median, high = row.ratios
-    target = "" if row.is_met is None else f"{row.target:g}: {'met' if row.is_met else '**missed**'}"
     cells = (
         row.work,
         _figure(row.ours, row.unit),
         row.peer,
         _figure(row.theirs, row.unit),
         f"{median:.3g} ({low:.3g} to {high:.3g})",
-        target,
     )
     return f"| {' | '.join(cells)} |"
+
+
+def line(row: Row) -> str:
+    target = "" if row.is_met is None else f"{row.target:g}: {'met' if row.is_met else '**missed**'}"
+    return f"{_line_without_target(row)} {target} |"
+
+
+def update_page(page: Path, rows: list[Row]) -> list[str]:
+    """Put the new figures into the page's tables, and return the work of each of its rows that was not measured."""
+    missed = []
+
+    def updated(old: re.Match[str]) -> str:
+        same_work = [row for row in rows if row.work == old["work"]]
+        # Where the peer is the fastest of several, it may be another one this time.
+        found = same_work if len(same_work) == 1 else [row for row in same_work if row.peer == old["peer"]]
+        if not found:
+            missed.append(old["work"])
+        return _line_without_target(found[0]) if found else old[0]
+
+    text = _ROW_IN_A_PAGE.sub(updated, page.read_text("utf-8"))
+    if not missed:
+        text = re.sub(r"(?m)^Measured on: .*", lambda _: f"Measured on: {machine()}.", text)
+    page.write_text(text, "utf-8")
+    return missed
 
 
 def _chart(rows: list[Row], path: Path) -> None:

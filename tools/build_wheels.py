@@ -57,7 +57,9 @@ def windows_python(platform: str) -> Path:
     import_library = python / "imports" / "python3.lib"
     if not import_library.exists():
         if not shutil.which("micromamba"):
-            sys.exit("micromamba is missing: it fetches the headers of Python for Windows (see docs/installing.md)")
+            sys.exit(
+                "micromamba is missing: it fetches the headers of Python for Windows (see docs/guide/installing.md)"
+            )
         shutil.rmtree(python, ignore_errors=True)
         choice = ["--platform", "win-64", "--channel", "conda-forge", "--no-deps", "python=3.11"]
         run("micromamba", "create", "--quiet", "--yes", "--prefix", python, *choice)

@@ -1,4 +1,4 @@
-"""What our EPContext models say about themselves that ONNX has no field for. See docs/formats.md."""
+"""What our EPContext models say about themselves that ONNX has no field for. See docs/reference/formats.md."""
 
 import dataclasses
 import json

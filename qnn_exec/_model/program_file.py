@@ -1,4 +1,4 @@
-"""The program file: safetensors, with the graphs as JSON in its metadata. docs/formats.md describes it."""
+"""The program file: safetensors, with the graphs as JSON in its metadata. docs/reference/formats.md describes it."""
 
 import dataclasses
 import json

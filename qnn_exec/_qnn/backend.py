@@ -168,7 +168,7 @@ class Backend:
             return f"QNN {self.version} may be too old for the {socs.name_of(soc)}: upgrade onnxruntime-qnn"
         return (
             f"QNN {self.version} knows no SoC number {soc}. Its numbers are not the kernel's soc_id: "
-            "give the SoC's name, such as SM8750 (docs/socs.md lists them)"
+            "give the SoC's name, such as SM8750 (docs/reference/socs.md lists them)"
         )
 
     def new_group(self, spill_fill_size: int = 0) -> Group:

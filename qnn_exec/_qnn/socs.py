@@ -1,4 +1,4 @@
-"""Snapdragon SoCs: their names, QNN's numbers, and what their NPUs can do. docs/socs.md lists the sources."""
+"""Snapdragon SoCs: their names, QNN's numbers, and what their NPUs can do. docs/reference/socs.md lists the sources."""
 
 import operator
 import re
@@ -139,5 +139,5 @@ def quantized_model_advice(number: int, is_onnx: bool) -> str:
     )
     return (
         f"The NPU of the {name_of(number)} has no float arithmetic, so it needs a quantized model. "
-        f"{how}; docs/socs.md has an example"
+        f"{how}; docs/reference/socs.md has an example"
     )

@@ -1,4 +1,4 @@
-"""Compiled binaries on disk. An entry is the binary followed by a trailer with its hash; see docs/formats.md."""
+"""Compiled binaries on disk. An entry is the binary and a trailer with its hash; see docs/reference/formats.md."""
 
 import contextlib
 import json

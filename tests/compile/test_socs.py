@@ -11,7 +11,7 @@ from qnn_exec._qnn import socs
 
 
 def test_the_docs_have_the_table():
-    page = (PROJECT / "docs/socs.md").read_text("utf-8")
+    page = (PROJECT / "docs/reference/socs.md").read_text("utf-8")
     for soc in socs.SOCS:
         cells = [", ".join(soc.names), soc.number, f"v{soc.htp}"]
         cells += ["yes" if fact else "no" for fact in (soc.runs_floats, soc.shares_weights)]
@@ -54,7 +54,7 @@ def test_floats_on_an_soc_without_them_ask_for_a_quantized_model():
 def test_the_first_example_for_a_board_runs_on_a_qcs6490(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socs, "HOST_DEFAULT", "QCS6490")
-    page, names = (PROJECT / "docs/deploying.md").read_text("utf-8"), {}
+    page, names = (PROJECT / "docs/guide/installing.md").read_text("utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert names["ctx"].soc == "QCS6490" and (names["step"].outputs["y"] == 128).all()
 

@@ -1,4 +1,4 @@
-"""Runs all of ONNX's node cases, and prints the counts that docs/onnx.md has: `survey.py [PATTERN]`."""
+"""Runs all of ONNX's node cases, and prints the counts that docs/guide/accuracy.md has: `survey.py [PATTERN]`."""
 
 import collections
 import faulthandler

@@ -1,7 +1,7 @@
 # Sourced by vm.sh and aarch64.sh: downloads Debian packages into a folder, and installs nothing.
 
 need() {
-    command -v "$1" >/dev/null || { echo "$1 is missing: install Debian's $2 (see docs/testing.md)" >&2; exit 1; }
+    command -v "$1" >/dev/null || { echo "$1 is missing: install Debian's $2 (see docs/internals/testing.md)" >&2; exit 1; }
 }
 
 # use_suite FOLDER ARCHITECTURE TYPE SUITE COMPONENT points `private_apt` at one suite of this machine's mirror.

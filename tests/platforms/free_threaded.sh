@@ -2,7 +2,7 @@
 # Builds the sdist for conda-forge's free-threaded Python 3.14, and runs the demo and tests/platforms/free_threaded there.
 set -euo pipefail
 python=$1 project=$PWD prefix=$PWD/build/free-threaded
-command -v micromamba >/dev/null || { echo "micromamba is missing (see docs/testing.md)" >&2; exit 1; }
+command -v micromamba >/dev/null || { echo "micromamba is missing (see docs/internals/testing.md)" >&2; exit 1; }
 
 [ -x "$prefix/bin/pip" ] || micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge python-freethreading=3.14 pip
 "$prefix/bin/pip" uninstall --quiet --yes qnn-sharedmem 2>/dev/null

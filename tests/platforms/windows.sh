@@ -15,7 +15,7 @@ if [ "$0" -nt "$cache/ready" ]; then
     micromamba create --quiet --yes --prefix "$cache/python" --platform win-64 --channel conda-forge python=3.11 >/dev/null
     # pip reads markers as for Linux. So colorama is named, and torch comes without its dependencies, which are too.
     "${install[@]}" --target "$cache/site" numpy cffi psutil ml_dtypes safetensors filelock platformdirs tqdm \
-        flatbuffers onnx onnx-ir onnxscript onnxruntime-qnn==2.7.0 pytest colorama hypothesis anyio jax apache-tvm-ffi \
+        flatbuffers onnx onnx-ir onnxscript onnxruntime-qnn==2.7.0 pytest colorama griffelib hypothesis anyio jax apache-tvm-ffi \
         pydlpack pyarrow pillow opencv-python-headless fsspec jinja2 networkx setuptools sympy
     "${install[@]}" --target "$cache/site" --no-deps torch==2.13.0
     touch "$cache/ready"
