@@ -18,8 +18,6 @@ from ._run.context import Context
 from ._run.graph import Graph, Part
 from ._verify.verify import verify
 
-_old_pickles.install(_sys.modules[__name__])
-
 __all__ = [
     "Binding",
     "Context",
@@ -43,3 +41,5 @@ __all__ = [
     "load_group",
     "verify",
 ]
+
+_old_pickles.install(_sys.modules[__name__])

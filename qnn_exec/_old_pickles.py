@@ -3,6 +3,8 @@
 import sys
 from types import ModuleType
 
+from sharedmem._exports import publish
+
 from ._model import builder, program
 
 # Where release 0.1 had public classes.
@@ -14,6 +16,4 @@ def install(package: ModuleType) -> None:
         sys.modules.setdefault(f"{package.__name__}.{name}", package)
     sys.modules[f"{package.__name__}._builder"] = builder
     sys.modules[f"{package.__name__}._program"] = program
-    # New pickles name the package alone.
-    for name in ("InitContext", "NodeSupport", "QnnError", "Quantization", "TensorSpec"):
-        getattr(package, name).__module__ = package.__name__
+    publish(package)

@@ -1,8 +1,16 @@
-"""Arrays in memory that a Qualcomm NPU reads and writes in place."""
+"""Arrays in memory that a Qualcomm NPU reads and writes in place.
+
+A dtype is anything that numpy takes, a torch dtype, or "bfloat16". An array is a numpy array, a torch tensor, or any
+CPU object with DLPack or the buffer protocol. A view of shared memory keeps it alive, whichever library made the view.
+
+A bad argument or a closed buffer is a `ValueError` or a `TypeError`. Memory that the limit or the provider refuses, or
+for which no file descriptor is left, is a `MemoryError`.
+"""
 
 import sys
 
-from . import _core, _pickling
+from . import _core, _exports, _pickling
+from ._context_manager import ContextManager
 from ._core import empty, zeros
 from ._ipc.processes import teach_multiprocessing as _teach_multiprocessing
 from ._ipc.sockets import recv, send
@@ -15,14 +23,16 @@ from ._memory.conversion import convert
 from ._memory.manager import CustomMemTensorInfo, SharedBuffer
 from ._memory.settings import Stats, configure, stats, trim
 from ._profiling.debug_mode import debug_report
-from ._profiling.events import Copy, CopyError, Event, no_copies
+from ._profiling.events import CopyError, Event, no_copies
 from ._profiling.profiles import Profile, profile
+from ._profiling.totals import Copy, Temporary
 
 __version__ = "0.3.0"
 
 __all__ = [
     "Arena",
     "Buffer",
+    "ContextManager",
     "Copy",
     "CopyError",
     "CustomMemTensorInfo",
@@ -31,6 +41,7 @@ __all__ = [
     "Profile",
     "SharedBuffer",
     "Stats",
+    "Temporary",
     "Tensor",
     "asarray",
     "configure",
@@ -50,6 +61,8 @@ __all__ = [
     "trim",
     "zeros",
 ]
+
+_exports.publish(sys.modules[__name__])
 
 # The lower layers cannot import the higher ones that complete them.
 _core.set_hooks(hooks)

@@ -11,18 +11,18 @@ from ._os import system
 start_up_lock = RLock()
 
 # Not a WeakSet, whose callback is Python code, and would swallow an interrupt that fell inside it.
-_guarded: "set[weakref.ref[Guarded]]" = set()
+_owners: "set[weakref.ref[LockOwner]]" = set()
 
 
-class Guarded:
-    """Has a `_lock`, which a forked child replaces, because the thread that held it does not exist there.
+class LockOwner:
+    """An object with a `_lock`, which a forked child replaces because the thread that held it does not exist there.
 
-    It is reentrant, since a collection or a signal's handler can run any code in the middle of other code.
+    The lock is reentrant, since a collection or a signal's handler can run any code in the middle of other code.
     """
 
     def __init__(self) -> None:
         self._lock = RLock()
-        _guarded.add(weakref.ref(self, _guarded.discard))
+        _owners.add(weakref.ref(self, _owners.discard))
 
 
 def in_child(callback: Callable[[], object]) -> None:
@@ -30,7 +30,7 @@ def in_child(callback: Callable[[], object]) -> None:
 
 
 def _renew_locks() -> None:
-    for reference in list(_guarded):
+    for reference in list(_owners):
         if (owner := reference()) is not None:
             owner._lock = RLock()
 

@@ -14,8 +14,8 @@ from ._profiling import events
 # Only a strided tensor needs version 2, so everything else still opens in the first release.
 VERSION, STRIDED_VERSION = 1, 2
 
-# Pickles written by release 0.1.0 look for the public classes in these modules.
-_FORMER_MODULES = ("_arena", "_arrays", "_buffer", "_events", "_manager", "_pool", "_profile")
+# Pickles written by earlier releases look for the public classes in these modules.
+_FORMER_MODULES = ("_arena", "_arrays", "_buffer", "_events", "_manager", "_pool", "_profile", "_profiling.recorder")
 
 
 def _check(version: int) -> None:
@@ -61,12 +61,9 @@ def unpickle_arena(version: int, buffer: Buffer, placements: dict[str, Placement
 
 
 def install(package: ModuleType) -> None:
-    """Make the package's classes picklable, under names that do not depend on where they are defined."""
+    """Make buffers, tensors and arenas picklable, and let older pickles find their classes."""
     for owner, reduce in ((Buffer, reduce_buffer), (Tensor, _reduce_tensor), (Arena, _reduce_arena)):
         # Unlike copyreg, a method also serves subclasses.
         owner.__reduce__ = reduce  # type: ignore[assignment, method-assign]
-    for name in package.__all__:
-        if isinstance(public := getattr(package, name), type):
-            public.__module__ = package.__name__
     for former in _FORMER_MODULES:
         sys.modules[f"{package.__name__}.{former}"] = package

@@ -8,7 +8,7 @@ _SIZE = r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B)?|B)?\s*"
 
 
 def parse_size(size: int | str, what: str) -> int:
-    """Bytes from a number or a text such as '512M' or '1.5 GiB'. Units are powers of 1024."""
+    """Return the bytes in a number or a text such as '512M' or '1.5 GiB'. Units are powers of 1024."""
     if isinstance(size, str):
         match = re.fullmatch(_SIZE, size, re.IGNORECASE)
         if not match:
@@ -26,7 +26,7 @@ def format_size(nbytes: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from model files, and must not drive a terminal."""
+    """Escape control characters, since names come from model files and must not drive a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
@@ -37,6 +37,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def columns(rows: list[list[str]]) -> list[str]:
+    """Return one line for each row, with the cells aligned."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

@@ -48,7 +48,7 @@ def _find_symbols() -> dict[str, int]:
 
 
 def _count_slots(table: int) -> int:
-    """A table ends where the loader stops attributing addresses to its symbol."""
+    """Count the virtual functions in a table, which ends where the loader stops attributing addresses to it."""
     dladdr, found = ctypes.CDLL(None).dladdr, (ctypes.c_size_t * 4)()
     words = 0
     while dladdr(ctypes.c_void_p(table + words * _WORD), found) and found[3] == table:
@@ -57,7 +57,7 @@ def _count_slots(table: int) -> int:
 
 
 def _checked_allocator(symbols: dict[str, int]) -> tuple[int, int]:
-    """The allocator's address, and its deleter's."""
+    """Check the allocator's table, and return the allocator's address and its deleter's."""
     if {_count_slots(symbols["base_table"]), _count_slots(symbols["default_table"])} != {_TABLE_SLOTS}:
         _refuse("c10::Allocator has another number of virtual functions")
     base_slots = _words(symbols["base_table"] + _TABLE_HEAD * _WORD, _TABLE_SLOTS)
@@ -73,7 +73,7 @@ def _checked_allocator(symbols: dict[str, int]) -> tuple[int, int]:
 
 
 def _check_data_pointer(deleter: int) -> None:
-    """A storage has two words of its own, a c10::DataPtr, and then its size."""
+    """Check that a storage has two words of its own, a c10::DataPtr, and then its size."""
     storage = sys.modules["torch"].UntypedStorage(1237, device="cpu")
     data, found_deleter, context, device, nbytes = _words(storage._cdata + 2 * _WORD, 5)
     found = (data, found_deleter, context, device & 0xFFFF, nbytes)

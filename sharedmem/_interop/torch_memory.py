@@ -28,12 +28,13 @@ class _TakenOver:
 
 
 def is_torch_tensor(obj: object) -> bool:
+    """Return whether this is a torch tensor, without importing torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(obj, torch.Tensor)
 
 
 def hold_torch_memory(tensor: Any) -> object:
-    """An object that keeps the tensor's present memory alive, or None where torch offers no way."""
+    """Return an object that keeps the tensor's present memory alive, or None if there is no need or no way."""
     storage = tensor.untyped_storage()
     # torch moves a storage only once, and would forget that it had if the memory changed owner.
     if storage.is_shared() or not storage.nbytes():

@@ -12,7 +12,7 @@ _DLPACK_CPU = 1
 
 
 def resolve_dtype(spelling: Any) -> np.dtype[Any]:
-    """A numpy dtype from anything that numpy takes, a torch dtype, or a name such as "bfloat16"."""
+    """Return the numpy dtype for anything that numpy takes, a torch dtype, or a name such as "bfloat16"."""
     if type(spelling).__module__ == "torch":
         spelling = str(spelling).removeprefix("torch.")
     if isinstance(spelling, str) and spelling not in np.sctypeDict:
@@ -78,7 +78,7 @@ def _view_of_torch(tensor: Any) -> np.ndarray:
 
 
 def view_of(source: Any) -> np.ndarray | None:
-    """A numpy view that keeps the object's own memory in place, or None if it exposes none (a list, a number)."""
+    """Return a numpy view that keeps the object's memory in place, or None if it exposes none (a list, a number)."""
     if type(source) is np.ndarray:
         return source
     if isinstance(source, np.ndarray):
@@ -103,7 +103,7 @@ def view_of(source: Any) -> np.ndarray | None:
 
 
 def peek(source: Any) -> np.ndarray | None:
-    """Like `view_of`, but it leaves a torch tensor resizable, and so must not be kept."""
+    """Return a view as `view_of` does, but leave a torch tensor resizable. The view must not be kept."""
     if not torch_memory.is_torch_tensor(source):
         return view_of(source)
     _check_torch(source)
@@ -111,7 +111,7 @@ def peek(source: Any) -> np.ndarray | None:
 
 
 def as_numpy(source: Any) -> np.ndarray:
-    """The object's values, to be read now. The object is left untouched, so the array must not be kept."""
+    """Return the object's values, to be read now. The object is left untouched, so the array must not be kept."""
     view = peek(source)
     return np.asarray(source) if view is None else view
 

@@ -28,12 +28,12 @@ _DTYPE_NAME = r"[<>|=]?[A-Za-z?]\w{0,31}(\[\w{1,16}\])?"
 
 # By inode, since several objects may stand for one socket, and by direction.
 _turns: "dict[tuple[int, str], weakref.ref[LockType]]" = {}
-_turns_guard = _fork.Guarded()
+_turns_guard = _fork.LockOwner()
 _fork.in_child(_turns.clear)
 
 
 def _turn_to(action: str, connection: "socket.socket") -> LockType:
-    """A message takes several calls, and other threads' calls must not fall between them."""
+    """Return the lock for one direction of a socket. A message takes several calls, which must stay together."""
     key = (os.fstat(connection.fileno()).st_ino, action)
     with _turns_guard._lock:
         if (known := _turns.get(key)) and (turn := known()):
@@ -59,7 +59,14 @@ def _check_socket(connection: "socket.socket") -> None:
 
 
 def send(connection: "socket.socket", obj: Buffer | Tensor | Arena) -> None:
-    """Send a shareable buffer, tensor or arena. No byte of its contents is copied."""
+    """Send shareable memory to another process, which calls `recv`. No byte of its contents is copied.
+
+    On Windows this raises `NotImplementedError`: use `multiprocessing` there.
+
+    Args:
+        connection: A connected socket of family AF_UNIX.
+        obj: A buffer, tensor or arena that was made with `shareable=True`.
+    """
     import json
     import socket
 
@@ -125,7 +132,11 @@ def _rebuild(fd: int, description: dict[str, Any]) -> Buffer | Tensor | Arena:
 
 
 def recv(connection: "socket.socket") -> Buffer | Tensor | Arena:
-    """Receive what `send` sent. Nothing is unpickled, and every size is checked against the fd."""
+    """Receive the buffer, tensor or arena that `send` sent over this Unix socket, as a view of the same memory.
+
+    Nothing is unpickled, and every size is checked against the file descriptor. A malformed message is a
+    `ValueError`, and a socket that closes first is an `EOFError`.
+    """
     import json
     import socket
 

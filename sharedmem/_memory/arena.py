@@ -12,7 +12,15 @@ Placement = tuple[tuple[int, ...], Any, int]  # shape, dtype, offset
 
 
 class Arena(Mapping[str, Tensor]):
-    """Custom memory: `Arena({"k0": (shape, dtype), ...})` maps each name to a zeroed `Tensor`."""
+    """Allocate named tensors in one region, as a mapping from each name to a zeroed `Tensor`.
+
+    They share one file descriptor, which QNN calls custom memory.
+
+    Args:
+        tensors: The shape and dtype for each name, as in `{"keys": ((8, 64), "float16")}`.
+        alignment: A power of two up to 2**30. Each tensor's address is a multiple of it.
+        shareable: Let `multiprocessing` and `send` pass the arena to another process without a copy.
+    """
 
     _buffer: Buffer
     _tensors: dict[str, Tensor]
@@ -64,6 +72,7 @@ class Arena(Mapping[str, Tensor]):
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole arena in bytes, with the padding between its tensors."""
         return self._buffer.nbytes
 
     def __getitem__(self, name: str) -> Tensor:

@@ -7,17 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _core
+from .._context_manager import ContextManager
 from .._interop.torch_allocator import install as hook_torch
 from .._interop.views import as_numpy, peek, resolve_dtype, view_of
 from .._profiling import events
-from .._scope import Scope
 from . import settings
 from .arena import Arena
 from .conversion import cast_into
 
 
 class Location(NamedTuple):
-    """Where a view lies. For a strided view, `offset` and `nbytes` span its lowest to its highest byte."""
+    """Where a view of shared memory lies.
+
+    Attributes:
+        fd: The file descriptor of the region around it. Do not close it.
+        offset: Where its lowest byte lies in that file descriptor.
+        nbytes: The span from its lowest byte to its highest, with any gaps between strided items.
+        region_nbytes: The size of the whole region.
+    """
 
     fd: int
     offset: int
@@ -26,7 +33,7 @@ class Location(NamedTuple):
 
 
 def locate(obj: Any) -> Location | None:
-    """The place of any view of shared memory, else None."""
+    """Return where an array, buffer or arena lies in shared memory, or None if it does not."""
     if not isinstance(obj, np.ndarray):
         try:
             obj = peek(obj.buffer if isinstance(obj, Arena) else obj)
@@ -37,20 +44,23 @@ def locate(obj: Any) -> Location | None:
 
 
 def is_shared(obj: Any) -> bool:
-    """Whether the object is a view of shared memory."""
+    """Return whether an array, buffer or arena lies in shared memory, whichever library made the view."""
     return locate(obj) is not None
 
 
 def empty_like(obj: Any, dtype: Any = None) -> np.ndarray:
-    """A new C-contiguous shared array with the object's shape, and its dtype unless one is given."""
+    """Return a new C-contiguous shared array with the shape of `obj`, and its dtype unless one is given."""
     model = obj if isinstance(obj, np.ndarray) else as_numpy(obj)
     return _core.empty(model.shape, model.dtype if dtype is None else dtype)
 
 
 def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    """The object as a shared numpy array: a view if it is shared already, else a C-contiguous copy.
+    """Return `obj` as a shared numpy array: a view if it is shared and has the dtype, or else a C-contiguous copy.
 
-    `copy=True` always copies; `copy=False` raises `CopyError` instead of copying.
+    Args:
+        obj: An array, or anything that `np.asarray` takes.
+        dtype: The dtype of the result. By default it is that of `obj`.
+        copy: True always copies. False raises `CopyError` instead of copying.
     """
     wanted = None if dtype is None else resolve_dtype(dtype)
     source = peek(obj)
@@ -74,7 +84,7 @@ def asarray(obj: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray
     return result
 
 
-class _NumpyAllocator(Scope[None]):
+class _NumpyAllocator(ContextManager[None]):
     _previous: object = None
 
     def _open(self) -> None:
@@ -88,12 +98,15 @@ class _NumpyAllocator(Scope[None]):
         self._previous = None
 
 
-def numpy_allocator() -> Scope[None]:
-    """In this thread or task, numpy makes its arrays in shared memory. They stay valid afterwards."""
+def numpy_allocator() -> ContextManager[None]:
+    """Return a context manager inside which numpy makes its own arrays in shared memory.
+
+    The setting belongs to the thread or asyncio task. The arrays stay valid after the block.
+    """
     return _NumpyAllocator()
 
 
-class _TorchAllocator(Scope[None]):
+class _TorchAllocator(ContextManager[None]):
     _budget_read_at = -math.inf
 
     def __init__(self) -> None:
@@ -111,6 +124,13 @@ class _TorchAllocator(Scope[None]):
         self._block.close()
 
 
-def torch_allocator() -> Scope[None]:
-    """In this thread, torch makes its CPU tensors in shared memory. They stay valid afterwards."""
+def torch_allocator() -> ContextManager[None]:
+    """Return a context manager inside which torch makes its CPU tensors in shared memory.
+
+    The setting belongs to the thread. The tensors stay valid after the block. If the pool refuses memory, the torch
+    operation raises a `RuntimeError` with the reason.
+
+    torch has no public hook for this, so entering the block raises a `RuntimeError`, and changes nothing, if its
+    allocator is not laid out as expected. On Windows it raises `NotImplementedError`.
+    """
     return _TorchAllocator()

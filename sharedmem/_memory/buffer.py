@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from .. import _core
+from .._context_manager import ContextManager
 from .._os import system
-from .._scope import Scope
 
 if TYPE_CHECKING:
     import torch
@@ -40,9 +40,16 @@ class SharedRegion:
 
 
 class Buffer(_core.BufferBase):
-    """Bytes of shared memory. Their first contents are arbitrary.
+    """Allocate bytes of shared memory, whose first contents are arbitrary.
 
-    A `shareable` buffer has a region of its own, and crosses to another process as an fd.
+    `memoryview(b)` and `b[i:j]` are views of them, and `len(b)` is their number. Leaving a `with` block closes the
+    buffer. An ordinary pickle copies the bytes.
+
+    Args:
+        nbytes: The size.
+        alignment: A power of two up to 2**30. The address is a multiple of it, and of 256.
+        shareable: Give the buffer a file descriptor of its own, so that `multiprocessing` and `send` pass it to
+            another process without a copy.
     """
 
     __slots__ = ("__weakref__", "_shared")
@@ -60,16 +67,21 @@ class Buffer(_core.BufferBase):
 
     @classmethod
     def host(cls, nbytes: int) -> Self:
-        """Ordinary page-aligned memory with the same interface. Its `fd` is None."""
+        """Allocate ordinary page-aligned memory with the same interface. Its `fd` is None."""
         return cls._over(_core.allocate_host(nbytes))
 
     @classmethod
     def from_fd(
         cls, fd: int, nbytes: int | None = None, offset: int = 0, *, readonly: bool = False, shareable: bool = False
     ) -> Self:
-        """Adopt someone else's dma-buf or memfd. The fd is duplicated, so the caller still closes its own.
+        """Map a dma-buf or a memfd that was made elsewhere, or on Windows a section object.
 
-        The buffer is read-only if asked, or if the fd is. `shareable` lets the whole fd be passed on.
+        Args:
+            fd: The file descriptor or handle. It is duplicated, so the caller still closes its own.
+            nbytes: The size. By default the buffer runs to the end.
+            offset: Where the buffer starts in the file.
+            readonly: Map it for reading only. The buffer is also read-only if the fd is.
+            shareable: Allow the whole fd to be passed on to another process.
         """
         try:
             whole = _core.adopt(_core.checked_size(fd, "fd"), readonly)
@@ -85,37 +97,44 @@ class Buffer(_core.BufferBase):
 
     @classmethod
     def from_address(cls, address: int, nbytes: int | None = None) -> Self:
-        """A view of live shared memory from this address, by default to the end of its block."""
+        """Return a view of live shared memory from this address on, by default to the end of its block.
+
+        An address outside any live block is a `ValueError`.
+        """
         block = live_block(address)
         offset = address - block.address
         return cls._over(block.slice(offset, block.nbytes - offset if nbytes is None else nbytes))
 
     @property
     def address(self) -> int:
+        """The address of the first byte."""
         return self._lease.address
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes."""
         return self._lease.nbytes
 
     @property
     def fd(self) -> int | None:
-        """The region's fd, which the library owns. None for host memory."""
+        """The file descriptor of the region around the buffer, or None for host memory. Do not close it."""
         fd = self._lease.fd
         return None if fd < 0 else fd
 
     @property
     def offset(self) -> int:
-        """Where the buffer starts in its fd."""
+        """Where the buffer starts in its file descriptor, in bytes."""
         lease = self._lease
         return lease.address - lease.region_address
 
     @property
     def readonly(self) -> bool:
+        """Whether the memory is mapped for reading only."""
         return self._lease.readonly
 
     @property
     def shareable(self) -> bool:
+        """Whether the buffer can be passed to another process without a copy."""
         return self._shared is not None
 
     def close(self) -> None:
@@ -124,7 +143,15 @@ class Buffer(_core.BufferBase):
         self._shared = None
 
     def tensor(self, shape: Shape, dtype: Any, offset: int = 0, strides: Sequence[int] | None = None) -> "Tensor":
-        """A tensor over these bytes, from `offset` on. It is C-contiguous unless `strides` are given, in bytes."""
+        """Return a `Tensor` over these bytes.
+
+        Args:
+            shape: Its shape.
+            dtype: The type of its items.
+            offset: Where its first item lies in the buffer, in bytes.
+            strides: The bytes from one item to the next along each axis, none of them negative. By default the
+                tensor is C-contiguous.
+        """
         shape, dtype, nbytes = _core.layout(shape, dtype)
         if strides is not None:
             strides = _checked_strides(strides, shape, dtype)
@@ -142,8 +169,15 @@ class Buffer(_core.BufferBase):
             )
         return Tensor._over(lease, shape, dtype, self._shared, strides)
 
-    def cpu_access(self, write: bool = True) -> "Scope[Buffer]":
-        """Bracket CPU reads, and writes unless `write=False`, with the dma-buf sync call."""
+    def cpu_access(self, write: bool = True) -> "ContextManager[Buffer]":
+        """Return a context manager that keeps CPU caches and devices consistent around its block.
+
+        It makes the kernel's dma-buf sync call on entering and on leaving, and does nothing for other memory. Use it
+        when a camera, decoder, GPU or display also uses the buffer. Entering it gives the buffer.
+
+        Args:
+            write: Whether the block also writes.
+        """
         return _CpuAccess(self, write)
 
     def __getitem__(self, span: slice) -> "Buffer":
@@ -183,7 +217,7 @@ def _checked_strides(given: Sequence[int], shape: tuple[int, ...], dtype: np.dty
     return strides
 
 
-class _CpuAccess(Scope[Buffer]):
+class _CpuAccess(ContextManager[Buffer]):
     _lease: _core.Lease | None = None
 
     def __init__(self, buffer: Buffer, write: bool) -> None:
@@ -199,12 +233,22 @@ class _CpuAccess(Scope[Buffer]):
             lease.sync(False, self._write and not lease.readonly)
         self._lease = None
 
-    def _another(self) -> "_CpuAccess":
+    def _clone(self) -> "_CpuAccess":
         return _CpuAccess(self._buffer, self._write)
 
 
 class Tensor(_core.TensorBase):
-    """A shape and dtype over shared memory, for numpy, torch and any DLPack consumer."""
+    """Allocate shared memory with a shape and a dtype, for numpy, torch and any DLPack consumer.
+
+    Its first contents are arbitrary. It also offers the buffer protocol, and an ordinary pickle copies its bytes.
+
+    Args:
+        shape: Its shape.
+        dtype: The type of its items, which may be "bfloat16".
+        alignment: A power of two up to 2**30. The address is a multiple of it, and of 256.
+        shareable: Give the tensor a file descriptor of its own, so that `multiprocessing` and `send` pass it to
+            another process without a copy.
+    """
 
     __slots__ = ("__weakref__", "_shared")
     _shared: SharedRegion | None
@@ -229,6 +273,7 @@ class Tensor(_core.TensorBase):
 
     @property
     def address(self) -> int:
+        """The address of the first item."""
         return self._lease.address
 
     @property
@@ -237,7 +282,7 @@ class Tensor(_core.TensorBase):
         return Buffer._over(self._lease, self._shared)
 
     def torch(self) -> "torch.Tensor":
-        """A torch view of the same memory."""
+        """Return a torch view of the same memory. For read-only memory this is a `BufferError`."""
         import torch
 
         if self._lease.readonly:
@@ -256,7 +301,7 @@ class Tensor(_core.TensorBase):
 
 
 def live_block(address: int) -> _core.Lease:
-    """The whole block around an address."""
+    """Return a lease on the whole block around an address, or raise a ValueError."""
     block = _core.lease_at(address)
     if block is None or block.freed:
         raise ValueError(f"address {address:#x} is not in a live shared buffer")

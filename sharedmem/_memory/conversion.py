@@ -18,8 +18,17 @@ _NUMBER_TYPES = "bool, integers, float16, bfloat16, float32 and float64"
 def convert(source: Any, out: Out, scale: Any = None, bias: Any = None) -> Out:
     """Write `source * scale + bias` into `out` in one pass, and return `out`.
 
-    The two have one shape, and any strides and number types. `scale` and `bias` are numbers, or arrays that broadcast
-    along one axis. An integer `out` is rounded to nearest even and saturated, and a NaN for it is a ValueError.
+    Both arrays may have any strides, and hold bool, integers, float16, bfloat16, float32 or float64. The arithmetic
+    is float32's, or float64's if either holds float64 or integers of 32 bits or more.
+
+    An integer `out` is rounded to nearest even and saturated. A NaN for it is a `ValueError`, raised after the other
+    items are written. In a float `out`, overflow gives infinity, with a warning that `np.errstate` controls.
+
+    Args:
+        source: Any array, shared or not. A transposed, reversed or sliced view of it chooses the layout.
+        out: A writable array of the same shape, whose items do not overlap each other. It may overlap `source`.
+        scale: A number, or an array that varies along one axis and broadcasts, such as (3, 1, 1) for CHW.
+        bias: A number, or such an array.
     """
     formula = CAST if scale is None and bias is None else AFFINE
     # Adding a positive zero would change a negative one.
@@ -30,7 +39,7 @@ def convert(source: Any, out: Out, scale: Any = None, bias: Any = None) -> Out:
 
 
 def _finish(result: int, formula: int, source: Any, out: Any, scale: Any, bias: Any) -> None:
-    """Deal with what the kernels declined, and report what they met."""
+    """Check and retry what the kernels declined, and raise or warn of a NaN or an overflow."""
     if result & _convert.UNSUITABLE:
         source, out = _checked_operands(source, out)
         scale, bias = _checked_coefficient("scale", scale, out.shape), _checked_coefficient("bias", bias, out.shape)
@@ -90,7 +99,7 @@ def _may_overlap(source: np.ndarray, out: np.ndarray) -> bool:
 
 
 def cast_into(target: np.ndarray, source: np.ndarray) -> None:
-    """`np.copyto(target, source, casting="unsafe")`, but faster."""
+    """Copy and cast as `np.copyto(target, source, casting="unsafe")` does, but faster."""
     # Into another integer type numpy truncates and wraps, where the kernels would round and saturate.
     agrees = target.dtype.kind not in "biu" or source.dtype == target.dtype
     if (
@@ -125,7 +134,10 @@ def _is_unusual(result: int) -> bool:
 
 
 def _depends_on_ml_dtypes(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
-    """ml_dtypes drops a NaN's payload on the way to float16, and may round a wide type to bfloat16 twice."""
+    """Return whether only ml_dtypes gives numpy's result for this cast.
+
+    It drops a NaN's payload on the way to float16, and may round a wide type to bfloat16 twice.
+    """
     if target.kind == "V":
         return source.itemsize > 2 and source != np.float32
     return source.kind == "V" and target.char == "e"

@@ -1,4 +1,4 @@
-"""The pool and its books by address, for callers who hold raw pointers."""
+"""The pool by address, for callers who hold raw pointers."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,18 @@ from .buffer import live_block
 
 @dataclasses.dataclass(frozen=True)
 class CustomMemTensorInfo:
-    """A tensor inside a block: `tensor_addr` is `custom_mem + pos`."""
+    """A description of a tensor inside a block, for `SharedBuffer.add_custom_mem_tensor_info`.
+
+    Fields that disagree with each other are a `ValueError`.
+
+    Attributes:
+        custom_mem: The address of the block.
+        tensor_addr: The address of the tensor, which is `custom_mem + pos`.
+        pos: The tensor's offset in the block.
+        tensor_bytes: The tensor's size in bytes.
+        shape: The tensor's shape.
+        dtype: The type of its items.
+    """
 
     custom_mem: int
     tensor_addr: int
@@ -39,8 +50,12 @@ class _BlockNotes:
         self.infos: dict[CustomMemTensorInfo, int] = {}
 
 
-class SharedBuffer(_fork.Guarded):
-    """The process's one manager of shared memory. Every method is safe from any thread."""
+class SharedBuffer(_fork.LockOwner):
+    """The pool by address, for callers who hold raw pointers. The process has one instance.
+
+    Every method is safe from any thread. An address outside any live block is a `ValueError`, except in
+    `is_allocated` and `get_custom_mem_base`.
+    """
 
     _instance: ClassVar["SharedBuffer"]
     # By block serial, which a later block at the same address does not share.
@@ -54,14 +69,15 @@ class SharedBuffer(_fork.Guarded):
         return cls._instance
 
     def __init__(self) -> None:
-        """The one instance is set up at import."""
+        """Do nothing, since the one instance is set up at import."""
 
     @classmethod
     def instance(cls) -> "SharedBuffer":
+        """Return the one instance."""
         return cls._instance
 
     def alloc_mem(self, nbytes: int, alignment: int = 256) -> int:
-        """The aligned address of a new block, which lives until `free_mem`."""
+        """Allocate a block that lives until `free_mem`, and return its aligned address."""
         block = _core.allocate(nbytes, alignment, False, False)
         address = block.address
         try:
@@ -78,20 +94,20 @@ class SharedBuffer(_fork.Guarded):
             raise ValueError(f"address {address:#x} did not come from alloc_mem, or was freed already")
 
     def is_allocated(self, address: int) -> bool:
-        """Whether a live block starts at this address."""
+        """Return whether a live block starts at this address."""
         block = _core.lease_at(address)
         return block is not None and block.address == address and not block.freed
 
     def mem_to_fd(self, address: int) -> int:
-        """The fd of the region around this address. The library owns it."""
+        """Return the file descriptor of the region around this address. Do not close it."""
         return live_block(address).fd
 
     def get_allocated_size(self, address: int) -> int:
-        """The bytes set aside for the block around this address."""
+        """Return the bytes set aside for the block around this address."""
         return live_block(address).capacity
 
     def get_unaligned_addr(self, address: int) -> int:
-        """What the provider returned: `address` minus this is the offset in the fd."""
+        """Return the start of the region around this address. The difference is the offset in the file descriptor."""
         return live_block(address).region_address
 
     def add_custom_mem_tensor_addr(self, tensor_address: int, custom_mem: int) -> None:
@@ -100,7 +116,7 @@ class SharedBuffer(_fork.Guarded):
             self._notes_for(custom_mem, tensor_address, 1).bases[tensor_address] = custom_mem
 
     def get_custom_mem_base(self, tensor_address: int) -> int | None:
-        """The block that a tensor was noted in, or None."""
+        """Return the address of the block that a tensor was noted in, or None."""
         block = _core.lease_at(tensor_address)
         with self._lock:
             notes = None if block is None or block.freed else self._notes.get(block.serial)
@@ -115,7 +131,7 @@ class SharedBuffer(_fork.Guarded):
             self._add(info, self._infos_added)
 
     def custom_mem_tensor_infos(self) -> frozenset[CustomMemTensorInfo]:
-        """Every described tensor whose block is live, the tensors of arenas included."""
+        """Return every described tensor whose block is live, the tensors of arenas included."""
         with self._lock:
             self._prune()
             return frozenset(info for notes in list(self._notes.values()) for info in notes.infos)
@@ -160,7 +176,7 @@ def _is_live(address: int, serial: int) -> bool:
 
 
 def described_tensors(cursor: int) -> tuple[int, list[CustomMemTensorInfo]]:
-    """A new cursor, and the live infos that `add_custom_mem_tensor_info` was given since this one (0 at first)."""
+    """Return a new cursor, and the live infos that were added since this cursor (0 at first)."""
     manager = SharedBuffer._instance
     if cursor == manager._infos_added:
         return cursor, []
@@ -173,7 +189,7 @@ def described_tensors(cursor: int) -> tuple[int, list[CustomMemTensorInfo]]:
 
 def _create_manager() -> None:
     manager = SharedBuffer._instance = object.__new__(SharedBuffer)
-    _fork.Guarded.__init__(manager)
+    _fork.LockOwner.__init__(manager)
     manager._notes, manager._described, manager._prune_at, manager._infos_added = {}, {}, 0, 0
 
 

@@ -1,4 +1,4 @@
-"""What a runtime needs in order to register memory: the block behind an array, and word of retired regions."""
+"""What a runtime needs in order to register memory: the block behind an array, and notice of retired regions."""
 
 from collections.abc import Callable
 
@@ -25,13 +25,13 @@ def release_retired(wait: bool) -> None:
 
 
 def lease_of(array: np.ndarray, what: object) -> _core.Lease | None:
-    """Like `block_around`, but over exactly the array's bytes."""
+    """Return a lease on exactly a contiguous array's bytes, or None if it is ordinary memory."""
     block = _core.block_around(array, what)
     return None if block is None else block.slice(_core.address_of(array) - block.address, array.nbytes)
 
 
 def is_dma_buf(obj: object) -> bool:
-    """Whether an array or buffer lies in a dma-buf, the only kind of memory that a device maps."""
+    """Return whether an array or buffer lies in a dma-buf, the only kind of memory that a device maps."""
     view = peek(obj)
     block = None if view is None else _core.lease_at(_core.address_of(view))
     return block is not None and block.is_dma_buf

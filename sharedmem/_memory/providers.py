@@ -14,7 +14,7 @@ _RPCMEM_FUNCTIONS = ("rpcmem_alloc", "rpcmem_alloc2", "rpcmem_free", "rpcmem_to_
 
 
 class ProviderUnavailable(Exception):
-    pass
+    """A provider cannot allocate on this machine. The message says why."""
 
 
 def _open_rpcmem(file: str) -> list[int]:
@@ -45,6 +45,7 @@ def _rpcmem_functions() -> list[int]:
 
 
 def probe_provider(name: str) -> None:
+    """Make this provider the current one if it really allocates, or raise `ProviderUnavailable`."""
     if name == "rpcmem":
         error = _core.set_provider(name, *_rpcmem_functions())
         subject = "libcdsprpc loads, but " + ("gives no fd" if error == errno.EBADF else "cannot allocate")

@@ -4,9 +4,10 @@ import dataclasses
 import os
 
 from .. import _core, _fork
+from .._os import system
 from .._profiling import debug_mode
 from .._text import parse_size
-from . import budget, pins, providers
+from . import pins, providers
 
 # Reading the free memory costs about as much as mapping a small chunk, so small growth shares one reading.
 _GROWTH_BETWEEN_READINGS = 16 << 20
@@ -14,7 +15,18 @@ _GROWTH_BETWEEN_READINGS = 16 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """The pool at one moment. Adopted, host and inherited memory is not counted."""
+    """The pool's counters at one moment. Adopted, host and inherited memory is not counted.
+
+    Attributes:
+        provider: The name of the provider that new memory comes from.
+        live_buffers: The number of blocks in use.
+        in_use_bytes: The bytes set aside for them.
+        peak_bytes: The highest that `in_use_bytes` has been.
+        reserved_bytes: The bytes that the pool holds from providers, in use or not.
+        cached_bytes: The bytes of the empty regions among them, which `trim` releases.
+        regions: The number of regions, each of which has a file descriptor.
+        limit: The most that `reserved_bytes` may become.
+    """
 
     provider: str
     live_buffers: int
@@ -27,7 +39,7 @@ class Stats:
 
 
 class _Settings:
-    """No lock guards these: the pool holds what must be exact, and a stale value here costs only a reading."""
+    """The settings that only Python knows. They need no lock, since a stale value costs only one more reading."""
 
     is_started: bool = False
     limit_is_fixed: bool = False
@@ -38,10 +50,18 @@ _settings = _Settings()
 
 
 def configure(*, provider: str | None = None, limit: int | str | None = None, debug: bool | None = None) -> None:
-    """Set the provider, the budget in bytes, or debug mode, for allocations from now on.
+    """Change the pool's settings for allocations from now on. If the call fails, nothing changes.
 
     What is not given stays as it is, or at first use comes from SHAREDMEM_PROVIDER, SHAREDMEM_LIMIT and
-    SHAREDMEM_DEBUG. "auto" restores the default provider or limit. If the call fails, nothing changes.
+    SHAREDMEM_DEBUG.
+
+    Args:
+        provider: "rpcmem", "dma_heap" or "memfd", or on Windows "rpcmem" or "section". "auto" takes the first of
+            these that really allocates.
+        limit: The most memory that the pool may hold, in bytes or as a size such as "512M". "auto" is what it holds
+            plus four fifths of what the system can still give, read again as it grows.
+        debug: Put guard bytes around each block, fill freed blocks with 0xDD, and note the line of each allocation
+            for `debug_report`.
     """
     if _settings.is_started or not _start_with(provider, limit, debug):
         _apply(provider, limit, debug)
@@ -54,7 +74,7 @@ def start() -> None:
 
 
 def _start_with(provider: str | None, limit: int | str | None, debug: bool | None) -> bool:
-    """False if another thread was first."""
+    """Apply the first settings. Return False if another thread was first."""
     with _fork.start_up_lock:
         if _settings.is_started:
             return False
@@ -84,15 +104,16 @@ def _apply(provider: str | None, limit: int | str | None, debug: bool | None) ->
 
 
 def snapshot() -> Stats:
-    """The counters as they stand, without starting the pool."""
+    """Return the counters as they stand, without starting the pool."""
     return Stats(_core.provider_name(), *_core.counters())
 
 
 def _follow_free_memory(kind: int) -> None:
+    """Set the limit to what the pool holds, plus four fifths of what the system can still give this process."""
     before = snapshot()
     _settings.reserved_at_reading = before.reserved_bytes
     try:
-        limit = budget.default_limit(before.reserved_bytes)
+        limit = before.reserved_bytes + min([system.available_memory(), *system.headrooms()]) * 4 // 5
     except OSError as error:
         # Out of fds, most likely. The last reading stands, and the allocation reports the cause.
         if not before.limit or error.errno is None:
@@ -112,14 +133,14 @@ def prepare_growth(nbytes: int, after_failure: bool) -> None:
 
 
 def stats() -> Stats:
-    """The pool's provider, counters and limit."""
+    """Return the pool's provider, counters and limit."""
     start()
     _core.pass_on_news()
     return snapshot()
 
 
 def trim() -> int:
-    """Give every empty region back to the system. Returns the bytes released."""
+    """Give every empty region back to the system, and return the bytes released."""
     before = snapshot().reserved_bytes
     _core.trim()
     pins.release_retired(wait=True)

@@ -22,10 +22,11 @@ close_handle = os.close
 
 
 def require(feature: str) -> None:
-    """Raises NotImplementedError for a feature that this system lacks. Linux has them all."""
+    """Raise NotImplementedError for a feature that this system lacks. Linux has them all."""
 
 
 def fastrpc_libraries() -> list[str]:
+    """Return the names by which to load the NPU driver's library, best first."""
     return ["libcdsprpc.so.1", "libcdsprpc.so"]
 
 
@@ -41,7 +42,10 @@ def _read(*path: str) -> str:
 
 
 def available_memory() -> int:
-    """psutil reads the same line, but takes longer to import than all of this package does."""
+    """Return the bytes that the system can still give.
+
+    psutil reads the same line, but importing it would add 20 to 30 ms to the first allocation or load.
+    """
     if stated := re.search(r"MemAvailable: *([1-9]\d*) kB", _read("/proc/meminfo")):
         return int(stated[1]) * 1024
     import psutil  # It has an estimate for kernels that give none.
@@ -60,7 +64,7 @@ def _headroom_of(group: str, limit_file: str, usage_file: str, reclaimable: str)
 
 
 def headrooms(root: str = "/") -> Iterator[int]:
-    """What is left under each memory limit of this process's cgroup and its ancestors."""
+    """Yield what is left under each memory limit of this process's cgroup and its ancestors."""
     try:
         memberships = _read(root, "proc/self/cgroup").splitlines()
     except OSError:
@@ -76,14 +80,14 @@ def headrooms(root: str = "/") -> Iterator[int]:
 
 
 def bequeath(fd: int) -> Any:
-    """For the process that is being started: `detach()` gives it its own fd."""
+    """Let the process that is being started inherit an fd. There, `detach()` of the result returns it."""
     from multiprocessing import reduction
 
     return reduction.DupFd(fd)
 
 
 def watch_pipe(writer: Any) -> Callable[[], bool]:
-    """A function that says whether some of what was written to this pipe has yet to be read."""
+    """Return a function that says whether some of what was written to this pipe has yet to be read."""
     import fcntl
     import termios
 

@@ -31,7 +31,7 @@ _DRIVER_SERVICES = ("qcnspmcdm", "qcadsprpc")
 
 
 def register_at_fork(**callbacks: Callable[[], object]) -> None:
-    """Nothing forks here."""
+    """Do nothing, since Windows has no fork."""
 
 
 close_handle = _winapi.CloseHandle
@@ -56,7 +56,7 @@ def _driver_folder(service: str) -> str | None:
 
 
 def fastrpc_libraries() -> list[str]:
-    """The one beside the driver in use. The driver store holds older ones too, so it is never searched."""
+    """Return the path of the library beside the driver in use. The driver store also holds older ones."""
     folders = [folder for service in _DRIVER_SERVICES if (folder := _driver_folder(service))]
     if not folders:
         raise FileNotFoundError(f"no NPU driver is installed: there is no service {' or '.join(_DRIVER_SERVICES)}")
@@ -88,7 +88,7 @@ def available_memory() -> int:
 
 
 def headrooms() -> Iterator[int]:
-    """What this process can still commit. A section is charged in full when it is made."""
+    """Yield what this process can still commit. A section is charged in full when it is made."""
     status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))
     if ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
         yield status.commit_left

@@ -22,7 +22,7 @@ _LIBRARY_KINDS = ("temporary", "assignment")
 
 
 def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A profile that was saved as JSON, by this release or an earlier one."""
+    """Read a profile that was saved as JSON, by this release or an earlier one."""
     name = os.fspath(path)
     with open(path, "rb") as file:
         text = file.read()
@@ -55,7 +55,7 @@ def _total(report: dict[str, Any], field: str, per_run: bool) -> float | None:
 
 
 def _by_line(report: dict[str, Any], per_run: bool, libraries: bool, by_text: bool) -> dict[Any, dict[str, Any]]:
-    """A line is known by its text, which outlasts a change of its number or its file's name."""
+    """Sum the bytes of each line. A line is known by its text, which outlasts a change of its number or its file."""
     found: dict[Any, dict[str, Any]] = {}
     for line in report["lines"]:
         nbytes = sum(cause["nbytes"] for cause in line["causes"] if libraries or cause["kind"] not in _LIBRARY_KINDS)
@@ -66,7 +66,7 @@ def _by_line(report: dict[str, Any], per_run: bool, libraries: bool, by_text: bo
 
 
 def compare_reports(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """Totals and changed lines, for each run if both saw runs. Lines count only what both profiles watched."""
+    """Return the totals and the changed lines, per run if both saw runs. Lines count only what both watched."""
     both = (before, after)
     per_run = all(report["totals"]["runs"] for report in both)
     libraries = all(report.get("libraries") for report in both)

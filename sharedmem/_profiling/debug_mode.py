@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from .. import _core
 from .._text import format_size
-from . import journal
 
 _UNKNOWN_SITE = ("<allocated with debug mode off>", 0)
 _site_numbers = {_UNKNOWN_SITE: 0}
@@ -40,7 +39,6 @@ def enable(enabled: bool) -> None:
     global _enabled
     _enabled = enabled
     _core.set_debug(enabled)
-    journal.number_allocation_sites(enabled)
 
 
 def number_of(site: tuple[str, int]) -> int:
@@ -63,7 +61,10 @@ def report_damage() -> None:
 
 
 def debug_report() -> str:
-    """The live buffers, largest first, by the line that allocated them (known in debug mode)."""
+    """Return a text that lists the live buffers by the line that allocated them, largest first.
+
+    Lines are known only for buffers allocated in debug mode: see `configure`.
+    """
     sizes = collections.defaultdict(list)
     for region in regions():
         for _, nbytes, site in region.blocks:

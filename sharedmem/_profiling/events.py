@@ -1,4 +1,8 @@
-"""Events and who hears them: the profiler's input, and `no_copies`."""
+"""Capturing what the library does, for profiles, tracers and `no_copies`.
+
+A run must not pay for a profile's sums. So the C core (_native/python/capture.c) only appends a record to a queue.
+The open profiles take the queue in batches, and whenever one of them is read.
+"""
 
 import contextlib
 import contextvars
@@ -6,16 +10,19 @@ import dataclasses
 import os
 import sys
 import time
+from _thread import get_native_id
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from .. import _core
-from .._scope import Scope
-from . import journal
+from .. import _core, _fork
+from .._context_manager import ContextManager
 
+# How a tensor reached the backend.
 REGISTERED, BY_ADDRESS, COPIED = "registered", "by address", "copied"
-# In place of a route: no copy, but a reason whose fix reports should pass on.
+# In place of one of those: no copy, but a reason whose fix reports should pass on.
 ADVICE = "advice"
 
+# Why it was copied.
 ORDINARY = "ordinary memory"
 DTYPE = "dtype"
 LAYOUT = "layout"
@@ -30,24 +37,37 @@ FIXES = {
     PICKLED: "create it with shareable=True and send it through multiprocessing or sm.send",
 }
 
-now = time.perf_counter_ns
-
-
-def add_reasons(fixes: Mapping[str, str]) -> None:
-    """Teach errors and reports a runtime's own reasons for a copy, each with its fix."""
-    FIXES.update(fixes)
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("sharedmem", "qnn_exec"))
+NOT_THE_USERS = (
+    *OUR_FOLDERS,
+    os.path.join(os.path.dirname(sys.modules["numpy"].__file__ or ""), ""),
+    contextlib.__file__,
+    "<frozen ",
+)
 
 
 class CopyError(BufferError, ValueError):
-    """`copy=False` or `no_copies()` cannot be kept."""
+    """Raised in place of a copy that `copy=False` or `no_copies()` forbids. The message gives the reason and a fix."""
 
 
 @dataclasses.dataclass(slots=True)
 class Event:
-    """One thing that the library did.
+    """One thing that the library did, as a tracer hears of it and as `Profile.events` lists it.
 
-    `kind` is allocate, load, compile, register, deregister, run, part, tensor or qnn. `name` is the graph's, or
-    for a qnn event the backend's own. Only tensor events have `tensor`, `route` and `reason`.
+    Attributes:
+        kind: "allocate", "load", "compile", "register", "deregister", "run", "part", "tensor" or "qnn".
+        start_ns: When it began, by `time.perf_counter_ns`.
+        duration_ns: How long it took, or 0 if it was not timed.
+        nbytes: The bytes that it concerned.
+        filename: The file of the caller's line.
+        lineno: The number of that line.
+        name: The graph's name, or for a "qnn" event the backend's own name for it.
+        tensor: The tensor's name in a "tensor" event, and the part's label in a "part" event.
+        route: How the tensor reached the backend: "registered", "by address" or "copied".
+        reason: Why the tensor was not used in place.
+        count: How many tensors were registered or deregistered, or the value of a "qnn" event.
+        backend: A description of the backend.
     """
 
     kind: str
@@ -64,50 +84,61 @@ class Event:
     backend: str = ""
 
 
-@dataclasses.dataclass(frozen=True)
-class Copy:
-    """What happened to one tensor at one line: `nbytes` and `seconds` are sums over `count` times."""
-
-    tensor: str
-    graph: str
-    route: str
-    reason: str
-    filename: str
-    lineno: int
-    count: int
-    nbytes: int
-    seconds: float
-
-    @property
-    def fix(self) -> str:
-        return FIXES.get(self.reason, "")
-
-
 Listener = Callable[[Event], object]
+Line = tuple[str, int]
+# kind, start, duration, line, thread, detail, bytes in use, bytes reserved. The detail of each kind is:
+#   RUN: (graph, backend, tensors)     ALLOCATION: bytes     ARRAY, ASSIGNMENT: (library, bytes)     EVENT: an Event
+Record = tuple[int, int, int, Line, int, Any, int, int]
+RUN, ALLOCATION, EVENT = _core.RECORD_RUN, _core.RECORD_ALLOCATION, _core.RECORD_EVENT
+ARRAY, ASSIGNMENT = _core.RECORD_ARRAY, _core.RECORD_ASSIGNMENT
 
-# A runtime tests whether these are empty.
-listeners, watchers = journal.readers, journal.watchers
-handed_over_from = journal.handed_over_from
-user_line, emit_run = _core.user_line, _core.emit_run
 
+class Subscriber:
+    """A listener that takes records in batches. `Profile` is the only one."""
+
+    _wants_backend_events = False
+
+    def _take(self, records: list[Record]) -> None:
+        raise NotImplementedError
+
+    def _flush_threshold(self) -> int:
+        """Return the bytes in use from which it wants each record at once."""
+        raise NotImplementedError
+
+
+# It also guards every profile's totals.
+capture = _fork.LockOwner()
+_queue: list[Record] = []
+# The open profiles.
+listeners: list[Subscriber] = []
+# Those, and the open `no_copies` blocks. Hot paths test this one list and nothing else.
+watchers: list[object] = []
+# Work handed to another thread keeps the line that asked for it.
+handed_over_from: contextvars.ContextVar[Line | None] = contextvars.ContextVar("sharedmem_line", default=None)
 # A ban is a list that is emptied when its block ends, because a task started inside inherits it.
 _bans: contextvars.ContextVar[tuple[list[object], ...]] = contextvars.ContextVar("sharedmem_bans", default=())
 
-_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("sharedmem", "qnn_exec"))
-NOT_THE_USERS = (
-    *OUR_FOLDERS,
-    os.path.join(os.path.dirname(sys.modules["numpy"].__file__ or ""), ""),
-    contextlib.__file__,
-    "<frozen ",
-)
+now = time.perf_counter_ns
+user_line, emit_run = _core.user_line, _core.emit_run
 
 
 def emit(event: Event, tracer: Listener | None = None) -> None:
+    """Send an event to the open profiles, and to a model's tracer."""
     if listeners:
-        journal.backlog.append(journal.record_of(event))
-        journal.catch_up()
+        _queue.append(record_of(event))
+        flush()
     if tracer is not None and not _is_listening(tracer):
+        tracer(event)
+
+
+def _trace_run(record: Record, tracer: Listener) -> None:
+    if _is_listening(tracer):
+        return
+    if isinstance(tracer, Subscriber):
+        with capture._lock:
+            tracer._take([record])
+        return
+    for event in events_in(record):
         tracer(event)
 
 
@@ -115,12 +146,26 @@ def _is_listening(tracer: object) -> bool:
     return tracer in listeners
 
 
-def events_in(record: journal.Record) -> list[Event]:
+def wants_backend_events(tracer: Listener | None) -> bool:
+    """Return whether this tracer or an open profile asked for the backend's own events."""
+    for listener in listeners:
+        if listener._wants_backend_events:
+            return True
+    return tracer is not None and isinstance(tracer, Subscriber) and tracer._wants_backend_events
+
+
+def record_of(event: Event) -> Record:
+    _, in_use, _, reserved, *_ = _core.counters()
+    line, thread = (event.filename, event.lineno), get_native_id()
+    return EVENT, event.start_ns, event.duration_ns, line, thread, event, in_use, reserved
+
+
+def events_in(record: Record) -> list[Event]:
     kind, start, duration, line, _, detail, _, _ = record
-    if kind == journal.ALLOCATION:
+    if kind == ALLOCATION:
         return [Event("allocate", start, 0, detail, *line)]
-    if kind != journal.RUN:
-        return [detail] if kind == journal.EVENT else []
+    if kind != RUN:
+        return [detail] if kind == EVENT else []
     graph, backend, tensors = detail
     return [
         Event("run", start, duration, 0, *line, graph, backend=backend),
@@ -132,29 +177,41 @@ def events_in(record: journal.Record) -> list[Event]:
     ]
 
 
-def _trace_run(record: journal.Record, tracer: Listener) -> None:
-    if _is_listening(tracer):
-        return
-    if isinstance(tracer, journal.Reader):
-        with journal.state._lock:
-            tracer._take([record])
-        return
-    for event in events_in(record):
-        tracer(event)
+def flush() -> None:
+    """Give the queued records to the open profiles."""
+    with capture._lock:
+        # Other threads append without the lock.
+        if count := len(_queue):
+            batch, _queue[:count] = _queue[:count], []
+            for listener in tuple(listeners):
+                listener._take(batch)
+        _configure_core()
 
 
-_core.set_up_journal(journal.backlog, now, handed_over_from.get, journal.catch_up, _trace_run, NOT_THE_USERS)
+def _configure_core() -> None:
+    _core.set_capture(bool(listeners), min((each._flush_threshold() for each in listeners), default=sys.maxsize))
 
 
-def wants_backend_events(tracer: Listener | None) -> bool:
-    """Whether this tracer or an open profile asked for the backend's own events."""
-    for listener in listeners:
-        if listener._wants_backend_events:
-            return True
-    return tracer is not None and isinstance(tracer, journal.Reader) and tracer._wants_backend_events
+def set_member(members: list[Any], member: object, is_in: bool) -> None:
+    if is_in and member not in members:
+        members.append(member)
+    elif not is_in and member in members:
+        members.remove(member)
 
 
-class _NoCopies(Scope[None]):
+def set_listening(subscriber: Subscriber, is_listening: bool) -> None:
+    """Start or stop giving it records. This is safe to repeat after an interrupt."""
+    with capture._lock:
+        flush()
+        set_member(listeners, subscriber, is_listening)
+        set_member(watchers, subscriber, is_listening)
+        _configure_core()
+
+
+_core.set_up_capture(_queue, now, handed_over_from.get, flush, _trace_run, NOT_THE_USERS)
+
+
+class _NoCopies(ContextManager[None]):
     _ban: list[object] | None = None
 
     def _open(self) -> None:
@@ -165,26 +222,37 @@ class _NoCopies(Scope[None]):
     def _close(self) -> None:
         if self._ban:
             self._ban.clear()
-        journal.set_member(watchers, self, False)
+        set_member(watchers, self, False)
         _bans.set(tuple(filter(None, _bans.get())))
 
 
-def no_copies() -> Scope[None]:
-    """In this thread or task, turn every copy and every tensor in ordinary memory into a `CopyError`."""
+def no_copies() -> ContextManager[None]:
+    """Return a context manager inside which this library raises `CopyError` instead of copying.
+
+    A graph's input or output in ordinary memory counts as a copy, since a device would make one. The setting belongs
+    to the thread or asyncio task.
+    """
     return _NoCopies()
 
 
 def copies_are_banned() -> bool:
+    """Return whether this thread or task is inside `no_copies`."""
     return any(_bans.get())
 
 
+def add_reasons(fixes: Mapping[str, str]) -> None:
+    """Add a runtime's own reasons for a copy, each with its fix, for errors and reports."""
+    FIXES.update(fixes)
+
+
 def copy_error(what: str, nbytes: int, reason: str) -> CopyError:
+    """Return the error for a forbidden copy."""
     return CopyError(f"{what} ({nbytes} bytes) would be copied; reason: {reason}. Fix: {FIXES[reason]}")
 
 
 @contextlib.contextmanager
 def copying(what: str, nbytes: int, reason: str) -> Iterator[None]:
-    """Wraps a copy that the library makes outside a run."""
+    """Report, or forbid, the copy that the library makes inside this block. Runs report their own."""
     if copies_are_banned():
         raise copy_error(f"the argument of {what}", nbytes, reason)
     start = now()

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _core, _fork
 from .._interop import torch_allocator
-from . import events, journal
+from . import events
 
 NOT_WATCHED = "the arrays and copies of numpy, torch and OpenCV; sm.profile(libraries=True) watches them"
 NEVER_WATCHED = "copies inside QNN and the NPU, and other processes"
@@ -20,7 +20,7 @@ BLIND_SPOTS = (
 )
 _BASIC_INDICES = (int, np.integer, slice, type(None), type(Ellipsis))
 
-_guard = _fork.Guarded()
+_guard = _fork.LockOwner()
 _wanted_by: list[object] = []
 _problems: dict[str, None] = {}
 _fork.in_child(_core.forget_other_threads)
@@ -38,7 +38,7 @@ def _place(array: Any) -> tuple[Any, ...]:
 
 
 def _bytes_copied(target: Any, key: Any, source: Any) -> int:
-    """By `target[key] = source`, which has just succeeded."""
+    """Return the bytes copied by `target[key] = source`, which has just succeeded."""
     # This library reports its own copies.
     if (caller := sys._getframe().f_back) and caller.f_code.co_filename.startswith(events.OUR_FOLDERS):
         return 0
@@ -72,7 +72,7 @@ def _count_items(source: Any) -> int:
 
 
 class _TorchImports:
-    """On `sys.meta_path`, to watch a torch that is imported inside the profile. It never imports torch itself."""
+    """A finder on `sys.meta_path` that watches a torch imported inside the profile. It never imports torch itself."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         finders = [finder for finder in sys.meta_path if finder is not self] if name == "torch" else ()
@@ -120,9 +120,9 @@ def _watch_numpy() -> None:
 
 
 def set_watching(profile: object, is_watching: bool) -> None:
-    """Safe to repeat after an interrupt."""
+    """Start or stop watching for this profile. This is safe to repeat after an interrupt."""
     with _guard._lock:
-        journal.set_member(_wanted_by, profile, is_watching)
+        events.set_member(_wanted_by, profile, is_watching)
         if not _wanted_by:
             _core.stop_watching()
         elif is_watching:

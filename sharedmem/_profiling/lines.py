@@ -40,7 +40,7 @@ def _fix_for_temporary(library: str, source: str) -> str:
 
 
 def rank(report: dict[str, Any]) -> list[dict[str, Any]]:
-    """From a report's `tensors`, `temporaries` and `assignments`. The line with the most bytes comes first."""
+    """Group a report's `tensors`, `temporaries` and `assignments` by line, most bytes first."""
     runs = report["totals"]["runs"]
     lines: dict[tuple[str, int], dict[str, Any]] = {}
 

@@ -1,11 +1,13 @@
-"""A snapshot of a profile as a table, JSON, a Chrome trace or a page."""
+"""A profile's totals as a table, JSON, a Chrome trace or a page."""
 
 import json
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
-from . import events, lines, table
+from . import events, libraries, lines, table
+from .events import Event
+from .totals import Temporary, Totals
 
 FORMAT, VERSION = "sharedmem-profile", 1
 _FORMATS_BY_SUFFIX = {
@@ -20,14 +22,6 @@ _MOST_EXCERPTS = 200
 _LINES_AROUND = 2
 
 
-class Snapshot(NamedTuple):
-    """A profile at one moment. Every report is drawn from this alone."""
-
-    summary: dict[str, Any]  # as stored in JSON
-    timeline: list[tuple[events.Event, int]]  # each with its thread
-    start_ns: int
-
-
 def report_format_of(path: str | os.PathLike[str]) -> str:
     for suffix, name in _FORMATS_BY_SUFFIX.items():
         if os.fspath(path).lower().endswith(suffix):
@@ -37,18 +31,80 @@ def report_format_of(path: str | os.PathLike[str]) -> str:
     )
 
 
-def _trace_events(snapshot: Snapshot) -> list[dict[str, Any]]:
+def _overall(totals: Totals, temporaries: list[Temporary], assignments: list[Temporary]) -> dict[str, Any]:
+    total = totals.of
+    return {
+        "copied_bytes": total(events.COPIED).nbytes,
+        "by_address_bytes": total(events.BY_ADDRESS).nbytes,
+        "registered_bytes": total(events.REGISTERED).nbytes,
+        "copy_seconds": total(events.COPIED).nanoseconds / 1e9,
+        "runs": total("run").calls,
+        "run_seconds": total("run").nanoseconds / 1e9,
+        "between_runs_seconds": totals.between_runs_ns / 1e9,
+        "registrations": total("register").count,
+        "register_calls": total("register").calls,
+        "deregistrations": total("deregister").count,
+        "registration_seconds": (total("register").nanoseconds + total("deregister").nanoseconds) / 1e9,
+        "allocations": total("allocate").calls,
+        "allocated_bytes": total("allocate").nbytes,
+        "temporary_bytes": sum(row.nbytes for row in temporaries),
+        "assigned_bytes": sum(row.nbytes for row in assignments),
+    }
+
+
+def _summary(totals: Totals) -> dict[str, Any]:
+    """Return what the JSON format stores."""
+    with events.capture._lock:
+        temporaries, assignments = totals.array_rows(events.ARRAY), totals.array_rows(events.ASSIGNMENT)
+        report = {
+            "format": FORMAT,
+            "version": VERSION,
+            "backends": list(totals.backends),
+            "libraries": totals.has_watched_libraries,
+            "unseen": libraries.unseen(totals.has_watched_libraries),
+            "totals": _overall(totals, temporaries, assignments),
+            "tensors": [{**vars(row), "fix": row.fix} for row in totals.tensor_rows()],
+            "temporaries": [row._asdict() for row in temporaries],
+            "assignments": [row._asdict() for row in assignments],
+            "advice": [
+                {"graph": graph, "tensor": tensor, "reason": reason, "fix": events.FIXES.get(reason, "")}
+                for graph, tensor, reason in list(totals.advice)
+            ],
+            "parts": [
+                {"graph": graph, "part": part, "runs": sums.calls, "seconds": sums.nanoseconds / 1e9}
+                for (graph, part), sums in list(totals.parts.items())
+            ],
+            "qnn_events": [
+                {"name": name, "runs": sums.calls, "value": sums.count, "seconds": sums.nanoseconds / 1e9}
+                for name, sums in list(totals.backend_events.items())
+            ],
+            "memory": [
+                {"seconds": (time - totals.start_ns) / 1e9, "in_use_bytes": in_use, "reserved_bytes": reserved}
+                for time, in_use, reserved in totals.memory.in_order()
+            ],
+            "regions": totals.regions,
+        }
+    return report | {"lines": lines.rank(report)}
+
+
+def _trace_events(totals: Totals) -> list[dict[str, Any]]:
+    with events.capture._lock:
+        arrays = list(totals.array_timeline)
+    timeline = totals.latest_events() + [
+        (Event("temporary" if kind == events.ARRAY else "assignment", start, 0, nbytes, *line, library), thread)
+        for kind, start, _, line, thread, (library, nbytes), _, _ in arrays
+    ]
     pid, slices = os.getpid(), []
     # QNN gives durations without start times, so each of its events gets a track of its own.
     tracks: dict[str, int] = {}
-    for event, thread in snapshot.timeline:
+    for event, thread in timeline:
         details = {"bytes": event.nbytes, "line": table.place(event.filename, event.lineno)}
         details |= {field: getattr(event, field) for field in ("route", "reason", "count") if getattr(event, field)}
         slices.append(
             {
                 "name": event.tensor or f"{event.kind} {event.name}".strip(),
                 "cat": event.route or event.kind,
-                "ts": (event.start_ns - snapshot.start_ns) / 1e3,
+                "ts": (event.start_ns - totals.start_ns) / 1e3,
                 "pid": pid,
                 "tid": tracks.setdefault(event.name, 2**30 + len(tracks)) if event.kind == "qnn" else thread,
                 "args": details,
@@ -62,7 +118,7 @@ def _trace_events(snapshot: Snapshot) -> list[dict[str, Any]]:
     return names + slices
 
 
-def _trace(snapshot: Snapshot) -> str:
+def _trace(report: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
     counters = [
         {
             "name": "shared memory",
@@ -71,14 +127,14 @@ def _trace(snapshot: Snapshot) -> str:
             "pid": os.getpid(),
             "args": {field: sample[field] for field in ("in_use_bytes", "reserved_bytes")},
         }
-        for sample in snapshot.summary["memory"]
+        for sample in report["memory"]
     ]
-    about = {field: snapshot.summary[field] for field in ("format", "version", "backends", "unseen")}
-    return json.dumps({"traceEvents": _trace_events(snapshot) + counters, "otherData": about})
+    about = {field: report[field] for field in ("format", "version", "backends", "unseen")}
+    return json.dumps({"traceEvents": timeline + counters, "otherData": about})
 
 
 def _excerpts(report: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each file's worst lines and their neighbours."""
+    """Return each file's worst lines and their neighbours."""
     numbers: dict[str, set[int]] = {}
     for line in report["lines"][:_MOST_EXCERPTS]:
         if line["source"]:
@@ -90,22 +146,22 @@ def _excerpts(report: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _page(snapshot: Snapshot) -> str:
-    report = snapshot.summary
-    extras = {"timeline": _trace_events(snapshot), "excerpts": _excerpts(report), "verdict": table.verdict(report)}
+def _page(report: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
+    extras = {"timeline": timeline, "excerpts": _excerpts(report), "verdict": table.verdict(report)}
     # With no "<" in it, no name can end the script element. The page only ever sets text.
     data = json.dumps(report | extras).replace("<", "\\u003c")
     with open(os.path.join(os.path.dirname(__file__), "report.html"), encoding="utf-8") as template:
         return template.read().replace("PROFILE_DATA", data, 1)
 
 
-def render(snapshot: Snapshot, format: str) -> str:
+def render(totals: Totals, format: str, top: int = sys.maxsize) -> str:
+    report = _summary(totals)
     if format == "table":
-        return table.table(snapshot.summary, top=sys.maxsize) + "\n"
+        return table.table(report, top)
     if format == "json":
-        return json.dumps(snapshot.summary, indent=1)
+        return json.dumps(report, indent=1)
     if format == "trace":
-        return _trace(snapshot)
+        return _trace(report, _trace_events(totals))
     if format == "html":
-        return _page(snapshot)
+        return _page(report, _trace_events(totals))
     raise ValueError(f"unknown report format {format!r}: choose table, json, trace or html")

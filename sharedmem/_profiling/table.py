@@ -45,7 +45,7 @@ def _totals(report: dict[str, Any]) -> list[str]:
 
 
 def verdict(report: dict[str, Any]) -> str:
-    """Of the graph's own inputs and outputs, where the lines have nothing to say of them."""
+    """Return a sentence on the graph's inputs and outputs, unless the lines already show their copies."""
     runs = report["totals"]["runs"]
     if not runs:
         return "no run of a graph was seen, so nothing is known of its inputs and outputs"

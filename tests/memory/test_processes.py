@@ -101,7 +101,7 @@ def test_forking_while_other_threads_allocate():
 def test_importing_leaves_out_what_few_programs_need():
     import sharedmem  # noqa: F401
 
-    assert "sharedmem._profiling.recorder" not in sys.modules
+    assert "sharedmem._profiling.reports" not in sys.modules
     import qnn_exec  # noqa: F401
 
     assert not {"numpy.random", "importlib.metadata", "zipfile", "difflib", "_hashlib"} & set(sys.modules)

@@ -15,7 +15,7 @@ from support import SAMPLES, run
 
 import qnn_exec as qe
 import sharedmem as sm
-from sharedmem._profiling import tally
+from sharedmem._profiling import totals
 from sharedmem.runtime import events
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">\x1b[2J"
@@ -117,8 +117,10 @@ def test_memory_is_bounded_over_a_million_runs():
         grown = tracemalloc.get_traced_memory()[0] - settled
         tracemalloc.stop()
     report = json.loads(profile.to_json())
-    assert grown < 200_000 and len(profile.copies) == tally.MOST_LINES + 1 and len(profile.events) == tally.MOST_EVENTS
-    assert len(report["memory"]) <= tally.MOST_SAMPLES
+    assert (
+        grown < 200_000 and len(profile.copies) == totals.MOST_LINES + 1 and len(profile.events) == totals.MOST_EVENTS
+    )
+    assert len(report["memory"]) <= totals.MOST_SAMPLES
     assert profile.runs == 1_000_000 and profile.copied_bytes == sum(copy.nbytes for copy in profile.copies) == 800_000
     assert (report["totals"]["run_seconds"], report["totals"]["between_runs_seconds"]) == (4e6 / 1e9, 999_999 * 6 / 1e9)
 
@@ -185,7 +187,7 @@ def recorded(sim):
         kept = sim.graph().run({"a": np.ones(64), "b": np.ones(64, "float32")})
         profile(
             sm.Event(
-                "tensor", profile._recorder.start_ns, 1, 1, HOSTILE, 1, tensor=HOSTILE, route="copied", reason="dtype"
+                "tensor", profile._totals.start_ns, 1, 1, HOSTILE, 1, tensor=HOSTILE, route="copied", reason="dtype"
             )
         )
     assert sm.is_shared(kept["y"])

@@ -15,9 +15,10 @@ LAYERS = {
         "_core",
         "_convert",
         "_text",
+        "_exports",
         "_os",
         "_fork",
-        "_scope",
+        "_context_manager",
         "_interop",
         "_profiling",
         "_memory",
@@ -78,12 +79,14 @@ def height(name):
 
 
 def is_door(name, target, taken):
-    """Besides the two interfaces, the packages share their text formatting, and the command has its diagnostics."""
+    """Besides the two interfaces, the packages share two helper modules, and the command has its diagnostics."""
     if target == "sharedmem.runtime":
         return taken in ("", *runtime.__all__)
     if target == "sharedmem._diagnostics":
         return name.startswith("qnn_exec._cli")
-    return target in ("sharedmem", "sharedmem._text") and (taken == "__version__" or not taken.startswith("_"))
+    return target in ("sharedmem", "sharedmem._text", "sharedmem._exports") and (
+        taken == "__version__" or not taken.startswith("_")
+    )
 
 
 def wrong_imports(name, tree):

@@ -38,7 +38,7 @@ static bool report(block *fresh) {
     static _Thread_local bool reporting;
     if (reporting) return true;
     reporting = true;
-    bool is_noted = py_journal_note(RECORD_ALLOCATION, PyLong_FromSize_t(fresh->nbytes));
+    bool is_noted = py_capture(RECORD_ALLOCATION, PyLong_FromSize_t(fresh->nbytes));
     reporting = false;
     if (!is_noted || !py_numbers_sites) return is_noted;
     PyObject *site = PyObject_CallMethod(py_hooks, "number_of_this_site", NULL);

@@ -146,7 +146,8 @@ static PyObject *checked_alignment(PyObject *module, PyObject *value) {
 }
 
 static PyMethodDef functions[] = {
-    {"layout", layout, METH_VARARGS, NULL},
+    {"layout", layout, METH_VARARGS,
+     "layout(shape, dtype, /)\n--\n\nCheck a shape and a dtype, and return them with the size in bytes."},
     {"checked_size", checked_size, METH_VARARGS, NULL},
     {"checked_alignment", checked_alignment, METH_O, NULL},
     {0},

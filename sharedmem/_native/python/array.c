@@ -87,17 +87,23 @@ static PyObject *block_around(PyObject *module, PyObject *const *args, Py_ssize_
                         args[1]);
 }
 
+#define ARGUMENTS_DOC \
+    "\n\nArgs:\n" \
+    "    shape: Its shape.\n" \
+    "    dtype: The type of its items.\n" \
+    "    alignment: A power of two up to 2**30. The address is a multiple of it, and of 256."
+
 static PyMethodDef functions[] = {
     {"empty", AS_METHOD(empty), METH_FASTCALL | METH_KEYWORDS,
      "empty(shape, dtype='float64', *, alignment=256)\n--\n\n"
-     "A new numpy array in shared memory. Its contents are arbitrary."},
+     "Return a new numpy array in shared memory. Its contents are arbitrary." ARGUMENTS_DOC},
     {"zeros", AS_METHOD(zeros), METH_FASTCALL | METH_KEYWORDS,
      "zeros(shape, dtype='float64', *, alignment=256)\n--\n\n"
-     "A new numpy array in shared memory, filled with zeros."},
-    {"address_of", address_of, METH_O, NULL},
+     "Return a new numpy array in shared memory, filled with zeros." ARGUMENTS_DOC},
+    {"address_of", address_of, METH_O, "address_of(array, /)\n--\n\nReturn the address of a numpy array's first item."},
     {"block_around", AS_METHOD(block_around), METH_FASTCALL,
      "block_around(array, what, /)\n--\n\n"
-     "A lease on the live block that a contiguous array lies in, or None if it is ordinary memory."},
+     "Return a lease on the live block that a contiguous array lies in, or None if it is ordinary memory."},
     {"locate", locate, METH_O, NULL},
     {0},
 };

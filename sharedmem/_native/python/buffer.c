@@ -50,7 +50,7 @@ static void buffer_releasebuffer(PyObject *self, Py_buffer *view) {}
 
 static PyGetSetDef buffer_attributes[] = {
     {"_lease", (getter)get_lease, NULL, NULL, NULL},
-    {"closed", (getter)get_closed, NULL, "Whether close() has been called.", NULL},
+    {"closed", (getter)get_closed, NULL, "Whether `close` has been called.", NULL},
     {0},
 };
 

@@ -1,4 +1,4 @@
-/* The ExtraCache type: while one lives, the pool may keep so many more bytes of freed memory. It reserves nothing. */
+/* The ExtraCache type, which raises the limit of the pool's cache. It reserves nothing. */
 #include "py.h"
 
 typedef struct {
@@ -21,7 +21,12 @@ static void extra_dealloc(ExtraCache *self) {
     py_pass_on_news();
 }
 
-static PyType_Slot slots[] = {{Py_tp_new, extra_new}, {Py_tp_dealloc, extra_dealloc}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_doc, "ExtraCache(nbytes, /)\n--\n\nLet the pool cache so many more bytes of freed memory while this lives."},
+    {Py_tp_new, extra_new},
+    {Py_tp_dealloc, extra_dealloc},
+    {0},
+};
 
 static PyType_Spec spec = {"sharedmem._core.ExtraCache", sizeof(ExtraCache), 0, Py_TPFLAGS_IMMUTABLETYPE, slots};
 

@@ -102,6 +102,7 @@ static PyMethodDef lease_methods[] = {
 };
 
 static PyType_Slot lease_slots[] = {
+    {Py_tp_doc, "A reference that keeps a block alive, over some of its bytes."},
     {Py_tp_dealloc, lease_dealloc},
     {Py_bf_getbuffer, lease_getbuffer},
     {Py_tp_methods, lease_methods},

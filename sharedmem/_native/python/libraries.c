@@ -17,7 +17,7 @@ typedef struct replacement {
 static replacement *replacements;
 static atomic_bool is_watching;
 static PyObject *measure_copy;
-static atomic_size_t lineless_arrays, lineless_bytes;
+static atomic_size_t unattributed_arrays, unattributed_bytes;
 
 /* False if the pointer lies in read-only memory. */
 static bool replace(PyObject *owner, void *where, void *ours) {
@@ -93,8 +93,7 @@ static void note_array(const char *library, size_t nbytes) {
     PyGILState_STATE gil = PyGILState_Ensure();
     py_shield shield;
     py_shield_begin(&shield);
-    if (!py_journal_note(RECORD_ARRAY,
-                         Py_BuildValue("sn", library ? library : maker_of_numpy_array(), (Py_ssize_t)nbytes)))
+    if (!py_capture(RECORD_ARRAY, Py_BuildValue("sn", library ? library : maker_of_numpy_array(), (Py_ssize_t)nbytes)))
         (void)py_shield_was_interrupted(&shield, PyExc_MemoryError);
     py_shield_end_and_postpone(&shield);
     PyGILState_Release(gil);
@@ -113,8 +112,8 @@ static void note_torch_array(size_t nbytes) {
     if (py_torch_may_take_gil() || (PyGILState_GetThisThreadState() && generators_take_turns && !generator_calls)) {
         note_array("torch", nbytes);
     } else {
-        lineless_arrays++;
-        lineless_bytes += nbytes;
+        unattributed_arrays++;
+        unattributed_bytes += nbytes;
     }
     allocators_with_gil--;
 }
@@ -134,8 +133,8 @@ static void *watched_calloc(void *context, size_t count, size_t item_size) {
 static bool note_copy(const char *library, PyObject *target, PyObject *key, PyObject *source) {
     if (!is_watching || PyLong_Check(source) || PyFloat_Check(source) || PyArray_IsScalar(source, Generic)) return true;
     PyObject *nbytes = PyObject_CallFunction(measure_copy, "OOO", target, key, source);
-    bool is_noted = nbytes && (!PyObject_IsTrue(nbytes) ||
-                               py_journal_note(RECORD_ASSIGNMENT, Py_BuildValue("sO", library, nbytes)));
+    bool is_noted =
+        nbytes && (!PyObject_IsTrue(nbytes) || py_capture(RECORD_ASSIGNMENT, Py_BuildValue("sO", library, nbytes)));
     Py_XDECREF(nbytes);
     return is_noted;
 }
@@ -259,9 +258,9 @@ static PyObject *stop_watching(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *take_lineless_arrays(PyObject *module, PyObject *unused) {
-    return Py_BuildValue("nn", (Py_ssize_t)atomic_exchange(&lineless_arrays, 0),
-                         (Py_ssize_t)atomic_exchange(&lineless_bytes, 0));
+static PyObject *take_unattributed_arrays(PyObject *module, PyObject *unused) {
+    return Py_BuildValue("nn", (Py_ssize_t)atomic_exchange(&unattributed_arrays, 0),
+                         (Py_ssize_t)atomic_exchange(&unattributed_bytes, 0));
 }
 
 static PyObject *forget_other_threads(PyObject *module, PyObject *unused) {
@@ -274,7 +273,7 @@ static PyMethodDef functions[] = {
     {"watch_torch", watch_torch, METH_VARARGS, NULL},
     {"forget_other_threads", forget_other_threads, METH_NOARGS, NULL},
     {"stop_watching", stop_watching, METH_NOARGS, NULL},
-    {"take_lineless_arrays", take_lineless_arrays, METH_NOARGS, NULL},
+    {"take_unattributed_arrays", take_unattributed_arrays, METH_NOARGS, NULL},
     {0},
 };
 

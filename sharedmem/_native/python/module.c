@@ -51,7 +51,8 @@ static PyObject *set_limit(PyObject *module, PyObject *args) {
 }
 
 static PyObject *set_debug(PyObject *module, PyObject *enabled) {
-    pool_set_debug(enabled == Py_True);
+    pool_set_debug(py_numbers_sites = enabled == Py_True);
+    py_reports_allocations = py_is_capturing || py_numbers_sites;
     Py_RETURN_NONE;
 }
 
@@ -156,11 +157,11 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (py_gil_start() < 0 || PyArray_ImportNumPyAPI() < 0) return NULL;
     if (pool_start((pool_slow_work){py_release_gil_if_held, py_restore_gil})) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (module &&
-        (add_constants(module) || py_arguments_start(module) || py_lease_start(module) || py_journal_start(module) ||
-         py_libraries_start(module) || py_scope_start(module) || py_descriptor_start(module) || py_pin_start(module) ||
-         py_extra_cache_start(module) || py_buffer_start(module) || py_array_start(module) || py_tensor_start(module) ||
-         py_dlpack_start(module) || py_numpy_allocator_start(module) || py_torch_allocator_start(module)))
+    if (module && (add_constants(module) || py_arguments_start(module) || py_lease_start(module) ||
+                   py_capture_start(module) || py_libraries_start(module) || py_context_manager_start(module) ||
+                   py_descriptor_start(module) || py_pin_start(module) || py_extra_cache_start(module) ||
+                   py_buffer_start(module) || py_array_start(module) || py_tensor_start(module) ||
+                   py_dlpack_start(module) || py_numpy_allocator_start(module) || py_torch_allocator_start(module)))
         Py_CLEAR(module);
     return module;
 }

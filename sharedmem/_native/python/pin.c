@@ -1,5 +1,4 @@
-/* The Pin type: keeps a region mapped and its fd open, without keeping any block in it.
-   While it lives, the pool keeps its block's place for blocks that are asked for alike (pool/places.c). */
+/* The Pin type. While one lives, the pool keeps its address range for requests like its block (pool/pins.c). */
 #include "py.h"
 
 typedef struct {
@@ -43,6 +42,7 @@ static PyGetSetDef pin_attributes[] = {
 };
 
 static PyType_Slot pin_slots[] = {
+    {Py_tp_doc, "Pin(lease, /)\n--\n\nKeep a region mapped and its fd open, without keeping any block in it alive."},
     {Py_tp_new, pin_new},
     {Py_tp_dealloc, pin_dealloc},
     {Py_tp_getset, pin_attributes},
@@ -68,7 +68,11 @@ static PyObject *retired_regions(PyObject *module, PyObject *unused) {
     return found;
 }
 
-static PyMethodDef functions[] = {{"retired_regions", retired_regions, METH_NOARGS, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"retired_regions", retired_regions, METH_NOARGS,
+     "retired_regions()\n--\n\nReturn the addresses of the regions that only pins keep mapped."},
+    {0},
+};
 
 int py_pin_start(PyObject *module) {
     return py_add_type(module, &pin_spec) ? PyModule_AddFunctions(module, functions) : -1;

@@ -20,9 +20,8 @@
 
 /* allocate.c: the pool, with the hooks that the Python side installs around it. */
 extern PyObject *py_hooks;
-/* Set while a profile is open or debug mode is on; the second only for debug mode. */
-extern atomic_bool py_reports_allocations;
-extern bool py_numbers_sites;
+extern bool py_is_capturing, py_numbers_sites; /* a profile is open; debug mode is on */
+extern atomic_bool py_reports_allocations;     /* either, for callers without the GIL */
 block *py_allocate(const pool_request *request);
 /* Tells Python of retired regions and damaged guards, if there are any. Safe in a deallocator. */
 void py_pass_on_news(void);
@@ -59,11 +58,11 @@ void py_shield_end_and_postpone(py_shield *shield);
 /* Leaves set the interrupt, else the earlier exception, else any new error. */
 void py_shield_end_and_raise(py_shield *shield);
 
-/* journal.c */
+/* capture.c */
 typedef enum { RECORD_RUN, RECORD_ALLOCATION, RECORD_ARRAY, RECORD_ASSIGNMENT, RECORD_EVENT, RECORD_KINDS } record_kind;
 /* Tells the open profiles of something that happened now. Takes over `detail`, which may be NULL after an error. */
-bool py_journal_note(record_kind kind, PyObject *detail);
-int py_journal_start(PyObject *module);
+bool py_capture(record_kind kind, PyObject *detail);
+int py_capture_start(PyObject *module);
 
 /* libraries.c: returns the address. Needs no GIL. */
 void *py_note_numpy_array(void *address, size_t nbytes);
@@ -136,7 +135,7 @@ int py_dlpack_start(PyObject *module);
 
 int py_buffer_start(PyObject *module);
 int py_descriptor_start(PyObject *module);
-int py_scope_start(PyObject *module);
+int py_context_manager_start(PyObject *module);
 int py_pin_start(PyObject *module);
 int py_extra_cache_start(PyObject *module);
 int py_numpy_allocator_start(PyObject *module);

@@ -110,20 +110,22 @@ static PyObject *get_dtype(Tensor *self, void *unused) { return Py_NewRef((PyObj
 static PyObject *get_lease(Tensor *self, void *unused) { return Py_NewRef((PyObject *)self->lease); }
 
 static PyGetSetDef tensor_attributes[] = {
-    {"shape", (getter)get_shape, NULL, NULL, NULL},
-    {"strides", (getter)get_strides, NULL, "In bytes.", NULL},
+    {"shape", (getter)get_shape, NULL, "The number of items along each axis.", NULL},
+    {"strides", (getter)get_strides, NULL, "The bytes from one item to the next along each axis.", NULL},
     {"nbytes", (getter)get_nbytes, NULL, "The bytes of its items, without any padding between them.", NULL},
     {"_is_contiguous", (getter)get_is_contiguous, NULL, NULL, NULL},
-    {"dtype", (getter)get_dtype, NULL, NULL, NULL},
+    {"dtype", (getter)get_dtype, NULL, "The type of its items, as a numpy dtype.", NULL},
     {"_lease", (getter)get_lease, NULL, NULL, NULL},
     {0},
 };
 
 static PyMethodDef tensor_methods[] = {
-    {"numpy", AS_METHOD(tensor_numpy), METH_NOARGS, "numpy($self)\n--\n\nA numpy view of the same memory."},
+    {"numpy", AS_METHOD(tensor_numpy), METH_NOARGS, "numpy($self)\n--\n\nReturn a numpy view of the same memory."},
     {"__dlpack__", AS_METHOD(py_dlpack_export), METH_FASTCALL | METH_KEYWORDS,
-     "__dlpack__($self, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"},
-    {"__dlpack_device__", py_dlpack_device, METH_NOARGS, NULL},
+     "__dlpack__($self, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
+     "Export the tensor as a DLPack capsule, in the versioned form if `max_version` allows it."},
+    {"__dlpack_device__", py_dlpack_device, METH_NOARGS,
+     "__dlpack_device__($self)\n--\n\nReturn (1, 0), which is the CPU in DLPack."},
     {0},
 };
 

@@ -11,11 +11,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-class Scope(_core.ScopeBase, Generic[Entered]):
-    """A `with` block or a decorator, whose `__enter__` and `__exit__` are in C.
+class ContextManager(_core.ContextManagerBase, Generic[Entered]):
+    """A context manager that also works as a decorator. An interrupt cannot leave it half entered.
 
-    `_close` also follows an `_open` that was cut short, and is called again if it is interrupted itself.
-    So it must cope with any part of either having been done.
+    `numpy_allocator`, `torch_allocator`, `no_copies` and `Buffer.cpu_access` return one. Make a new one for each
+    `with` block: entering one that is open is a `RuntimeError`.
     """
 
     if TYPE_CHECKING:
@@ -26,18 +26,21 @@ class Scope(_core.ScopeBase, Generic[Entered]):
         raise NotImplementedError
 
     def _close(self) -> None:
+        """Undo `_open`, which may have been cut short. If this is interrupted itself, it is called again."""
         raise NotImplementedError
 
     def _reopen(self) -> Entered:
         raise RuntimeError("this context manager is in use already: make a new one for each `with`")
 
     def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        """Wrap a function so that each call runs inside a new context manager like this one."""
+
         @functools.wraps(function)
         def inside(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            with self._another():
+            with self._clone():
                 return function(*arguments, **keywords)
 
         return inside
 
-    def _another(self) -> "Scope[Entered]":
+    def _clone(self) -> "ContextManager[Entered]":
         return type(self)()

@@ -1,12 +1,12 @@
-"""One profile's sums, in bounded memory. Everything here needs the journal's lock."""
+"""One profile's sums, in bounded memory. Whatever changes them needs the lock of `events.capture`."""
 
 import collections
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _core
-from . import debug_mode, events, journal
-from .journal import Line, Record
+from . import debug_mode, events
+from .events import Event, Line, Record
 
 # Totals stay exact past these bounds; only detail is lost.
 MOST_LINES = 10_000
@@ -17,12 +17,61 @@ OTHER = "(other)"
 NO_LINE = ("(inside torch, at no known line)", 0)
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """What happened to one tensor at one line, summed over every time that it did.
+
+    Attributes:
+        tensor: The tensor's name, or the function that copied it outside a run.
+        graph: The graph's name, or "" outside a run.
+        route: "registered" (used in place), "by address" (a device would copy it) or "copied".
+        reason: Why it was not used in place.
+        filename: The file of the caller's line.
+        lineno: The number of that line.
+        count: How many times it happened.
+        nbytes: The bytes in all.
+        seconds: The time that the copies took in all.
+    """
+
+    tensor: str
+    graph: str
+    route: str
+    reason: str
+    filename: str
+    lineno: int
+    count: int
+    nbytes: int
+    seconds: float
+
+    @property
+    def fix(self) -> str:
+        """How to avoid the copy, or "" if there was none."""
+        return events.FIXES.get(self.reason, "")
+
+
+class Temporary(NamedTuple):
+    """The arrays that one library made at one line.
+
+    Attributes:
+        library: "numpy", "torch" or "opencv".
+        filename: The file of the caller's line.
+        lineno: The number of that line.
+        count: How many arrays were made.
+        nbytes: Their bytes in all.
+    """
+
+    library: str
+    filename: str
+    lineno: int
+    count: int  # type: ignore[assignment]
+    nbytes: int
+
+
 class Sum:
-    calls: int = 0
-    count: int = 0
-    nbytes: int = 0
-    nanoseconds: int = 0
+    __slots__ = ("calls", "count", "nanoseconds", "nbytes")
+
+    def __init__(self) -> None:
+        self.calls = self.count = self.nbytes = self.nanoseconds = 0
 
     def add(self, calls: int, count: int, nbytes: int, nanoseconds: int) -> None:
         self.calls += calls
@@ -39,42 +88,44 @@ class Sums(dict[Any, Sum]):
 
 
 class MemorySamples:
-    """The highest sample of each stretch of time. The stretches double in length as they become too many."""
+    """The highest sample of each interval of time. The intervals double in length as they become too many."""
 
     def __init__(self) -> None:
-        self.stretch_ns = 1
+        self.interval_ns = 1
         self._highest: dict[int, tuple[int, int, int]] = {}  # bytes in use, time, bytes reserved
         self._latest: list[tuple[int, int, int]] = []
 
     def add(self, samples: list[tuple[int, int, int]]) -> None:
         self._latest = samples[-1:] or self._latest
-        if samples and samples[0][1] // self.stretch_ns == samples[-1][1] // self.stretch_ns:
+        if samples and samples[0][1] // self.interval_ns == samples[-1][1] // self.interval_ns:
             samples = [max(samples)]
         self._merge(samples)
         while len(self._highest) >= MOST_SAMPLES:
             kept, self._highest = list(self._highest.values()), {}
             times = [time for _, time, _ in kept]
-            self.stretch_ns = max(2 * self.stretch_ns, 4 * (max(times) - min(times)) // MOST_SAMPLES)
+            self.interval_ns = max(2 * self.interval_ns, 4 * (max(times) - min(times)) // MOST_SAMPLES)
             self._merge(kept)
 
     def _merge(self, samples: list[tuple[int, int, int]]) -> None:
-        highest, stretch_ns = self._highest, self.stretch_ns
+        highest, interval_ns = self._highest, self.interval_ns
         for sample in samples:
-            stretch = sample[1] // stretch_ns
-            if stretch not in highest or sample[0] > highest[stretch][0]:
-                highest[stretch] = sample
+            interval = sample[1] // interval_ns
+            if interval not in highest or sample[0] > highest[interval][0]:
+                highest[interval] = sample
 
     def in_order(self) -> list[tuple[int, int, int]]:
-        """Each as time, bytes in use, bytes reserved."""
+        """Return the samples by time, each as time, bytes in use and bytes reserved."""
         return sorted({(time, in_use, reserved) for in_use, time, reserved in (*self._highest.values(), *self._latest)})
 
 
-class Tally:
+class Totals:
     def __init__(self, counts_libraries: bool) -> None:
         self.counts_libraries = counts_libraries
-        self.totals: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)  # by kind, or by route
+        self.has_watched_libraries = False
+        self.start_ns = events.now()
+        self._sums: collections.defaultdict[str, Sum] = collections.defaultdict(Sum)  # by kind, or by route
         self.tensors = Sums()  # by tensor, graph, route, reason, filename and line number
-        self.arrays = {journal.ARRAY: Sums(), journal.ASSIGNMENT: Sums()}  # by library, filename and line number
+        self.arrays = {events.ARRAY: Sums(), events.ASSIGNMENT: Sums()}  # by library, filename and line number
         self.parts = Sums()  # by graph and label
         self.advice = Sums()  # by graph, tensor and reason
         self.backend_events = Sums()  # by name
@@ -87,18 +138,43 @@ class Tally:
         self.regions: list[dict[str, Any]] = []
         self._mapped_bytes = 0
 
+    def of(self, kind_or_route: str) -> Sum:
+        return self._sums.get(kind_or_route) or Sum()
+
+    def tensor_rows(self) -> list[Copy]:
+        with events.capture._lock:
+            sums = list(self.tensors.items())
+            rows = [Copy(*key, total.calls, total.nbytes, total.nanoseconds / 1e9) for key, total in sums]  # type: ignore[call-arg]
+        return sorted(rows, key=lambda row: -row.nbytes)
+
+    def array_rows(self, kind: int) -> list[Temporary]:
+        with events.capture._lock:
+            sums = list(self.arrays[kind].items())
+            rows = [Temporary._make((*key, total.count, total.nbytes)) for key, total in sums]
+        return sorted(rows, key=lambda row: -row.nbytes)
+
+    def latest_events(self) -> list[tuple[Event, int]]:
+        """Return the latest events, each with its thread."""
+        with events.capture._lock:
+            records = list(self.timeline)
+        newest_first: list[tuple[Event, int]] = []
+        while records and len(newest_first) < MOST_EVENTS:
+            record = records.pop()
+            newest_first += [(event, record[4]) for event in reversed(events.events_in(record))]
+        return newest_first[MOST_EVENTS - 1 :: -1]
+
     def add(self, records: list[Record]) -> None:
-        """Runs and allocations come by the thousand, so a batch's like ones are added at once."""
+        """Add a batch. Runs and allocations come by the thousand, so those that are alike are added at once."""
         runs: dict[tuple[Line, str, int], list[Record]] = {}
         timeline, allocated = [], []
         for record in records:
             kind, start, duration, line, _, detail, _, _ = record
-            if kind == journal.RUN:
+            if kind == events.RUN:
                 runs.setdefault((line, detail[0], id(detail[2])), []).append(record)
                 self._note_gap(start, duration)
-            elif kind == journal.ALLOCATION:
+            elif kind == events.ALLOCATION:
                 allocated.append(detail)
-            elif kind == journal.EVENT:
+            elif kind == events.EVENT:
                 self._add_event(detail)
             else:
                 if self.counts_libraries:
@@ -108,11 +184,11 @@ class Tally:
             timeline.append(record)
         for alike in runs.values():
             self._add_runs(alike)
-        self.totals["allocate"].add(len(allocated), len(allocated), sum(allocated), 0)
+        self._sums["allocate"].add(len(allocated), len(allocated), sum(allocated), 0)
         self.timeline.extend(timeline)
         self.memory.add([(record[6], record[1] + record[2], record[7]) for record in timeline])
         if records and records[-1][6] >= self.remap_from:
-            self.look_at_pool(self.remap_from)
+            self.sample_pool(self.remap_from)
 
     def _note_gap(self, start: int, duration: int) -> None:
         last_end, end = self._last_run_end, start + duration
@@ -123,21 +199,21 @@ class Tally:
 
     def _add_runs(self, alike: list[Record]) -> None:
         count, line, (graph, backend, tensors) = len(alike), alike[0][3], alike[0][5]
-        self.totals["run"].add(count, count, 0, sum(record[2] for record in alike))
+        self._sums["run"].add(count, count, 0, sum(record[2] for record in alike))
         if backend:
             self.backends[backend] = None
         for name, nbytes, route, reason in tensors:
             if route == events.ADVICE:
                 self.advice.of((graph, name, reason), (OTHER, OTHER, reason)).add(count, count, count * nbytes, 0)
                 continue
-            for total in (self.totals[route], self._tensor_sum(name, graph, route, reason, line)):
+            for total in (self._sums[route], self._tensor_sum(name, graph, route, reason, line)):
                 total.add(count, count, count * nbytes, 0)
 
     def _tensor_sum(self, name: str, graph: str, route: str, reason: str, line: Line) -> Sum:
         return self.tensors.of((name, graph, route, reason, *line), (OTHER, "", route, reason, OTHER, 0))
 
-    def _add_event(self, event: events.Event) -> None:
-        sums = [self.totals[event.route or event.kind]]
+    def _add_event(self, event: Event) -> None:
+        sums = [self._sums[event.route or event.kind]]
         if event.backend:
             self.backends[event.backend] = None
         if event.kind == "tensor":
@@ -155,21 +231,21 @@ class Tally:
     def add_arrays(self, kind: int, library: str, line: Line, count: int, nbytes: int) -> None:
         self.arrays[kind].of((library, *line), (library, OTHER, 0)).add(count, count, nbytes, 0)
 
-    def add_lineless(self, count: int, nbytes: int) -> None:
+    def add_unattributed(self, count: int, nbytes: int) -> None:
         if self.counts_libraries:
-            self.add_arrays(journal.ARRAY, "torch", NO_LINE, count, nbytes)
+            self.add_arrays(events.ARRAY, "torch", NO_LINE, count, nbytes)
 
     def pause(self) -> None:
-        """The time until the profile is entered again is not time between runs."""
+        """Stop the clock between runs until the profile is entered again, and take a last sample."""
         self._last_run_end = None
-        self.look_at_pool(self._mapped_bytes)
+        self.sample_pool(self._mapped_bytes)
 
     @property
     def remap_from(self) -> int:
-        """The map shows the pool near its fullest. Waiting for an eighth more keeps the walks few."""
+        """The bytes in use from which the region map is drawn anew. Waiting for an eighth more keeps that rare."""
         return self._mapped_bytes * 9 // 8 + 1
 
-    def look_at_pool(self, remap_from: int) -> None:
+    def sample_pool(self, remap_from: int) -> None:
         _, in_use, _, reserved, *_ = _core.counters()
         self.memory.add([(in_use, events.now(), reserved)])
         if in_use >= remap_from:

@@ -1,30 +1,30 @@
 /* The profiler's hot path: the user's line, and one tuple for each run, allocation or array.
-   _profiling/journal.py describes the tuples, and adds them up in batches. */
+   _profiling/events.py describes the tuples, and hands them to profiles in batches. */
 #include "py.h"
 
 enum { BATCH = 256, MOST_CACHED_FILES = 4096 };
 
-static PyObject *backlog, *now, *handed_over_line, *catch_up, *trace_run;
+static PyObject *queue, *now, *handed_over_line, *flush, *trace_run;
 static PyObject *f_back, *co_filename, *no_time;
 static PyObject *kinds[RECORD_KINDS];
-static bool is_open;
+bool py_is_capturing;
 /* The bytes in use from which a profile wants to see the pool at once. */
-static size_t urgent_from;
+static size_t flush_threshold;
 
 /* Frames to look past: the prefixes of their files' names, and what is known of each file. */
 typedef struct {
-    PyObject *prefixes, *verdicts;
+    PyObject *prefixes, *known;
 } file_set;
 
 static file_set our_files, installed_files;
 
 static int is_among(file_set *files, PyObject *filename) {
-    PyObject *verdict = PyDict_GetItem(files->verdicts, filename);
-    if (verdict) return verdict == Py_True;
-    if (PyDict_Size(files->verdicts) >= MOST_CACHED_FILES) PyDict_Clear(files->verdicts);
-    verdict = PyObject_CallMethod(filename, "startswith", "(O)", files->prefixes);
-    int result = verdict && PyDict_SetItem(files->verdicts, filename, verdict) == 0 ? verdict == Py_True : -1;
-    Py_XDECREF(verdict);
+    PyObject *answer = PyDict_GetItem(files->known, filename);
+    if (answer) return answer == Py_True;
+    if (PyDict_Size(files->known) >= MOST_CACHED_FILES) PyDict_Clear(files->known);
+    answer = PyObject_CallMethod(filename, "startswith", "(O)", files->prefixes);
+    int result = answer && PyDict_SetItem(files->known, filename, answer) == 0 ? answer == Py_True : -1;
+    Py_XDECREF(answer);
     return result;
 }
 
@@ -84,22 +84,22 @@ static PyObject *new_record(record_kind kind, PyObject *start, PyObject *duratio
     return record;
 }
 
-static bool append(PyObject *record, bool is_urgent) {
-    if (PyList_Append(backlog, record) < 0) return false;
-    if (!is_urgent && PyList_Size(backlog) < BATCH) return true;
-    PyObject *result = PyObject_CallNoArgs(catch_up);
+static bool append(PyObject *record, bool must_flush) {
+    if (PyList_Append(queue, record) < 0) return false;
+    if (!must_flush && PyList_Size(queue) < BATCH) return true;
+    PyObject *result = PyObject_CallNoArgs(flush);
     Py_XDECREF(result);
     return result != NULL;
 }
 
-bool py_journal_note(record_kind kind, PyObject *detail) {
+bool py_capture(record_kind kind, PyObject *detail) {
     if (!detail) return false;
     bool is_noted = true;
-    if (is_open) {
+    if (py_is_capturing) {
         pool_counters pool = pool_read_counters();
         PyObject *time = PyObject_CallNoArgs(now);
         PyObject *record = time ? new_record(kind, time, no_time, detail, pool) : NULL;
-        is_noted = record && append(record, pool.in_use_bytes >= urgent_from);
+        is_noted = record && append(record, pool.in_use_bytes >= flush_threshold);
         Py_XDECREF(record);
         Py_XDECREF(time);
     }
@@ -114,7 +114,7 @@ static PyObject *emit_run(PyObject *module, PyObject *const *args, Py_ssize_t co
     PyObject *record =
         detail ? new_record(RECORD_RUN, args[START], args[DURATION], detail, pool_read_counters()) : NULL;
     PyObject *result = NULL;
-    if (record && (!is_open || append(record, false)))
+    if (record && (!py_is_capturing || append(record, false)))
         result = args[TRACER] == Py_None ? Py_NewRef(Py_None)
                                          : PyObject_CallFunctionObjArgs(trace_run, record, args[TRACER], NULL);
     Py_XDECREF(record);
@@ -123,17 +123,17 @@ static PyObject *emit_run(PyObject *module, PyObject *const *args, Py_ssize_t co
 }
 
 static bool fill_file_set(file_set *files, PyObject *prefixes) {
-    if (!files->verdicts && !(files->verdicts = PyDict_New())) return false;
+    if (!files->known && !(files->known = PyDict_New())) return false;
     PyObject *before = files->prefixes;
     files->prefixes = Py_NewRef(prefixes);
-    PyDict_Clear(files->verdicts);
+    PyDict_Clear(files->known);
     Py_XDECREF(before);
     return true;
 }
 
-static PyObject *set_up_journal(PyObject *module, PyObject *args) {
+static PyObject *set_up_capture(PyObject *module, PyObject *args) {
     PyObject *prefixes;
-    if (!PyArg_ParseTuple(args, "O!OOOOO!", &PyList_Type, &backlog, &now, &handed_over_line, &catch_up, &trace_run,
+    if (!PyArg_ParseTuple(args, "O!OOOOO!", &PyList_Type, &queue, &now, &handed_over_line, &flush, &trace_run,
                           &PyTuple_Type, &prefixes))
         return NULL;
     /* They are needed for the rest of the process. */
@@ -145,29 +145,29 @@ static PyObject *set_installed_prefixes(PyObject *module, PyObject *prefixes) {
     return fill_file_set(&installed_files, prefixes) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *set_recording(PyObject *module, PyObject *args) {
-    int journal, sites;
-    Py_ssize_t urgent;
-    if (!PyArg_ParseTuple(args, "ppn", &journal, &sites, &urgent)) return NULL;
-    is_open = journal;
-    urgent_from = (size_t)urgent;
-    py_numbers_sites = sites;
-    py_reports_allocations = journal || sites;
+static PyObject *set_capture(PyObject *module, PyObject *args) {
+    int enabled;
+    Py_ssize_t threshold;
+    if (!PyArg_ParseTuple(args, "pn", &enabled, &threshold)) return NULL;
+    py_is_capturing = enabled;
+    flush_threshold = (size_t)threshold;
+    py_reports_allocations = py_is_capturing || py_numbers_sites;
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
-    {"user_line", user_line, METH_NOARGS, "user_line()\n--\n\nThe innermost line outside this library and numpy."},
+    {"user_line", user_line, METH_NOARGS,
+     "user_line()\n--\n\nReturn the innermost line outside this library and numpy."},
     {"emit_run", AS_METHOD(emit_run), METH_FASTCALL,
      "emit_run(start_ns, duration_ns, graph, backend, tensors, tracer, /)\n--\n\n"
      "Report one run and its tensors, each as (name, bytes, route, reason). Pass the same tuple while they stay the same."},
-    {"set_up_journal", set_up_journal, METH_VARARGS, NULL},
+    {"set_up_capture", set_up_capture, METH_VARARGS, NULL},
     {"set_installed_prefixes", set_installed_prefixes, METH_O, NULL},
-    {"set_recording", set_recording, METH_VARARGS, NULL},
+    {"set_capture", set_capture, METH_VARARGS, NULL},
     {0},
 };
 
-int py_journal_start(PyObject *module) {
+int py_capture_start(PyObject *module) {
     for (int kind = 0; kind < RECORD_KINDS; kind++)
         if (!(kinds[kind] = PyLong_FromLong(kind))) return -1;
     if (!(f_back = PyUnicode_InternFromString("f_back")) ||
