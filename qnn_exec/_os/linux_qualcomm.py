@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 SUFFIX = ".so"
-# By a word of the loader's complaint.
+# What to install, by a word in the loader's error message.
 PACKAGES = {
     "libatomic.so": "Install libatomic (Debian's libatomic1)",
     "libcdsprpc.so": "Install FastRPC's library (Debian's libfastrpc1, in trixie-backports/contrib)",
@@ -64,7 +64,7 @@ def wheel_folders(package: Path) -> list[Path]:
 
 
 def suits(library: Path) -> bool:
-    """Whether it may be chosen unasked. The loader itself refuses another processor's."""
+    """Whether a search may choose this library. Here the loader itself refuses one for another processor."""
     return True
 
 
@@ -79,7 +79,7 @@ def loader_may_search() -> bool:
 
 @functools.cache
 def open_fastrpc() -> str:
-    """Load FastRPC so that it answers to the name that the stubs ask for, and say how. Raises OSError."""
+    """Load FastRPC so that it answers to the name that the stubs ask for, and return the name used. Raises OSError."""
     if chosen := os.environ.get("SHAREDMEM_LIBCDSPRPC"):
         # First, so that the stubs get the copy that our memory comes from.
         with contextlib.suppress(OSError):
@@ -103,11 +103,14 @@ def board_name() -> str:
 
 
 def board_folders() -> list[Path]:
-    # A board's entry in these YAML files is its name, and on the next line its folder.
-    entry = re.compile(rf"""^\s*["']?{re.escape(board_name())}["']?:\s+DSP_LIBRARY_PATH:\s*["']?/?([^\s"']+)""", re.M)
-    return [
-        base / folder
-        for base in _BOARD_FILES
-        for file in sorted(base.glob("conf.d/*.y*ml"))
-        for folder in entry.findall(file.read_text("utf-8", "replace"))
-    ]
+    """The folders that FastRPC's configuration gives for this board's DSP files."""
+    import yaml
+
+    folders = []
+    for base in _BOARD_FILES:
+        for file in sorted(base.glob("conf.d/*.y*ml")):
+            # Most files are about other boards, and one that is malformed must not hide the rest.
+            with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):
+                board = yaml.load(file.read_bytes(), yaml.BaseLoader)["machines"][board_name()]
+                folders.append(base / str(board["DSP_LIBRARY_PATH"]).lstrip("/"))
+    return folders
