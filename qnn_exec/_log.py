@@ -10,5 +10,5 @@ logger.addHandler(logging.NullHandler())
 
 
 def warn_user(message: str) -> None:
-    """A `RuntimeWarning` at the user's line, however deep the call."""
+    """Issue a `RuntimeWarning` at the user's line, however deep the call."""
     warnings.warn_explicit(message, RuntimeWarning, *events.user_line())

@@ -18,7 +18,7 @@ def _recognises(file: Blob) -> bool:
 
 
 def _describe(file: Blob, request: Request) -> dict[str, Any]:
-    program = Program(file)
+    program = Program([file])
     graphs = program._graphs.values()
     return {
         "signature": program.signature,
@@ -57,4 +57,4 @@ def open_program(program: Program, request: Request) -> Model:
     return model_of(wanted, binary)
 
 
-FORMAT = Format("program", _recognises, _describe, lambda file, request: open_program(Program(file), request))
+FORMAT = Format("program", _recognises, _describe, lambda file, request: open_program(Program([file]), request))

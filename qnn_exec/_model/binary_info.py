@@ -1,4 +1,4 @@
-"""What a context binary holds."""
+"""Describes a context binary: its graphs, and their inputs and outputs."""
 
 import dataclasses
 

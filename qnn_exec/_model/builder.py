@@ -1,4 +1,4 @@
-"""Describing a graph, with no backend involved. A program file is read by replaying it through these checks."""
+"""Builds a graph of QNN ops, with no backend involved. A program file is read by replaying it through these checks."""
 
 import collections
 import dataclasses
@@ -33,7 +33,11 @@ _SIGNED_PARAMETERS = {("Gather", "axis"), ("StridedSlice", "ranges")}
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of a graph under construction."""
+    """A tensor in a graph that is being built. `GraphBuilder`'s methods return these, and take them as operands.
+
+    Attributes:
+        spec: Its `TensorSpec`.
+    """
 
     spec: TensorSpec
     _index: int = dataclasses.field(repr=False)
@@ -45,14 +49,17 @@ class Value:
 
     @property
     def name(self) -> str:
+        """The tensor's name, which is unique in its graph."""
         return self.spec.name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The tensor's shape."""
         return self.spec.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The tensor's numpy dtype."""
         return self.spec.dtype
 
     @property
@@ -109,7 +116,7 @@ def _checked_spec(name: str, shape: Any, dtype: Any, quantization: Any) -> Tenso
 
 
 def with_data(value: Value, contents: NDArray[Any]) -> Value:
-    """The constant with a private copy of these contents, converted to its type where that loses nothing."""
+    """Give a constant a private copy of these contents, converted to its type where that loses nothing."""
     spec = value.spec
     if contents.shape != spec.shape:
         raise ValueError(f"constant {spec.name!r} has shape {spec.shape}, but its data has {contents.shape}")
@@ -140,14 +147,21 @@ def _parameter(op: str, name: str, given: Any) -> NDArray[Any]:
     return array.copy(order="C")
 
 
-def _warn_of_top_bit(source: Value, result: Value) -> None:
-    """Only for an input: what ops compute in uint32 is an index."""
+def _warn_of_signed_cast(source: Value, result: Value) -> None:
+    """Warn that HTP casts a uint32 as if it were signed. An op's uint32 result is an index, too small to matter."""
     if source._is_input and source.dtype == np.uint32 and result.dtype.name in ("int64", "float32"):
         warn_user(f"cast to {result.dtype} on the NPU, values of {source.name!r} from 2**31 up come out negative")
 
 
 class GraphBuilder:
-    """A graph of QNN ops. A call that raises leaves it as it was."""
+    """Builds a graph of QNN ops, for `compile`, `check` or `Program`. A call that raises leaves it as it was.
+
+    Args:
+        name: The graph's name.
+
+    Attributes:
+        name: The graph's name, by which `Context.graph` finds it.
+    """
 
     def __init__(self, name: str = "main") -> None:
         self.name = checked_name(name, "a graph's name")
@@ -157,6 +171,14 @@ class GraphBuilder:
         self._outputs: dict[int, None] = {}
 
     def input(self, name: str, shape: Shape, dtype: Any, quantization: Quantization | None = None) -> Value:
+        """Add an input to the graph.
+
+        Args:
+            name: The input's name.
+            shape: Its shape, of rank 8 or less. A scalar has `()`.
+            dtype: Its dtype. With a `quantization`, this is the integer type that stores it.
+            quantization: How its integers map to real numbers, if it is quantized.
+        """
         value = Value(_checked_spec(name, shape, dtype, quantization), len(self._values), _is_input=True)
         return self._add([value])[0]
 
@@ -170,10 +192,15 @@ class GraphBuilder:
         quantization: Quantization | None = None,
         key: str | None = None,
     ) -> Value:
-        """A constant with a copy of `value`. Floats are quantized if it has a quantization and an integer dtype.
+        """Add a constant to the graph.
 
-        With a shape and dtype but no value, it is looked up at compile time in `InitContext.named_data`,
-        under `key` or else its name.
+        Args:
+            name: The constant's name.
+            value: Its data, which is copied. Without one, it is looked up in `InitContext.named_data` at compile time.
+            shape: Its shape. Needed only without a `value`.
+            dtype: Its dtype. By default that of `value`, with float32 and int32 for Python's numbers.
+            quantization: How its integers map to real numbers. A `value` of floats is quantized with it.
+            key: Its key in the named data, if that differs from `name`.
         """
         if value is None:
             key = checked_name(name if key is None else key, "a constant's key")
@@ -226,10 +253,20 @@ class GraphBuilder:
         outputs: Sequence[Mapping[str, Any]] | None = None,
         package: str = DEFAULT_PACKAGE,
     ) -> Value | list[Value]:
-        """Add a QNN op by name, and return its result. The dtype defaults to the first input's.
+        """Add a QNN op by name, and return its result, or a list of results if `outputs` is given.
 
-        For several results, `outputs` lists a dict of shape, dtype, name and quantization for each.
-        A None among the inputs leaves out an optional one.
+        Args:
+            op: The op's name in its package, such as "MatMul".
+            inputs: Values of this builder. None leaves out an optional input.
+            shape: The result's shape.
+            dtype: The result's dtype. By default the first input's.
+            name: The result's name. By default one is generated.
+            params: The op's parameters, as scalars or arrays. A numpy value keeps its type. Python floats become
+                float32, and integers uint32, or int32 if negative and for Gather's axis and StridedSlice's ranges.
+            quantization: The result's quantization, if any.
+            outputs: For an op with several results, a dict for each with its "shape", and optionally its "dtype",
+                "name" and "quantization". It takes the place of those arguments.
+            package: The op package.
         """
         op, package = checked_name(op, "an op's name"), checked_name(package, "a package's name")
         if not isinstance(inputs, Sequence) or not isinstance(params, Mapping | None):
@@ -250,13 +287,13 @@ class GraphBuilder:
             label = self._unused_name(f"{op}_{index}") if label is None else label
             results.append(Value(_checked_spec(label, wanted.get("shape"), kind, wanted.get("quantization")), index))
         if op == "Cast" and inputs and inputs[0] is not None:
-            _warn_of_top_bit(inputs[0], results[0])
+            _warn_of_signed_cast(inputs[0], results[0])
         self._add(results)
         self._nodes.append(Node(op, package, positions, tuple(value._index for value in results), parameters))
         return results[0] if outputs is None else results
 
     def output(self, *values: Value) -> None:
-        """Make these results outputs of the graph."""
+        """Mark these results of ops as outputs of the graph."""
         positions = [self._position_of(value) for value in values]
         for value in values:
             if not value._is_computed:

@@ -10,13 +10,14 @@ import sharedmem as sm
 
 @dataclasses.dataclass(frozen=True)
 class InitContext:
-    """Accepted as `init=` by `load` and `compile`.
+    """Supplies what a model needs while it is loaded. Pass it as `init=` to `load` and the compile functions.
 
-    allocator: called with a size in bytes, it returns the `sm.Buffer` for a tensor that lives as long as
-        the model: what `bind` allocates, and the stand-ins of converted tensors. By default `sm.Buffer`.
-    tracer: called with each `sm.Event` of this model. An `sm.Profile` is such a callable.
-    method_name: the one graph to load, which `Context.graph()` then returns.
-    named_data: a mapping, or a safetensors file, with the constants that a program names but does not contain.
+    Attributes:
+        allocator: Called with a size in bytes, it returns the `sm.Buffer` for a tensor that lives as long as the
+            model: what `bind` allocates, and the staging buffers of converted tensors. By default `sm.Buffer`.
+        tracer: Called with each `sm.Event` of this model. An `sm.Profile` is such a callable.
+        method_name: The one graph to load, which `Context.graph()` then returns.
+        named_data: A mapping, or a safetensors file, with the constants that a program names but does not contain.
     """
 
     allocator: Callable[[int], sm.Buffer] | None = None

@@ -15,13 +15,14 @@ from .builder import Definition, GraphBuilder, Value, with_data
 
 
 class Program:
-    """One or more graphs, tied to no backend or SoC.
+    """One or more graphs that are tied to no backend or SoC, so that `load` can compile them later on any device.
 
-    It is made from builders, programs and program files in any mix, so `Program([a, b])` also merges.
-    Each file is verified first, and two graphs of one name are an error.
+    Args:
+        graphs: A builder, a program, a program file's path or bytes, or an iterable of those, which are merged. Each
+            file is verified first. Two graphs of one name are a `ValueError`.
     """
 
-    def __init__(self, graphs: "GraphSource | Iterable[GraphSource]") -> None:
+    def __init__(self, graphs: "GraphBuilder | Program | str | os.PathLike[str] | bytes | Iterable[Any]") -> None:
         self._graphs: dict[str, Definition] = {}
         for graph in definitions_in(graphs):
             if graph.name in self._graphs:
@@ -34,6 +35,7 @@ class Program:
 
     @property
     def graph_names(self) -> list[str]:
+        """The names of the graphs, in order."""
         return list(self._graphs)
 
     @property
@@ -56,7 +58,7 @@ class Program:
         return {value.name for graph in self._graphs.values() for value in graph.values if value._is_computed}
 
     def _dumping(self, dump: bool | str | Iterable[str]) -> Self:
-        """The program with these intermediate tensors, or all of them, as further outputs."""
+        """Return the program with these intermediate tensors, or all of them, as further outputs."""
         if dump is False:
             return self
         computed = self._results
@@ -70,7 +72,7 @@ class Program:
         return type(self)(graphs)
 
 
-GraphSource = GraphBuilder | Program | Definition | Blob | PathLike | bytes | bytearray | memoryview
+GraphSource = GraphBuilder | Program | PathLike | bytes | bytearray | memoryview
 
 
 def definitions_in(source: Any) -> Iterator[Definition]:
@@ -99,7 +101,7 @@ def _opened(named_data: Mapping[str, Any] | PathLike | None) -> Mapping[str, Any
 
 
 def with_named_data(graphs: Iterable[Definition], named_data: Mapping[str, Any] | PathLike | None) -> list[Definition]:
-    """The graphs with every named constant filled in."""
+    """Return the graphs with every named constant filled in."""
     arrays = _opened(named_data)
     filled: dict[Any, Value] = {}
 

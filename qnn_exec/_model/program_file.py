@@ -28,7 +28,7 @@ def _tensor_entry(value: Value) -> dict[str, Any]:
 
 
 def _steps(graph: Definition) -> Iterator[dict[str, Any]]:
-    makers = {node.outputs[0]: node for node in graph.nodes}
+    producers = {node.outputs[0]: node for node in graph.nodes}
     for index, value in enumerate(graph.values):
         if value._is_input:
             yield {"step": "input", "tensor": _tensor_entry(value)}
@@ -36,7 +36,7 @@ def _steps(graph: Definition) -> Iterator[dict[str, Any]]:
             yield {"step": "named", "tensor": _tensor_entry(value), "key": value._key}
         elif value._digest:
             yield {"step": "constant", "tensor": _tensor_entry(value), "sha256": value._digest}
-        elif node := makers.get(index):
+        elif node := producers.get(index):
             parameters = {
                 name: {"dtype": array.dtype.name, "shape": array.shape, "hex": array.tobytes().hex()}
                 for name, array in node.parameters.items()
@@ -54,7 +54,7 @@ def describe(graphs: Sequence[Definition]) -> str:
 
 
 def sign(description: str) -> str:
-    """The description names each constant by its hash, so this covers the weights too."""
+    """Hash a description. It names each constant by its hash, so this covers the weights too."""
     return sha256([description.encode()])
 
 
@@ -155,7 +155,7 @@ def _read(file: TensorFile) -> Iterator[Definition]:
 
 
 def read(file: Blob) -> list[Definition]:
-    """The verified graphs of a file. Whatever is wrong inside it is a ValueError."""
+    """Read and verify a file's graphs. Whatever is wrong inside it is a ValueError."""
     try:
         return list(_read(TensorFile(file)))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:

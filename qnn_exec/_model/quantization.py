@@ -1,4 +1,4 @@
-"""Real numbers stored as integers."""
+"""Quantization parameters, and conversion between real numbers and the integers that store them."""
 
 import dataclasses
 import operator
@@ -17,7 +17,13 @@ events.add_reasons(
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """real = scale * (stored - zero_point). With an `axis`, both are sequences with one entry per index."""
+    """Maps a tensor's stored integers to real numbers: real = scale * (stored - zero_point).
+
+    Attributes:
+        scale: A positive number, which is rounded to float32. With an `axis`, a sequence with one for each index.
+        zero_point: The integer that stands for 0. With an `axis`, one for each index or one for all.
+        axis: The axis along which the scale varies, or None if the whole tensor has one.
+    """
 
     scale: Any
     zero_point: Any = 0
@@ -54,7 +60,7 @@ def _working_type(stored: np.dtype[Any]) -> type:
 def quantize_into(
     target: NDArray[Any], source: NDArray[Any], quantization: Quantization | None, name: str, is_scratch: bool = True
 ) -> None:
-    """A NaN is refused. That leaves the target untouched, unless it `is_scratch`, which saves a pass."""
+    """Quantize `source` into `target`. A NaN raises, and leaves the target untouched unless it `is_scratch`."""
     assert quantization is not None
     if target.size and try_quantize(target, source, *quantization._for_kernels(target.ndim), is_scratch):
         return

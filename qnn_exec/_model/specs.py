@@ -1,4 +1,4 @@
-"""What a graph's tensors look like."""
+"""The name, shape, dtype and quantization of a graph's tensors."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,15 @@ def is_number(dtype: np.dtype[Any]) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
-    """An input or output of a graph. A quantized tensor's `dtype` is the integer type that stores it."""
+    """Describes an input or output of a graph.
+
+    Attributes:
+        name: The tensor's name.
+        shape: Its shape. A size of -1 depends on the data, and only a result from the CPU can have one.
+        dtype: Its numpy dtype. For a quantized tensor, this is the integer type that stores it.
+        nbytes: Its size in bytes, or 0 if that depends on the data.
+        quantization: Its `Quantization`, or None if it is not quantized.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -42,24 +50,34 @@ class TensorSpec:
     quantization: Quantization | None
 
     def quantize(self, values: Any, out: Any = None) -> NDArray[Any]:
-        """Round and saturate real numbers into this tensor's type, in `out` or a new shared array."""
+        """Convert real numbers to this tensor's stored integers, with rounding and saturation.
+
+        Args:
+            values: An array of this tensor's shape. A NaN is a `ValueError`.
+            out: An array of this tensor's shape and dtype to write and return. By default, a new shared one.
+        """
         source, target = self._operands(values, out, self.dtype)
         if target.dtype != self.dtype:
             raise TypeError(f"out must be {self.dtype} for {self.name!r}, not {target.dtype}")
-        with self._as_a_copy(target):
+        with self._reported_as_copy(target):
             quantize_into(target, source, self.quantization, self.name, is_scratch=out is None)
         return target
 
     def dequantize(self, values: Any, out: Any = None) -> NDArray[Any]:
-        """The real numbers that stored values stand for, in `out` or a new shared float32 array."""
+        """Convert this tensor's stored integers to real numbers.
+
+        Args:
+            values: An integer array of this tensor's shape.
+            out: A float array of that shape to write and return. By default, a new shared float32 one.
+        """
         source, target = self._operands(values, out, np.float32)
         if source.dtype.kind not in "iu" or not is_float(target.dtype):
             raise TypeError(f"dequantize turns integers into floats, not {source.dtype} into {target.dtype}")
-        with self._as_a_copy(target):
+        with self._reported_as_copy(target):
             dequantize_into(target, source, self.dtype, self.quantization)
         return target
 
-    def _as_a_copy(self, target: NDArray[Any]) -> contextlib.AbstractContextManager[None]:
+    def _reported_as_copy(self, target: NDArray[Any]) -> contextlib.AbstractContextManager[None]:
         # For a small frame, an event that nobody hears would add a tenth to the time.
         return events.copying(self.name, target.nbytes, QUANTIZATION) if events.watchers else _UNWATCHED
 
@@ -78,7 +96,7 @@ class TensorSpec:
 
 
 def has_fixed_shape(spec: TensorSpec) -> bool:
-    """An extent of -1 depends on the data. Such a tensor has 0 for `nbytes`, and no buffer is planned for it."""
+    """Whether the tensor's size is known before a run, so that a buffer can be planned for it."""
     return -1 not in spec.shape and not spec.dtype.hasobject
 
 

@@ -18,11 +18,12 @@ open_shared = None
 
 
 def read_at(fd: int, target: memoryview, offset: int) -> int:
-    """Safe from any thread, since the file's position plays no part."""
+    """Read at an offset, and return the count. It does not use the file's position, so any thread may call it."""
     return os.preadv(fd, [target], offset)
 
 
 def private_memory(nbytes: int) -> mmap.mmap:
+    """Allocate anonymous memory to read a large file into."""
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     # Faulting in small pages would take longer than a read into them.
     with contextlib.suppress(OSError):
@@ -31,7 +32,7 @@ def private_memory(nbytes: int) -> mmap.mmap:
 
 
 def put_in_place(written: Path, target: Path, mode: int) -> None:
-    """Syncs a file and renames it. Whoever has the old target open goes on reading that."""
+    """Sync a file and rename it over `target`. Whoever has the old target open goes on reading that."""
     written.chmod(mode)
     with written.open("rb") as file:
         os.fsync(file.fileno())
@@ -39,20 +40,22 @@ def put_in_place(written: Path, target: Path, mode: int) -> None:
 
 
 def remove_open_file(path: Path, aside: Path) -> None:
-    """Frees the name, and its folder, at once. `aside` is a folder on the same disk that will stay."""
+    """Unlink a file that is open, so that its folder can be removed. Windows moves it to the folder `aside`."""
     path.unlink()
 
 
 def alias(path: Path, target: str) -> None:
+    """Make the library `target` loadable as `path`."""
     path.symlink_to(target)
 
 
 def is_mine(path: Path) -> bool:
+    """Whether the current user owns this path."""
     return path.lstat().st_uid == os.geteuid()
 
 
 def wait_for(child: "subprocess.Popen[bytes]") -> None:
-    """Ctrl-C ends the wait."""
+    """Wait for a child process, in a way that Ctrl-C interrupts."""
     child.wait()
 
 

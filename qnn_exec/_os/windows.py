@@ -71,7 +71,7 @@ def _move_aside(path: Path, folder: Path) -> Path:
 
 
 def _discard(path: Path) -> None:
-    """An open file goes when its last reader closes it."""
+    """Delete a file if possible. An open one goes when its last reader closes it."""
     with contextlib.suppress(OSError):
         path.chmod(stat.S_IWRITE)
         path.unlink()

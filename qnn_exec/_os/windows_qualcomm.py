@@ -18,7 +18,7 @@ assert sys.platform == "win32"
 
 SUFFIX = ".dll"
 DSP_FOLDERS: list[str] = []
-# Windows does not say which dependency it missed, so no word of its complaint names a package.
+# Windows does not say which dependency it missed, so its error message points to no package.
 PACKAGES: dict[str, str] = {}
 
 _X64, _ARM64 = 0x8664, 0xAA64
@@ -32,7 +32,7 @@ def library_file(name: str) -> str:
 
 @functools.cache
 def is_device() -> bool:
-    """An x64 Python on a Snapdragon is told by everything else that its machine is AMD64."""
+    """Whether the processor is ARM64. Every other call tells an x64 Python on a Snapdragon that it is AMD64."""
     process, machine = ctypes.c_ushort(), ctypes.c_ushort()
     this_process = ctypes.c_void_p(-1)
     if not ctypes.WinDLL("kernel32").IsWow64Process2(this_process, ctypes.byref(process), ctypes.byref(machine)):
@@ -81,7 +81,7 @@ def loader_may_search() -> bool:
 
 @functools.cache
 def open_fastrpc() -> str:
-    """Once it is loaded by its path, the stubs get it by its name."""
+    """Load FastRPC by its path, after which the stubs find it by its name."""
     failures = []
     for file in [chosen] if (chosen := os.environ.get("SHAREDMEM_LIBCDSPRPC")) else fastrpc_libraries():
         try:

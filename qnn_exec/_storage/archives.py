@@ -1,4 +1,4 @@
-"""Looking into a zip archive, as DLCs and several frameworks' checkpoints are."""
+"""Reads zip archives, such as DLCs and several frameworks' checkpoints, without unpacking them."""
 
 import dataclasses
 import io
@@ -10,14 +10,14 @@ from .blob import Blob
 if TYPE_CHECKING:
     from zipfile import ZipInfo
 
-_MARK = b"PK\x03\x04"
-_MEMBER_HEADER = struct.Struct("<4s22xHH")  # the mark, and the lengths of the name and of the extra fields
+_MAGIC = b"PK\x03\x04"
+_MEMBER_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and of the extra fields
 _STORED = 0  # the method of a member that is not compressed
 _LARGEST_DIRECTORY = 4 << 20
 
 
 class _DirectoryReader(io.RawIOBase):
-    """A blob as a file for zipfile, which would read a directory of any size."""
+    """Presents a blob to zipfile as a file, and refuses to read an oversized central directory."""
 
     def __init__(self, file: Blob) -> None:
         self._file, self._position = file, 0
@@ -51,11 +51,11 @@ class Archive:
             raise ValueError(f"its directory cannot be read ({error})") from None
 
     def stored(self, name: str) -> Blob | None:
-        """A member's bytes where they lie, or None if it is compressed. DLCs carry no checksums to verify."""
+        """Return a member's bytes without a copy, or None if it is compressed. DLCs carry no checksums to verify."""
         member = self.members[name]
         header = self.file.span(member.header_offset, _MEMBER_HEADER.size)
-        mark, name_nbytes, extra_nbytes = _MEMBER_HEADER.unpack(header.contents())
-        if mark != _MARK:
+        magic, name_nbytes, extra_nbytes = _MEMBER_HEADER.unpack(header.contents())
+        if magic != _MAGIC:
             raise ValueError(f"{name!r} is not where its directory says")
         start = member.header_offset + header.nbytes + name_nbytes + extra_nbytes
         data = self.file.span(start, member.compress_size, f"{name} in {self.file.label}")
@@ -63,15 +63,15 @@ class Archive:
 
 
 def first_member(file: Blob) -> str | None:
-    """The name with which a zip archive opens, which even a truncated one has. None for any other file."""
+    """Return the first member's name, which even a truncated zip archive has, or None for any other file."""
     header = file.read(0, _MEMBER_HEADER.size)
-    if len(header) < _MEMBER_HEADER.size or not header.startswith(_MARK):
+    if len(header) < _MEMBER_HEADER.size or not header.startswith(_MAGIC):
         return None
     return file.read(len(header), _MEMBER_HEADER.unpack(header)[1]).decode(errors="replace")
 
 
 def member_names(file: Blob) -> list[str]:
-    """As many as can be read: none if it is not a zip archive, and only the first if it is damaged."""
+    """List the members: none if the file is not a zip archive, and only the first if it is damaged."""
     if (first := first_member(file)) is None:
         return []
     try:

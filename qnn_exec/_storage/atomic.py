@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees all of it or none."""
+"""Atomic writes: a reader sees all of a file or none of it."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ UNFINISHED_SUFFIX = ".unfinished"
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields an empty scratch file, which takes the place of `path` if the block succeeds."""
+    """Yield an empty temporary file, which takes the place of `path` if the block succeeds."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {os.fspath(path)}: it exists and is not a regular file")

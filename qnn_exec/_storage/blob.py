@@ -18,7 +18,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class _File(io.FileIO):
-    """Stays readable when its path is replaced or removed, and notices when it is written to."""
+    """An open file that stays readable when its path is replaced or removed, and notices when it is written to."""
 
     # Closes without a warning, and without running Python code, in which a Ctrl-C would be lost.
     __del__ = io.FileIO.close
@@ -32,14 +32,17 @@ class _File(io.FileIO):
         return status.st_size, status.st_mtime_ns
 
     def fill(self, target: memoryview, offset: int) -> bool:
-        """False if these may not be the bytes that the file held when it was opened."""
+        """Fill `target` from `offset`. Returns False if the file has changed since it was opened."""
         while target and (count := system.read_at(self.fileno(), target, offset)):
             target, offset = target[count:], offset + count
         return not target and self._stamp() == self.stamp
 
 
 class Blob:
-    """`label` names it in messages, and `folder` is where the files that it refers to lie."""
+    """A range of bytes, in memory or in an open file.
+
+    `label` names it in messages, and `folder` holds the files that it refers to.
+    """
 
     def __init__(self, label: str, source: memoryview | _File, offset: int, nbytes: int, folder: Path | None) -> None:
         self.label, self.nbytes, self.folder = label, nbytes, folder
@@ -57,7 +60,7 @@ class Blob:
 
     @staticmethod
     def of(source: Any, label: str = "the given data") -> "Blob":
-        """From a path, bytes or a blob."""
+        """Make a blob from a path or bytes. A blob is returned as it is."""
         if isinstance(source, Blob):
             return source
         if isinstance(source, str | os.PathLike):
@@ -68,18 +71,18 @@ class Blob:
         return Blob(label, data, 0, len(data), None)
 
     def span(self, offset: int, nbytes: int, label: str = "") -> "Blob":
-        """Some of these bytes, with no copy."""
+        """Return a part of this blob, without a copy."""
         if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
             raise ValueError(f"{nbytes} bytes at offset {offset} lie outside its {self.nbytes} bytes")
         return Blob(label or self.label, self._source, self._offset + offset, nbytes, self.folder)
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """Up to `nbytes`: fewer at the end, as from a file."""
+        """Read `nbytes`, or fewer at the end."""
         offset = min(offset, self.nbytes)
         return bytes(self.span(offset, min(nbytes, self.nbytes - offset)).contents())
 
     def contents(self) -> memoryview:
-        """All of it. A file is read anew at each call."""
+        """Return all the bytes. A file is read anew at each call."""
         if isinstance(self._source, memoryview):
             return self._source[self._offset : self._offset + self.nbytes]
         data = _new_memory(self.nbytes)
@@ -88,7 +91,7 @@ class Blob:
         return data
 
     def in_memory(self) -> "Blob":
-        """The same bytes, read once, for several uses that must all see the same."""
+        """Read the bytes into memory, so that later changes to the file do not matter."""
         return Blob(self.label, self.contents(), 0, self.nbytes, self.folder)
 
     def chunks(self) -> Iterator[memoryview]:

@@ -1,4 +1,4 @@
-"""SHA-256. hashlib brings in OpenSSL, megabytes that a process which only loads and runs does not need."""
+"""SHA-256, imported on first use: hashlib loads megabytes of OpenSSL, which loading and running do not need."""
 
 from collections.abc import Iterable
 

@@ -28,7 +28,7 @@ def _are_sizes(values: Any) -> bool:
 
 
 class TensorFile(Mapping[str, NDArray[Any]]):
-    """Each array is read when it is asked for. Whatever is wrong with the file is a ValueError."""
+    """The arrays of a safetensors file, each read on demand. Whatever is wrong with the file is a ValueError."""
 
     def __init__(self, file: Blob) -> None:
         length = int.from_bytes(file.read(0, 8), "little")
