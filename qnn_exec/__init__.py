@@ -2,8 +2,12 @@
 
 import sys as _sys
 
+from sharedmem import __version__ as __version__
+
 from . import _old_pickles
 from ._entry import NodeSupport, check, compile, compile_onnx, load, load_group
+from ._frontends.ort_binding import IOBinding
+from ._frontends.ort_interface import ModelMetadata, NodeArg
 from ._frontends.ort_session import InferenceSession
 from ._frontends.torch_modules import compile_torch
 from ._model.builder import GraphBuilder, Value
@@ -16,6 +20,7 @@ from ._qnn.errors import QnnError
 from ._run.binding import Binding
 from ._run.context import Context
 from ._run.graph import Graph, Part
+from ._verify.report import OutputReport, VerifyReport
 from ._verify.verify import verify
 
 __all__ = [
@@ -23,16 +28,21 @@ __all__ = [
     "Context",
     "Graph",
     "GraphBuilder",
+    "IOBinding",
     "InferenceSession",
     "InitContext",
+    "ModelMetadata",
+    "NodeArg",
     "NodeSupport",
     "OnnxModel",
+    "OutputReport",
     "Part",
     "Program",
     "QnnError",
     "Quantization",
     "TensorSpec",
     "Value",
+    "VerifyReport",
     "check",
     "compile",
     "compile_onnx",

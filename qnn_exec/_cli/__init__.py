@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from sharedmem import __version__
 from sharedmem._text import printable
 
 from . import compare, demo, doctor, models, profile, run, verify
@@ -20,6 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="qnn-exec", description="Run QNN graphs on shared memory, and find the copies that remain.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     parser.add_argument("-v", "--verbose", action="store_true", help="show QNN's log, and tracebacks")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, add_arguments, command in (

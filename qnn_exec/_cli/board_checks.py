@@ -1,4 +1,4 @@
-"""What `doctor` asks of a board's system: the libraries that QNN links to, and the files that the DSP loads."""
+"""`doctor`'s checks on Linux: the libraries that QNN links to, and the files that the DSP loads."""
 
 import ctypes
 import functools
@@ -14,17 +14,17 @@ from sharedmem._diagnostics import PROVIDER_HEAP_PATH, is_dma_buf
 
 from .._os import linux_qualcomm as qualcomm
 from .._qnn import fastrpc, libraries, socs
-from .findings import Finding, Lack, examine
+from .findings import CheckFailed, Finding, run_check
 
 assert sys.platform != "win32"
 
 _HEAP_ADVICE = "use a kernel with CONFIG_DMABUF_HEAPS_SYSTEM, and give your user access to the heap; a host needs none"
 PROVIDER_ADVICE = {
-    "rpcmem": "on a board, install libfastrpc1 or set SHAREDMEM_LIBCDSPRPC, and see to the heap; a host needs none",
+    "rpcmem": "on a board, install libfastrpc1 or set SHAREDMEM_LIBCDSPRPC, and fix the heap; a host needs none",
     "dma_heap": _HEAP_ADVICE,
     "memfd": "allow memfd_create in this sandbox",
 }
-SESSION_ADVICE = "see to the lacks above; `dmesg` shows whether the cDSP's firmware started"
+SESSION_ADVICE = "fix the failures above; `dmesg` shows whether the cDSP's firmware started"
 REGISTRATION_ADVICE = "on a board, get rpcmem or dma_heap working"
 MAPPABLE = "dma-bufs"
 _DSP_PACKAGE = (
@@ -36,7 +36,7 @@ _DSP_PACKAGE = (
 def _glibc() -> str:
     name, version = platform.libc_ver()
     if not qualcomm.has_recent_glibc():
-        raise Lack(f"{name} {version}".strip() or "not glibc")
+        raise CheckFailed(f"{name} {version}".strip() or "not glibc")
     return version
 
 
@@ -56,7 +56,7 @@ def _stub(backend_path: str, htp: int | None) -> str:
     try:
         ctypes.CDLL(path, os.RTLD_NOW)
     except OSError as error:
-        raise Lack(error, libraries.advice_for(str(error))) from None
+        raise CheckFailed(error, libraries.advice_for(str(error))) from None
     return f"opened {path}"
 
 
@@ -68,14 +68,14 @@ def _dsp_file(name: str) -> str:
     if path := next(filter(os.path.isfile, places), None):
         return str(path)
     board = qualcomm.board_name()
-    raise Lack(f"no {name} on FastRPC's path" + (f" for {board!r}" if board else ""))
+    raise CheckFailed(f"no {name} on FastRPC's path" + (f" for {board!r}" if board else ""))
 
 
 def _device_node(pattern: str, access: int) -> str:
     nodes = sorted(glob.glob(pattern))
     if usable := [node for node in nodes if os.access(node, access)]:
         return ", ".join(usable)
-    raise Lack(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
+    raise CheckFailed(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
 
 
 def is_mappable(buffer: object) -> bool:
@@ -91,28 +91,28 @@ def other_limits() -> str:
 
 
 def access_findings() -> Iterator[Finding]:
-    yield examine("dma-buf heap", lambda: _device_node(PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
+    yield run_check("dma-buf heap", lambda: _device_node(PROVIDER_HEAP_PATH, os.R_OK), _HEAP_ADVICE)
     advice = "on a board, start the cDSP and join the node's group (fastrpc, from fastrpc-support); a host has none"
-    yield examine("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
+    yield run_check("DSP device", lambda: _device_node("/dev/*[pt]rpc*", os.R_OK), advice)
 
 
 def system_findings() -> Iterator[Finding]:
     advice = "Qualcomm's wheel needs glibc 2.34 (libc6), as in Debian 12 or Ubuntu 22.04; or set QNN_SDK_ROOT"
-    yield examine("glibc", _glibc, advice)
+    yield run_check("glibc", _glibc, advice)
     for file in ("libstdc++.so.6", "libatomic.so.1"):
-        yield examine(file.partition(".")[0], functools.partial(_system_library, file), libraries.advice_for(file))
+        yield run_check(file.partition(".")[0], functools.partial(_system_library, file), libraries.advice_for(file))
 
 
 def dsp_findings(backend_path: str, soc: int | None) -> Iterator[Finding]:
-    """In the order in which a first call reaches them."""
+    """Check what a call to the DSP needs, in the order in which the first call reaches it."""
     known = socs.find(soc or 0)
     htp = known.htp if known else None
-    yield examine("FastRPC", _fastrpc_library, libraries.advice_for(qualcomm.LINK_NAME), required=True)
-    yield examine("stub", lambda: _stub(backend_path, htp), "", required=True)
+    yield run_check("FastRPC", _fastrpc_library, libraries.advice_for(qualcomm.LINK_NAME), required=True)
+    yield run_check("stub", lambda: _stub(backend_path, htp), "", required=True)
     # Images differ in where they keep these, so only the DSP itself can fail the board for them.
     if htp:
         advice = "install onnxruntime-qnn, or put the skeleton's folder on ADSP_LIBRARY_PATH"
-        yield examine("skeleton", lambda: _dsp_file(f"libQnnHtpV{htp}Skel.so"), advice)
+        yield run_check("skeleton", lambda: _dsp_file(f"libQnnHtpV{htp}Skel.so"), advice)
     shell = "fastrpc_shell_3" if fastrpc.wants_signed_domain() else "fastrpc_shell_unsigned_3"
     for check, name in (("DSP shell", shell), ("DSP libc++", "libc++.so.1"), ("DSP libc++abi", "libc++abi.so.1")):
-        yield examine(check, functools.partial(_dsp_file, name), _DSP_PACKAGE)
+        yield run_check(check, functools.partial(_dsp_file, name), _DSP_PACKAGE)

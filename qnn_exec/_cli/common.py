@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""Arguments and helpers that several commands share."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from .._run.context import Context, open_context
 from .._storage.blob import Blob
 
 MODEL_HELP = "a context binary, a program, or an ONNX, DLC, .pte or .tflite file"
+SOC_HELP = "the SoC to compile for, by name or number (default: this device's, or SM8650)"
 
 
 def positive(text: str) -> int:
@@ -43,7 +44,7 @@ def add_backend_argument(parser: argparse.ArgumentParser, default: str | None) -
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--soc", help="to compile for: a name or number (default: this device's, or SM8650)")
+    parser.add_argument("--soc", help=SOC_HELP)
     parser.add_argument(
         "--shape",
         action="append",
@@ -58,9 +59,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, backend: str | None = "
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_backend_argument(parser, backend)
     add_target_arguments(parser)
-    parser.add_argument("--cpu-fallback", action="store_true", help="run the ONNX nodes that QNN cannot on the CPU")
+    parser.add_argument("--cpu-fallback", action="store_true", help="use the CPU for ONNX nodes that QNN refuses")
     parser.add_argument(
-        "--quantized-io", action="store_true", help="give a quantized ONNX model's inputs and outputs their stored type"
+        "--quantized-io",
+        action="store_true",
+        help="give a quantized ONNX model's inputs and outputs their integer type",
     )
     parser.add_argument("--named-data", metavar="FILE", help="a safetensors file with a program's named constants")
     parser.add_argument("--graph", help="use only the graph of this name")

@@ -1,4 +1,4 @@
-"""`qnn-exec compare`."""
+"""`qnn-exec compare`: measures what zero-copy saves on a model."""
 
 import argparse
 import time
@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser, backend=None)
     run.add_input_arguments(parser)
     parser.add_argument("--runs", type=common.positive, default=30, help="timed runs of each kind (default: 30)")
-    parser.add_argument("--performance", choices=power.MODES, default="burst", help="fixes the clocks (default: burst)")
+    parser.add_argument(
+        "--performance", choices=power.MODES, default="burst", help="the NPU's performance mode (default: burst)"
+    )
 
 
 def _interleaved(bindings: dict[str, Binding], rounds: int) -> dict[str, list[float]]:

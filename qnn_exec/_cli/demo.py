@@ -1,4 +1,4 @@
-"""`qnn-exec demo`."""
+"""`qnn-exec demo`: runs a small graph on shared, ordinary and converted inputs."""
 
 import argparse
 
@@ -19,12 +19,12 @@ _WEIGHT_STEP = 1 / 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_backend_argument(parser, None)
-    parser.add_argument("--soc", help="to compile for: a name or number (default: this device's, or SM8650)")
+    parser.add_argument("--soc", help=common.SOC_HELP)
     common.add_json_argument(parser)
 
 
 def _graph(weights: NDArray[np.float32], is_quantized: bool) -> qe.GraphBuilder:
-    """y = relu(x @ w), from floats to floats, whatever it computes in."""
+    """Build y = relu(x @ w). Its input and output are floats, even if it computes in integers."""
     builder, shape = qe.GraphBuilder(), (1, _WIDTH)
     x = builder.input("x", shape, "float32")
     if not is_quantized:
@@ -41,7 +41,7 @@ def _graph(weights: NDArray[np.float32], is_quantized: bool) -> qe.GraphBuilder:
 
 
 def demo(arguments: argparse.Namespace) -> int:
-    """Run a small graph on shared memory, check it against numpy, and show each tensor's route."""
+    """Run a small graph on shared memory, check it against numpy, and show which tensors were copied."""
     backend, random = common.backend_of(arguments), np.random.default_rng(0)
     weights, shape = (random.integers(-127, 128, (_WIDTH, _WIDTH)) * _WEIGHT_STEP).astype(np.float32), (1, _WIDTH)
     soc = backend.target_soc(arguments.soc)

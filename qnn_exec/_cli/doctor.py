@@ -1,4 +1,4 @@
-"""`qnn-exec doctor`."""
+"""`qnn-exec doctor`: checks that this machine can run models."""
 
 import argparse
 import contextlib
@@ -20,14 +20,14 @@ from .._os import qualcomm
 from .._qnn import backends, libraries, socs
 from .._storage import cache
 from . import common
-from .findings import Finding, Lack, examine
+from .findings import CheckFailed, Finding, run_check
 
 if sys.platform == "win32":
     from . import laptop_checks as checks
 else:
     from . import board_checks as checks
 
-_INSTALL = "pip install onnxruntime-qnn onnx (the [qnn] extra)"
+_INSTALL = "pip install onnxruntime-qnn onnx onnx-ir (the [qnn] extra)"
 # Around the pool's alignment and a page, where a wrong offset would show.
 _SELFTEST_OFFSETS = (0, 256, 4096, 4096 + 256, 1 << 20)
 _SELFTEST_WIDTH = 64
@@ -43,7 +43,7 @@ def _provider(name: str) -> str:
     try:
         probe_provider(name)
     except ProviderUnavailable as reason:
-        raise Lack(reason) from None
+        raise CheckFailed(reason) from None
     return "allocates"
 
 
@@ -57,8 +57,10 @@ def _backend_library(name: str) -> str:
         backend = backends.get(name)
     except qe.QnnError as error:
         if error.call == "dlopen":
-            raise Lack(error, libraries.advice_for(str(error))) from None
-        raise Lack(error, "QNN loads but does not start: use a Snapdragon, and a release that knows it") from None
+            raise CheckFailed(error, libraries.advice_for(str(error))) from None
+        raise CheckFailed(
+            error, "QNN loads but does not start: use a Snapdragon, and a release that knows it"
+        ) from None
     return f"QNN {backend.version} at {backend.path}"
 
 
@@ -67,21 +69,21 @@ def _system_library(backend: str) -> str:
     try:
         libraries.load(path)
     except qe.QnnError as error:
-        raise Lack(error, libraries.advice_for(str(error))) from None
+        raise CheckFailed(error, libraries.advice_for(str(error))) from None
     return path
 
 
 def _registration(name: str) -> str:
     if not backends.get(name).takes_handles:
-        raise Lack(f"{name} takes no memory handles here")
+        raise CheckFailed(f"{name} takes no memory handles here")
     if not checks.is_mappable(sm.Buffer(1)) and not backends.get(name).is_emulated:
-        raise Lack(f"the memory comes from {sm.stats().provider}, and an NPU maps only {checks.MAPPABLE}")
+        raise CheckFailed(f"the memory comes from {sm.stats().provider}, and an NPU maps only {checks.MAPPABLE}")
     return f"{name} takes memory handles"
 
 
 def _own_soc() -> str:
     if not (number := backends.get("htp").own_soc()):
-        raise Lack("no Snapdragon NPU found")
+        raise CheckFailed("no Snapdragon NPU found")
     if not (soc := socs.find(number)):
         return f"number {number}, which this release knows nothing about"
     models = "float and quantized models" if soc.runs_floats else "quantized models only"
@@ -101,14 +103,15 @@ def _board_findings(name: str) -> Iterator[Finding]:
             return
         soc = backend.own_soc()
     yield from checks.dsp_findings(path, soc)
-    yield examine("DSP session", lambda: _dsp_session(name), checks.SESSION_ADVICE, required=True)
+    yield run_check("DSP session", lambda: _dsp_session(name), checks.SESSION_ADVICE, required=True)
 
 
 def _cache_folder() -> str:
-    existing = next(folder for folder in (cache.folder(), *cache.folder().absolute().parents) if folder.exists())
+    folder = cache.folder()
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise Lack(f"cannot write to {cache.folder()}")
-    return str(cache.folder())
+        raise CheckFailed(f"cannot write to {folder}")
+    return str(folder)
 
 
 def _selftest(arguments: argparse.Namespace) -> str:
@@ -121,16 +124,18 @@ def _selftest(arguments: argparse.Namespace) -> str:
     sources, results = sm.Buffer(size, shareable=True), sm.Buffer(size, shareable=True)
     with qe.compile([builder], backend=backend.path, cache=False) as context, sm.profile() as profile:
         for offset in _SELFTEST_OFFSETS:
-            x_place, y_place = (buffer.tensor(shape, "uint8", offset).numpy() for buffer in (sources, results))
-            step = context.graph().bind({"x": x_place}, {"y": y_place})
+            x_array, y_array = (buffer.tensor(shape, "uint8", offset).numpy() for buffer in (sources, results))
+            step = context.graph().bind({"x": x_array}, {"y": y_array})
             # The second round would show a stale cache on either side.
             for _ in range(2):
-                x_place[...] = random.integers(1, 128, shape)
+                x_array[...] = random.integers(1, 128, shape)
                 step.run()
-                if not np.allclose(y_place, 2.0 * x_place, atol=1):
-                    raise Lack(f"wrong numbers at offset {offset} on {backend.name}")
+                if not np.allclose(y_array, 2.0 * x_array, atol=1):
+                    raise CheckFailed(f"wrong numbers at offset {offset} on {backend.name}")
     if profile.copies:
-        raise Lack(f"the numbers are right on {backend.name}, but nothing was registered: {profile.copies[0].reason}")
+        raise CheckFailed(
+            f"the numbers are right on {backend.name}, but nothing was registered: {profile.copies[0].reason}"
+        )
     return (
         f"right numbers at offsets {list(_SELFTEST_OFFSETS)} of {sm.stats().provider} memory, on {backend.description}"
     )
@@ -141,29 +146,33 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     yield Finding("python", True, f"{platform.python_version()} on {checks.machine()}", "", False)
     if is_board := qualcomm.is_device():
         yield from checks.system_findings()
-    for package in ("qnn-sharedmem", "numpy", "onnxruntime-qnn", "onnx"):
-        yield examine(package, functools.partial(importlib.metadata.version, package), _INSTALL)
+    for package in ("qnn-sharedmem", "numpy", "onnxruntime-qnn", "onnx", "onnx-ir"):
+        yield run_check(package, functools.partial(importlib.metadata.version, package), _INSTALL)
     for provider in PROVIDERS:
-        yield examine(f"provider {provider}", functools.partial(_provider, provider), checks.PROVIDER_ADVICE[provider])
-    yield examine("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
+        yield run_check(
+            f"provider {provider}", functools.partial(_provider, provider), checks.PROVIDER_ADVICE[provider]
+        )
+    yield run_check("shared memory", _memory, "check SHAREDMEM_PROVIDER and SHAREDMEM_LIMIT", required=True)
     yield from checks.access_findings()
-    yield examine(f"backend {name}", lambda: _backend_library(name), f"{_INSTALL}, or set QNN_SDK_ROOT", required=True)
-    yield examine(
+    yield run_check(
+        f"backend {name}", lambda: _backend_library(name), f"{_INSTALL}, or set QNN_SDK_ROOT", required=True
+    )
+    yield run_check(
         libraries.SYSTEM.partition(".")[0], lambda: _system_library(name), "put it beside the backend", required=True
     )
     if is_board:
         yield from _board_findings(name)
     advice = f"on a host, use the sim backend to follow a device's path; {checks.REGISTRATION_ADVICE}"
-    yield examine("registration", lambda: _registration(name), advice)
-    yield examine("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {socs.HOST_DEFAULT}")
-    yield examine("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")
+    yield run_check("registration", lambda: _registration(name), advice)
+    yield run_check("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {socs.HOST_DEFAULT}")
+    yield run_check("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")
     if arguments.selftest:
-        advice = "see to the lacks above; `qnn-exec -v doctor --selftest` shows QNN's log"
-        yield examine("selftest", lambda: _selftest(arguments), advice, required=True)
+        advice = "fix the failures above; `qnn-exec -v doctor --selftest` shows QNN's log"
+        yield run_check("selftest", lambda: _selftest(arguments), advice, required=True)
 
 
 def doctor(arguments: argparse.Namespace) -> int:
-    """Check providers, libraries, permissions and the SoC, and say what to do about each lack."""
+    """Check providers, libraries, permissions and the SoC, and say what to do about each failure."""
     findings, rows = list(_findings(arguments)), []
     for finding in findings:
         rows.append(["ok" if finding.ok else "FAIL" if finding.required else "no", finding.check, finding.detail])

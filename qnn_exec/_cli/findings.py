@@ -1,4 +1,4 @@
-"""One line of `doctor`'s report."""
+"""Runs one of `doctor`'s checks, and turns its result into a line of the report."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,16 +12,17 @@ class Finding(NamedTuple):
     required: bool
 
 
-class Lack(Exception):
-    """What a probe found missing, with advice of its own if it knows better than its caller."""
+class CheckFailed(Exception):
+    """Raised by a check that fails. Its advice, if it has any, replaces the general advice for that check."""
 
     def __init__(self, detail: object, advice: str = "") -> None:
         super().__init__(detail)
         self.advice = advice
 
 
-def examine(check: str, probe: Callable[[], str], advice: str, required: bool = False) -> Finding:
+def run_check(check: str, probe: Callable[[], str], advice: str, required: bool = False) -> Finding:
+    """Call `probe`, which returns what it found or raises. `doctor` fails if a `required` check does."""
     try:
         return Finding(check, True, probe(), "", required)
-    except (Lack, OSError, ValueError, RuntimeError, MemoryError, ImportError) as lack:
-        return Finding(check, False, " ".join(str(lack).split()), getattr(lack, "advice", "") or advice, required)
+    except (CheckFailed, OSError, ValueError, RuntimeError, MemoryError, ImportError) as failure:
+        return Finding(check, False, " ".join(str(failure).split()), getattr(failure, "advice", "") or advice, required)

@@ -1,4 +1,4 @@
-"""Reading .npy, .npz and raw files straight into shared memory."""
+"""Reads .npy, .npz and raw files straight into shared memory."""
 
 import math
 import tokenize

@@ -1,4 +1,4 @@
-"""qnn-net-run's input lists: one run a line, with `name:=file` pairs, or files in the order of the inputs."""
+"""Reads qnn-net-run's input lists: one run a line, with `name:=file` pairs, or files in the order of the inputs."""
 
 import codecs
 import contextlib
@@ -43,7 +43,7 @@ def _shell_words(line: str) -> list[str]:
 
 
 def _spellings(file: str) -> Iterator[str]:
-    """The name on disk may be in another encoding than the locale's, and its accents composed or not."""
+    """Yield the ways in which this path may be spelled on disk: in another encoding, or with accents decomposed."""
     for text in (file, file.replace("\\", "/")):
         for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
             yield form
@@ -53,13 +53,13 @@ def _spellings(file: str) -> Iterator[str]:
 
 
 def _find(file: str, folder: Path) -> Path | None:
-    """qnn-net-run looks in the working folder. A list that was moved with its files is found by its own."""
+    """Look for a file in the working folder, as qnn-net-run does, and then in the list's own folder."""
     paths = (base / os.path.expanduser(text) for base in (Path(), folder) for text in _spellings(file))
     return next(filter(os.path.isfile, paths), None)
 
 
 def assign(words: Sequence[str], names: Sequence[str], folder: Path) -> dict[str, Path]:
-    """Each input's file, from words that are all `name:=file`, or all bare files."""
+    """Find each input's file, from words that are all `name:=file`, or all bare files."""
     pairs = []
     for word in words:
         name, separator, file = word.partition(":=")

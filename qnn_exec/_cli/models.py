@@ -61,8 +61,8 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="the context binary to write, or OUT.onnx for an EPContext model",
     )
-    parser.add_argument("--vtcm-mb", type=common.positive, help="on-chip memory to use")
-    parser.add_argument("--optimization", type=int, choices=(1, 2, 3))
+    parser.add_argument("--vtcm-mb", type=common.positive, help="the on-chip memory (VTCM) to use, in MB")
+    parser.add_argument("--optimization", type=int, choices=(1, 2, 3), help="the compiler's optimization level")
     parser.add_argument("--io-handles", action="store_true", help="mark inputs and outputs as registered memory")
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
 

@@ -1,4 +1,4 @@
-"""`qnn-exec profile`."""
+"""`qnn-exec profile`: runs a script under the profiler."""
 
 import argparse
 import contextlib
@@ -23,19 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="also write a .html, .json, .trace.json or .txt",
+        help="also write the report to a .html, .json, .trace.json or .txt file",
     )
     parser.add_argument("--compare", metavar="BEFORE.json", help="also show what changed since this stored profile")
-    parser.add_argument("--no-libraries", action="store_true", help="do not watch numpy, torch and OpenCV")
+    parser.add_argument(
+        "--no-libraries", action="store_true", help="do not track the arrays of numpy, torch and OpenCV"
+    )
     parser.add_argument("--qnn", action="store_true", help="include QNN's own profile events")
     parser.add_argument("--json", action="store_true", help="print JSON; the script's prints go to standard error")
     parser.add_argument("--top", type=common.positive, default=10, help="how many lines to list (default: 10)")
-    parser.add_argument("script")
+    parser.add_argument("script", help="the Python script to run")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
 
 def _run_script(script: str, arguments: list[str]) -> int:
-    """Run it as `python script` would, and return its exit status."""
+    """Run the script as `python script` would, and return its exit status."""
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     try:
@@ -56,7 +58,7 @@ def _run_script(script: str, arguments: list[str]) -> int:
     return 0
 
 
-def _printed(recorded: sm.Profile, before: dict[str, Any] | None, arguments: argparse.Namespace) -> str:
+def _report_text(recorded: sm.Profile, before: dict[str, Any] | None, arguments: argparse.Namespace) -> str:
     if before is None:
         return recorded.to_json() if arguments.json else f"\n{recorded.table(arguments.top)}"
     report = json.loads(recorded.to_json())
@@ -83,7 +85,7 @@ def profile(arguments: argparse.Namespace) -> int:
     ):
         status = _run_script(arguments.script, arguments.arguments)
     if os.getpid() == pid:
-        print(_printed(recorded, before, arguments))
+        print(_report_text(recorded, before, arguments))
         for path, report_format in outputs.items():
             recorded.save(path, report_format)
     return status

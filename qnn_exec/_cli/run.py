@@ -1,4 +1,4 @@
-"""`qnn-exec run`."""
+"""`qnn-exec run`: runs a model on input files, and writes its outputs."""
 
 import argparse
 import os
@@ -27,31 +27,39 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs", nargs="*", metavar="INPUT", help="NAME=FILE, files in input order, or one .npz for all"
     )
     raw = parser.add_mutually_exclusive_group()
-    raw.add_argument("--raw", choices=("native", "float32"), help="what raw inputs hold (default: told by their size)")
-    raw.add_argument("--use_native_input_files", dest="raw", action="store_const", const="native", help="--raw native")
+    raw.add_argument(
+        "--raw", choices=("native", "float32"), help="what raw inputs hold (default: inferred from their size)"
+    )
+    raw.add_argument(
+        "--use_native_input_files", dest="raw", action="store_const", const="native", help="the same as --raw native"
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser)
     add_input_arguments(parser)
     parser.add_argument(
-        "--input_list", "--input-list", type=Path, metavar="FILE", help="as for qnn-net-run: one run a line"
+        "--input_list", "--input-list", type=Path, metavar="FILE", help="a qnn-net-run input list, with one run a line"
     )
     parser.add_argument(
         "-o", "--output_dir", "--output-dir", type=Path, metavar="DIR", help="write DIR/Result_N/NAME.npy"
     )
-    parser.add_argument("--output-format", choices=("npy", "raw"), default="npy")
+    parser.add_argument("--output-format", choices=("npy", "raw"), default="npy", help="the outputs' file format")
     parser.add_argument(
-        "--use_native_output_files", action="store_true", help="keep quantized and raw outputs in their type"
+        "--use_native_output_files", action="store_true", help="do not convert quantized and raw outputs to float32"
     )
 
 
 def files_of(words: list[str], inputs: Iterable[str]) -> dict[str, Path]:
+    """Match the command line's INPUT arguments to the model's inputs."""
+    names = list(inputs)
+    if names and not words:
+        raise ValueError(f"no file is given for the inputs {names}: add NAME=FILE for each, or one .npz for all")
     if len(words) == 1 and words[0].lower().endswith(".npz") and Path(words[0]).is_file():
-        return dict.fromkeys(inputs, Path(words[0]))
+        return dict.fromkeys(names, Path(words[0]))
     if sys.getfilesystemencoding() == "ascii":  # Accented names of inputs then arrive undecoded.
         words = [os.fsencode(word).decode(errors="surrogateescape") for word in words]
-    return input_list.assign(words, list(inputs), Path())
+    return input_list.assign(words, names, Path())
 
 
 def read_inputs(files: dict[str, Path], graph: Graph, raw_format: str | None) -> dict[str, NDArray[Any]]:
@@ -63,7 +71,7 @@ def read_inputs(files: dict[str, Path], graph: Graph, raw_format: str | None) ->
 
 
 def _file_names(names: Iterable[str]) -> dict[str, str]:
-    """A tensor's name may hold a slash, and must not choose the folder."""
+    """Give each tensor a safe and unique file name. Its own may hold a slash, or be too long."""
     chosen: dict[str, str] = {}
     taken: set[bytes] = set()
     for name in names:
@@ -90,9 +98,9 @@ def _write(array: NDArray[Any], stem: Path, arguments: argparse.Namespace) -> st
     return str(path)
 
 
-def _figures(array: NDArray[Any]) -> dict[str, float | None]:
-    figures = {"min": float(array.min()), "mean": float(array.mean(dtype=np.float64)), "max": float(array.max())}
-    return {name: value if np.isfinite(value) else None for name, value in figures.items()}
+def _statistics(array: NDArray[Any]) -> dict[str, float | None]:
+    statistics = {"min": float(array.min()), "mean": float(array.mean(dtype=np.float64)), "max": float(array.max())}
+    return {name: value if np.isfinite(value) else None for name, value in statistics.items()}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -113,14 +121,14 @@ def run(arguments: argparse.Namespace) -> int:
                 array, spec = outputs[name], graph.outputs[name]
                 if spec.quantization and not arguments.use_native_output_files:
                     array = spec.dequantize(array)
-                figures = _figures(array)
+                statistics = _statistics(array)
                 file = (
                     _write(array, arguments.output_dir / f"Result_{number}" / stem, arguments)
                     if arguments.output_dir
                     else None
                 )
-                result[name] = {"shape": array.shape, "dtype": array.dtype.name, **figures, "file": file}
-                shown = ["not finite" if figure is None else f"{figure:.5g}" for figure in figures.values()]
+                result[name] = {"shape": array.shape, "dtype": array.dtype.name, **statistics, "file": file}
+                shown = ["not finite" if value is None else f"{value:.5g}" for value in statistics.values()]
                 rows.append([str(number), name, f"{array.dtype}{list(array.shape)}", *shown, file or "-"])
             results.append(result)
     backend = common.backend_of(arguments).description

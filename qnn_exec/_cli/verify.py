@@ -1,4 +1,4 @@
-"""`qnn-exec verify`."""
+"""`qnn-exec verify`: checks an ONNX model's results against onnxruntime's."""
 
 import argparse
 import contextlib
@@ -26,9 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Every command that compiles takes it. Here the report lists what fell back, so it is always on.
     parser.add_argument("--cpu-fallback", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
-        "--tolerance", type=float, help="as a share of a row's largest value (default: 0.03, or 0.1 if quantized)"
+        "--tolerance",
+        type=float,
+        help="the error allowed, relative to a row's largest value (default: 0.03, or 0.1 if quantized)",
     )
-    parser.add_argument("--seed", type=int, default=0, help="for the inputs that are made up when none are given")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the random inputs, if no files are given")
     common.add_json_argument(parser)
 
 

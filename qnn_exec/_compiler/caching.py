@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from sharedmem import Event
+from sharedmem import __version__ as VERSION
 from sharedmem.runtime import events
 
 from .._model.init_context import InitContext
 from .._qnn.backend import Backend
 from .._storage.blob import Blob
 from .._storage.cache import cached
-from .._version import VERSION
 
 
 def reporting(make: Callable[[], Blob], backend: Backend, init: InitContext) -> Blob:

@@ -29,7 +29,7 @@ LAYERS = {
         "runtime",
     ],
     "qnn_exec": [
-        *["_core", "_declarations", "_log", "_version", "_weak"],
+        *["_core", "_declarations", "_log", "_weak"],
         *[
             "_os",
             "_storage",
