@@ -3,6 +3,7 @@
 import sys as _sys
 
 from sharedmem import __version__ as __version__
+from sharedmem._exports import publish as _publish
 
 from . import _old_pickles
 from ._entry import NodeSupport, check, compile, compile_onnx, load, load_group
@@ -52,4 +53,5 @@ __all__ = [
     "verify",
 ]
 
+_publish(_sys.modules[__name__])
 _old_pickles.install(_sys.modules[__name__])

@@ -1,13 +1,11 @@
-"""A pickle names the module of each class in it. These keep stored ones opening wherever the classes move."""
+"""Lets the pickles of earlier releases open: they name the private modules where their classes then were."""
 
 import sys
 from types import ModuleType
 
-from sharedmem._exports import publish
-
 from ._model import builder, program
 
-# Where release 0.1 had public classes.
+# Modules that had public classes, and are gone.
 _OLD_MODULES = ("_errors", "_init_context", "_specs")
 
 
@@ -16,4 +14,3 @@ def install(package: ModuleType) -> None:
         sys.modules.setdefault(f"{package.__name__}.{name}", package)
     sys.modules[f"{package.__name__}._builder"] = builder
     sys.modules[f"{package.__name__}._program"] = program
-    publish(package)

@@ -68,7 +68,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compile(arguments: argparse.Namespace) -> int:
-    """Compile a program or an ONNX file into a context binary or an EPContext model."""
+    """Compile a program, an ONNX model or a DLC into a context binary or an EPContext model."""
     if os.path.exists(arguments.output) and os.path.samefile(arguments.model, arguments.output):
         raise ValueError("the output would replace the model: choose another name")
     options = {name: getattr(arguments, name) for name in ("vtcm_mb", "optimization", "io_handles")}

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from child import run_child
 from graphs import adder
 from support import HELPERS, IS_WINDOWS, run
 
@@ -33,3 +34,16 @@ def test_a_user_without_a_home_folder_compiles_without_the_cache(monkeypatch, ca
 def test_a_forked_child_does_not_keep_its_dead_parents_lock(tmp_path):
     environment = {"QNN_EXEC_CACHE": tmp_path / "cache", "TMPDIR": tmp_path}
     assert run(sys.executable, HELPERS / "forks_in_mid_work.py", "cache_lock", env=environment).stdout == "free\n"
+
+
+def test_loading_imports_only_the_libraries_that_it_needs(adder_file, tmp_path):
+    def child(binary, program):
+        optional = {"filelock", "platformdirs", "tqdm", "yaml", "onnx", "onnx_ir", "safetensors"}
+        qe.load(binary).graph().bind().run()
+        assert not optional & set(sys.modules)
+        qe.load(program)
+        assert "filelock" not in sys.modules  # A cache hit takes no lock.
+
+    qe.Program(adder()).save(tmp_path / "program")
+    qe.load(tmp_path / "program")
+    run_child(child, adder_file, tmp_path / "program")
