@@ -12,7 +12,7 @@ import sys
 from . import _core, _exports, _pickling
 from ._context_manager import ContextManager
 from ._core import empty, zeros
-from ._ipc.processes import teach_multiprocessing as _teach_multiprocessing
+from ._ipc.processes import register_reducers as _register_reducers
 from ._ipc.sockets import recv, send
 from ._memory import hooks
 from ._memory.arena import Arena
@@ -67,4 +67,4 @@ _exports.publish(sys.modules[__name__])
 # The lower layers cannot import the higher ones that complete them.
 _core.set_hooks(hooks)
 _pickling.install(sys.modules[__name__])
-_SharedRegion.on_creation.append(_teach_multiprocessing)
+_SharedRegion.on_creation.append(_register_reducers)

@@ -1,6 +1,6 @@
 """Passing a shareable buffer through `multiprocessing`, as its fd.
 
-A queue or pipe carries only a ticket. The receiver shows it to a thread of the sender, which answers with the fd.
+A queue or pipe carries only an id. The receiver sends that to a thread of the sender, which answers with the fd.
 """
 
 import functools
@@ -12,13 +12,13 @@ from .. import _fork, _pickling
 from .._memory.buffer import Buffer, SharedRegion
 from .._os import system
 
-# How long a pool's worker outlives the reading of its last result, for tickets that nobody may ever show.
-_PATIENCE_SECONDS = 5.0
+# How long a pool's worker outlives the reading of its last result, for fds that nobody may ever fetch.
+_GRACE_SECONDS = 5.0
 _POOL_WORKERS = ("multiprocessing.pool", "concurrent.futures.process")
 
-# One entry for each ticket that is out. Holding the lease keeps the region in `stats()` and in the budget.
-_awaited: dict[object, SharedRegion] = {}
-_fork.in_child(_awaited.clear)
+# One entry for each fd that has yet to be fetched. Holding the lease keeps the region in `stats()` and in the budget.
+_unfetched: dict[object, SharedRegion] = {}
+_fork.in_child(_unfetched.clear)
 
 
 def _reduce_buffer(buffer: Buffer) -> tuple[Any, ...]:
@@ -35,14 +35,14 @@ def _reduce_region(region: SharedRegion) -> tuple[Any, ...]:
             "on Windows, the NPU driver's memory cannot be passed to another process. Leave out shareable=True to "
             'send a copy, or use sm.configure(provider="section"), whose memory the NPU cannot map'
         )
-    # A process that is being started inherits the fd, and needs no ticket.
+    # A process that is being started inherits the fd, and need not fetch it.
     is_argument = context.get_spawning_popen() is not None
-    ticket = system.bequeath(region.lease.fd) if is_argument else _issue_ticket(region)
-    return _receive_region, (ticket, region.lease.readonly)
+    source = system.inherit(region.lease.fd) if is_argument else _offer_fd(region)
+    return _receive_region, (source, region.lease.readonly)
 
 
-class _Ticket:
-    """Like `resource_sharer.DupFd`, whose duplicate fd would keep the memory without the pool's knowledge."""
+class _RemoteFd:
+    """An fd that the receiver fetches. `resource_sharer.DupFd` would keep the memory without the pool's knowledge."""
 
     def __init__(self, identity: object) -> None:
         self._identity = identity
@@ -55,21 +55,21 @@ class _Ticket:
             return int(reduction.recv_handle(connection))
 
 
-def _issue_ticket(region: SharedRegion) -> _Ticket:
+def _offer_fd(region: SharedRegion) -> _RemoteFd:
     from multiprocessing import reduction, resource_sharer
 
     def send(connection: Any, pid: int) -> None:
-        reduction.send_handle(connection, _awaited[send].lease.fd, pid)
+        reduction.send_handle(connection, _unfetched[send].lease.fd, pid)
 
-    _outlive_tickets_in(os.getpid())
-    _awaited[send] = region
+    _delay_exit_of(os.getpid())
+    _unfetched[send] = region
     sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
-    return _Ticket(sharer.register(send, functools.partial(_awaited.pop, send, None)))
+    return _RemoteFd(sharer.register(send, functools.partial(_unfetched.pop, send, None)))
 
 
 @functools.cache
-def _outlive_tickets_in(pid: int) -> None:
-    """A pool's worker may exit right after its last result, and a `Pool` hangs on a result that it cannot unpickle."""
+def _delay_exit_of(pid: int) -> None:
+    """Keep a pool's worker alive until its fds are fetched: a `Pool` hangs on a result that it cannot unpickle."""
     from multiprocessing import current_process, util
 
     worker: Any = current_process()
@@ -82,16 +82,16 @@ def _wait_for_receivers(results: Any) -> None:
     from multiprocessing import parent_process
 
     is_unread = system.watch_pipe(results)
-    parent, deadline = parent_process(), time.monotonic() + _PATIENCE_SECONDS
-    while _awaited and parent is not None and parent.is_alive() and time.monotonic() < deadline:
+    parent, deadline = parent_process(), time.monotonic() + _GRACE_SECONDS
+    while _unfetched and parent is not None and parent.is_alive() and time.monotonic() < deadline:
         if is_unread():
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _GRACE_SECONDS
         time.sleep(0.002)
 
 
-def _receive_region(ticket: Any, readonly: bool) -> Buffer:
+def _receive_region(source: Any, readonly: bool) -> Buffer:
     try:
-        fd = ticket.detach()
+        fd = source.detach()
     except (OSError, EOFError) as error:
         raise ConnectionError(
             "cannot fetch a shareable buffer's fd from the process that sent it: "
@@ -108,8 +108,8 @@ def _slice_of_region(whole: Buffer, offset: int, nbytes: int) -> Buffer:
 
 
 @functools.cache
-def teach_multiprocessing() -> None:
-    """Called at the first shareable buffer, to keep multiprocessing out of `import sharedmem`."""
+def register_reducers() -> None:
+    """Have multiprocessing send fds. This waits for the first shareable buffer, to keep the import short."""
     from multiprocessing.reduction import ForkingPickler
 
     ForkingPickler.register(Buffer, _reduce_buffer)

@@ -27,21 +27,21 @@ _LONGEST_DESCRIPTION = 16 << 20
 _DTYPE_NAME = r"[<>|=]?[A-Za-z?]\w{0,31}(\[\w{1,16}\])?"
 
 # By inode, since several objects may stand for one socket, and by direction.
-_turns: "dict[tuple[int, str], weakref.ref[LockType]]" = {}
-_turns_guard = _fork.LockOwner()
-_fork.in_child(_turns.clear)
+_locks: "dict[tuple[int, str], weakref.ref[LockType]]" = {}
+_registry = _fork.LockOwner()
+_fork.in_child(_locks.clear)
 
 
-def _turn_to(action: str, connection: "socket.socket") -> LockType:
+def _lock_for(action: str, connection: "socket.socket") -> LockType:
     """Return the lock for one direction of a socket. A message takes several calls, which must stay together."""
     key = (os.fstat(connection.fileno()).st_ino, action)
-    with _turns_guard._lock:
-        if (known := _turns.get(key)) and (turn := known()):
-            return turn
-        turn = allocate_lock()
+    with _registry._lock:
+        if (known := _locks.get(key)) and (lock := known()):
+            return lock
+        lock = allocate_lock()
         # A callback written in Python, as a WeakValueDictionary's is, would swallow an interrupt.
-        _turns[key] = weakref.ref(turn, functools.partial(_turns.pop, key))
-        return turn
+        _locks[key] = weakref.ref(lock, functools.partial(_locks.pop, key))
+        return lock
 
 
 def _dtype_name(dtype: np.dtype[Any]) -> str:
@@ -88,7 +88,7 @@ def send(connection: "socket.socket", obj: Buffer | Tensor | Arena) -> None:
         raise ValueError("its fd would show the peer other buffers too: create it with shareable=True")
     text = json.dumps(description).encode()
     lease, version = buffer._lease, _STRIDED_VERSION if "strides" in description else _VERSION
-    with _turn_to("send", connection):
+    with _lock_for("send", connection):
         socket.send_fds(connection, [_HEADER.pack(_MAGIC, version, len(text))], [lease.fd])
         connection.sendall(text)
 
@@ -141,7 +141,7 @@ def recv(connection: "socket.socket") -> Buffer | Tensor | Arena:
     import socket
 
     _check_socket(connection)
-    with _turn_to("receive", connection):
+    with _lock_for("receive", connection):
         header, received = _core.receive_with_fd(connection, _HEADER.size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
         try:
             text = _read_description(connection, header)

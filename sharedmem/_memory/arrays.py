@@ -39,8 +39,8 @@ def locate(obj: Any) -> Location | None:
             obj = peek(obj.buffer if isinstance(obj, Arena) else obj)
         except (TypeError, ValueError, BufferError, RuntimeError):
             return None  # On another device, closed, or not exportable.
-    place = None if obj is None else _core.locate(obj)
-    return None if place is None else Location(*place)
+    found = None if obj is None else _core.locate(obj)
+    return None if found is None else Location(*found)
 
 
 def is_shared(obj: Any) -> bool:

@@ -45,7 +45,7 @@ def number_of_this_site() -> int:
     return debug_mode.number_of(events.user_line())
 
 
-def pass_on_news() -> None:
+def notify() -> None:
     pins.release_retired(wait=False)
     debug_mode.report_damage()
 

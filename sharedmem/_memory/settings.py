@@ -65,7 +65,7 @@ def configure(*, provider: str | None = None, limit: int | str | None = None, de
     """
     if _settings.is_started or not _start_with(provider, limit, debug):
         _apply(provider, limit, debug)
-    _core.pass_on_news()
+    _core.notify()
 
 
 def start() -> None:
@@ -135,7 +135,7 @@ def prepare_growth(nbytes: int, after_failure: bool) -> None:
 def stats() -> Stats:
     """Return the pool's provider, counters and limit."""
     start()
-    _core.pass_on_news()
+    _core.notify()
     return snapshot()
 
 

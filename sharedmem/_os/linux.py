@@ -79,7 +79,7 @@ def headrooms(root: str = "/") -> Iterator[int]:
             yield from _headroom_of(os.path.join(mount, *names[:depth]), *(_CGROUP_V1 if controllers else _CGROUP_V2))
 
 
-def bequeath(fd: int) -> Any:
+def inherit(fd: int) -> Any:
     """Let the process that is being started inherit an fd. There, `detach()` of the result returns it."""
     from multiprocessing import reduction
 

@@ -17,7 +17,7 @@ PROVIDERS = ("rpcmem", "section")
 HOST_PROVIDER_CALL = "CreateFileMapping"
 NOT_ADOPTABLE = "is not the handle of a section object, and Windows has no dma-buf or memfd to adopt"
 
-_LACKS = {
+_UNSUPPORTED = {
     "sockets": "Windows cannot pass memory over a socket: send shareable objects through multiprocessing instead",
     "torch allocator": (
         "torch's allocator cannot be hooked on Windows: "
@@ -38,8 +38,8 @@ close_handle = _winapi.CloseHandle
 
 
 def require(feature: str) -> None:
-    if feature in _LACKS:
-        raise NotImplementedError(_LACKS[feature])
+    if feature in _UNSUPPORTED:
+        raise NotImplementedError(_UNSUPPORTED[feature])
 
 
 def _driver_folder(service: str) -> str | None:
@@ -95,18 +95,18 @@ def headrooms() -> Iterator[int]:
 
 
 @dataclasses.dataclass
-class _Bequest:
+class _InheritedHandle:
     handle: int
 
     def detach(self) -> int:
         return self.handle
 
 
-def bequeath(fd: int) -> Any:
+def inherit(fd: int) -> Any:
     from multiprocessing import context
 
     starting: Any = context.get_spawning_popen()
-    return _Bequest(starting.duplicate_for_child(fd))
+    return _InheritedHandle(starting.duplicate_for_child(fd))
 
 
 def watch_pipe(writer: Any) -> Callable[[], bool]:

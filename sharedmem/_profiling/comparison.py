@@ -8,7 +8,7 @@ from typing import Any
 
 from .._text import columns, format_seconds, format_size
 from . import lines, reports
-from .table import place, shortened
+from .table import line_label, shortened
 
 _TOTALS = {
     "temporary_bytes": "temporaries",
@@ -108,7 +108,7 @@ def comparison_table(comparison: dict[str, Any], top: int) -> str:
             _change(line),
             format_size(line["before"]),
             format_size(line["after"]),
-            place(line["filename"], line["lineno"]),
+            line_label(line["filename"], line["lineno"]),
             shortened(line["source"]),
         ]
         for line in comparison["lines"]

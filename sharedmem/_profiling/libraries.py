@@ -31,7 +31,7 @@ def _family(base: type) -> tuple[type, ...]:
     return base, *(member for child in children for member in _family(child))
 
 
-def _place(array: Any) -> tuple[Any, ...]:
+def _view_key(array: Any) -> tuple[Any, ...]:
     if isinstance(array, np.ndarray):
         return _core.address_of(array), array.shape, array.strides
     return array.data_ptr(), array.shape, array.stride()
@@ -59,7 +59,7 @@ def _bytes_copied(target: Any, key: Any, source: Any) -> int:
             return int(count * target.itemsize)
         view = target[keys if Ellipsis in keys else (*keys, ...)]
         # `x[a:b] += y` ends by assigning a view to itself, which copies nothing.
-        return 0 if isinstance(source, kind) and _place(source) == _place(view) else int(view.nbytes)
+        return 0 if isinstance(source, kind) and _view_key(source) == _view_key(view) else int(view.nbytes)
     except (RuntimeError, TypeError):
         return 0  # Sparse, nested, or otherwise without plain strides.
 

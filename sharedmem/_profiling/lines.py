@@ -45,10 +45,10 @@ def rank(report: dict[str, Any]) -> list[dict[str, Any]]:
     lines: dict[tuple[str, int], dict[str, Any]] = {}
 
     def line_of(row: dict[str, Any]) -> dict[str, Any]:
-        filename, lineno = place = row["filename"], row["lineno"]
-        if place not in lines:
-            lines[place] = {"filename": filename, "lineno": lineno, "source": source_of(*place).strip(), "causes": []}
-        return lines[place]
+        filename, lineno = key = row["filename"], row["lineno"]
+        if key not in lines:
+            lines[key] = {"filename": filename, "lineno": lineno, "source": source_of(*key).strip(), "causes": []}
+        return lines[key]
 
     def add(row: dict[str, Any], kind: str, what: str, fix: str) -> None:
         cause = {"kind": kind, "what": what, "count": row["count"], "nbytes": row["nbytes"], "fix": fix}

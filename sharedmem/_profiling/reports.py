@@ -98,7 +98,7 @@ def _trace_events(totals: Totals) -> list[dict[str, Any]]:
     # QNN gives durations without start times, so each of its events gets a track of its own.
     tracks: dict[str, int] = {}
     for event, thread in timeline:
-        details = {"bytes": event.nbytes, "line": table.place(event.filename, event.lineno)}
+        details = {"bytes": event.nbytes, "line": table.line_label(event.filename, event.lineno)}
         details |= {field: getattr(event, field) for field in ("route", "reason", "count") if getattr(event, field)}
         slices.append(
             {

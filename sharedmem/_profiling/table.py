@@ -8,7 +8,7 @@ from .._text import columns, format_seconds, format_size, printable
 _LONGEST_SOURCE = 80
 
 
-def place(filename: str, lineno: int) -> str:
+def line_label(filename: str, lineno: int) -> str:
     short = filename.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{short}:{lineno}" if lineno else short
 
@@ -62,7 +62,7 @@ def _lines(report: dict[str, Any], top: int) -> list[str]:
         [
             *([format_size(line["nbytes_per_run"])] if runs else ()),
             format_size(line["nbytes"]),
-            place(line["filename"], line["lineno"]),
+            line_label(line["filename"], line["lineno"]),
             shortened(line["source"]),
         ]
         for line in lines

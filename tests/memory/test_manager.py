@@ -12,7 +12,7 @@ def test_there_is_one_manager(manager):
     assert sm.SharedBuffer() is sm.SharedBuffer.instance() is manager
 
 
-def test_the_books_by_address(manager, live):
+def test_the_pool_by_address(manager, live):
     start = manager.alloc_mem(1000, 4096)
     assert start % 4096 == 0 and manager.is_allocated(start) and not manager.is_allocated(start + 256)
     assert 1000 <= manager.get_allocated_size(start) < 1000 + 256

@@ -48,7 +48,7 @@ static void *work(void *seed) {
                                 .shareable = step % 97 == 0,
                                 .zeroed = step % 3 == 0,
                                 .holder = HELD_BY_CALLER};
-        /* Sizes that recur find parked places. */
+        /* Sizes that recur find vacant pinned ranges. */
         if (step % 2)
             request = (pool_request){
                 .nbytes = 300 << (step % 101 ? step % 3 * 4 : 14), .alignment = 1, .holder = HELD_BY_CALLER};

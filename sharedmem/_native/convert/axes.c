@@ -21,10 +21,10 @@ void axes_simplify(convert_job *job) {
         convert_axis axis = axes[i];
         if (axis.length == 1) continue;
         if (axis.stride[TARGET] < 0) reverse(job, &axis);
-        int place = sorted++;
-        for (; place > 0 && axes[place - 1].stride[TARGET] > axis.stride[TARGET]; place--)
-            axes[place] = axes[place - 1];
-        axes[place] = axis;
+        int position = sorted++;
+        for (; position > 0 && axes[position - 1].stride[TARGET] > axis.stride[TARGET]; position--)
+            axes[position] = axes[position - 1];
+        axes[position] = axis;
     }
     if (!sorted) axes[0] = (convert_axis){1, {[SOURCE] = size_of(job->from), [TARGET] = size_of(job->to)}};
     job->rank = 1;

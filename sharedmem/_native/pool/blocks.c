@@ -1,34 +1,34 @@
-/* A block's life: finding it room, and giving that back. */
+/* Allocating and freeing blocks. */
 #include <errno.h>
 #include <string.h>
 
-#include "books.h"
+#include "state.h"
 #include "guards.h"
 #include "index.h"
 
-atomic_bool pool_has_news;
+atomic_bool pool_must_notify;
 
-static spares block_records;
+static record_cache block_records;
 
 /* ---- Allocation ---- */
 
-static void settle(block *fresh, region *home, char *address) {
+static void init_block(block *fresh, region *home, char *address) {
     atomic_init(&fresh->references, 1);
     fresh->home = home;
     fresh->address = address;
-    fresh->serial = ++books.clock;
+    fresh->serial = ++pool.clock;
     *index_entry(home, address) = fresh;
     home->blocks++;
 }
 
-static bool take_parked_place(block *fresh, size_t alignment) {
-    place *spot = places_may_have(fresh->key) ? places_take(fresh, alignment) : NULL;
-    if (!spot) return false;
-    if (!spot->home->blocks) region_leave_idle(spot->home);
-    spot->live = fresh;
-    fresh->pinned = spot;
-    fresh->piece = spot->piece;
-    settle(fresh, spot->home, spot->address);
+static bool take_vacant_range(block *fresh, size_t alignment) {
+    pinned_range *range = vacant_may_have(fresh->key) ? vacant_take(fresh, alignment) : NULL;
+    if (!range) return false;
+    if (!range->home->blocks) region_leave_idle(range->home);
+    range->live = fresh;
+    fresh->pinned = range;
+    fresh->piece = range->piece;
+    init_block(fresh, range->home, range->address);
     return true;
 }
 
@@ -36,11 +36,11 @@ static int grow_for_span(size_t size, size_t alignment, span **out) {
     size_t needed = size + alignment - TLSF_GRANULE;
     int error = 0;
     forks_collect();
-    while (!(*out = tlsf_allocate(&books.heap, size, alignment))) {
+    while (!(*out = tlsf_allocate(&pool.heap, size, alignment))) {
         /* Registering again is better than a refusal, and cheaper than mapping one chunk in place of another. */
-        bool is_short = error || books.parked_bytes > books.cache_bound ||
-                        (books.parked_bytes && regions_are_crowded(REGION_CHUNK, needed));
-        if (is_short && places_give_up_oldest()) continue;
+        bool is_short = error || pool.vacant_bytes > pool.cache_limit ||
+                        (pool.vacant_bytes && regions_are_crowded(REGION_CHUNK, needed));
+        if (is_short && vacant_evict_oldest()) continue;
         if (error) return error;
         error = region_add_chunk(needed);
     }
@@ -48,13 +48,13 @@ static int grow_for_span(size_t size, size_t alignment, span **out) {
 }
 
 static int take_span(block *fresh, size_t footprint, size_t alignment, bool may_grow) {
-    span *piece = tlsf_allocate(&books.heap, footprint, alignment);
+    span *piece = tlsf_allocate(&pool.heap, footprint, alignment);
     int error = piece ? 0 : may_grow ? grow_for_span(footprint, alignment, &piece) : POOL_MUST_GROW;
     if (error) return error;
     region *home = piece->owner;
     if (!home->blocks) region_leave_idle(home);
     fresh->piece = piece;
-    settle(fresh, home, (char *)piece->start + fresh->guard_before);
+    init_block(fresh, home, (char *)piece->start + fresh->guard_before);
     return 0;
 }
 
@@ -62,8 +62,8 @@ static region *take_idle_region(size_t size, size_t alignment) {
     region *home = region_find_idle(size, alignment, false);
     if (!home && regions_are_crowded(REGION_LARGE, size)) home = region_find_idle(size, alignment, true);
     if (!home) return NULL;
-    books.places_lost += !list_is_empty(&home->parked);
-    places_give_up_in(home);
+    pool.evictions += !list_is_empty(&home->vacant);
+    vacant_evict_in(home);
     region_leave_idle(home);
     return home;
 }
@@ -75,34 +75,34 @@ static int take_region(block *fresh, region_kind kind, size_t alignment, bool ma
         if (error) return error;
         *is_zero = home->source->gives_zeros;
     }
-    settle(fresh, home, (char *)round_up((uintptr_t)home->map.base, alignment) + fresh->guard_before);
+    init_block(fresh, home, (char *)round_up((uintptr_t)home->map.base, alignment) + fresh->guard_before);
     return 0;
 }
 
 static int allocate(const pool_request *request, bool may_grow, block *fresh, bool *is_zero) {
     size_t alignment = request->alignment > TLSF_GRANULE ? request->alignment : TLSF_GRANULE;
     /* This also keeps the sums below from overflowing. */
-    if (request->nbytes > books.counters.limit) return may_grow ? POOL_OVER_BUDGET : POOL_MUST_GROW;
-    size_t guard_before = books.debug && !request->shareable ? alignment : 0;
+    if (request->nbytes > pool.counters.limit) return may_grow ? POOL_OVER_BUDGET : POOL_MUST_GROW;
+    size_t guard_before = pool.debug && !request->shareable ? alignment : 0;
     /* Passed on in a register: reading it back from the new record would stall the search. */
     size_t footprint = round_up(request->nbytes + !request->nbytes, TLSF_GRANULE);
-    if (books.debug) footprint += guard_before + GUARD_BYTES;
+    if (pool.debug) footprint += guard_before + GUARD_BYTES;
     *fresh = (block){.nbytes = request->nbytes,
                      .footprint = footprint,
                      .key = key_of(request),
                      .guard_before = (uint32_t)guard_before,
                      .holder = (uint8_t)request->holder,
-                     .guarded = books.debug};
+                     .guarded = pool.debug};
 
     int error;
     if (request->shareable) error = take_region(fresh, REGION_SHAREABLE, alignment, may_grow, is_zero);
-    else if (take_parked_place(fresh, alignment)) error = 0;
+    else if (take_vacant_range(fresh, alignment)) error = 0;
     else if (footprint + alignment > POOL_LARGE_BYTES)
         error = take_region(fresh, REGION_LARGE, alignment, may_grow, is_zero);
     else error = take_span(fresh, footprint, alignment, may_grow);
     if (error) return error;
 
-    pool_counters *counters = &books.counters;
+    pool_counters *counters = &pool.counters;
     counters->live_buffers++;
     counters->in_use_bytes += footprint;
     if (counters->in_use_bytes > counters->peak_bytes) counters->peak_bytes = counters->in_use_bytes;
@@ -110,20 +110,20 @@ static int allocate(const pool_request *request, bool may_grow, block *fresh, bo
 }
 
 static void *begin_filling(const block *held) {
-    return held->footprint >= POOL_LARGE_BYTES ? books.slow_work.begin() : NULL;
+    return held->footprint >= POOL_LARGE_BYTES ? pool.slow_work.begin() : NULL;
 }
 
 static void end_filling(void *begun) {
-    if (begun) books.slow_work.end(begun);
+    if (begun) pool.slow_work.end(begun);
 }
 
 int pool_allocate(const pool_request *request, bool may_grow, block **out) {
     bool is_zero = false;
     os_lock();
-    block *fresh = spares_take(&block_records, sizeof *fresh);
+    block *fresh = record_cache_take(&block_records, sizeof *fresh);
     int error = fresh ? allocate(request, may_grow, fresh, &is_zero) : ENOMEM;
-    if (error && fresh) spares_give(&block_records, fresh);
-    books_unlock();
+    if (error && fresh) record_cache_give(&block_records, fresh);
+    pool_unlock();
     if (error) return error;
     bool must_zero = request->zeroed && !is_zero;
     if (must_zero || fresh->guarded) {
@@ -140,33 +140,33 @@ static int wrap_mapping(region_kind kind, const os_mapping *map, size_t nbytes, 
     region *home = mapping_wrap(kind, map);
     if (!home) return ENOMEM;
     os_lock();
-    block *fresh = spares_take(&block_records, sizeof *fresh);
+    block *fresh = record_cache_take(&block_records, sizeof *fresh);
     bool is_entered = fresh && (kind == REGION_HOST || index_add(home));
     if (is_entered) {
         *fresh = (block){.nbytes = nbytes, .footprint = map->size};
-        settle(fresh, home, map->base);
+        init_block(fresh, home, map->base);
         *out = fresh;
     } else {
         free(fresh);
         region_discard(home);
     }
-    books_unlock();
+    pool_unlock();
     return is_entered ? 0 : ENOMEM;
 }
 
 int pool_allocate_host(size_t nbytes, block **out) {
     os_mapping map;
-    void *begun = books.slow_work.begin();
+    void *begun = pool.slow_work.begin();
     int error = os_map_host(round_up(nbytes + !nbytes, os_page_size()), &map);
-    books.slow_work.end(begun);
+    pool.slow_work.end(begun);
     return error ? error : wrap_mapping(REGION_HOST, &map, nbytes, out);
 }
 
 int pool_adopt(int fd, bool readonly, block **out) {
     os_mapping map;
-    void *begun = books.slow_work.begin();
+    void *begun = pool.slow_work.begin();
     int error = os_map_foreign(fd, readonly, &map);
-    books.slow_work.end(begun);
+    pool.slow_work.end(begun);
     return error ? error : wrap_mapping(REGION_ADOPTED, &map, map.size, out);
 }
 
@@ -190,11 +190,11 @@ bool pool_resize(block *held, size_t nbytes) {
 
 /* ---- Release ---- */
 
-/* Nothing can revive a block without references, so it keeps while the mutex is open. */
+/* Nothing can revive a block without references, so it stays as it is while the mutex is unlocked. */
 static void check_guards_unlocked(const block *dying, bool poison) {
     os_unlock();
     void *begun = begin_filling(dying);
-    if (guards_check(dying)) pool_has_news = true;
+    if (guards_check(dying)) pool_must_notify = true;
     if (poison) guards_poison(dying);
     end_filling(begun);
     os_lock();
@@ -203,18 +203,18 @@ static void check_guards_unlocked(const block *dying, bool poison) {
 static void free_block(block *dying) {
     region *home = dying->home;
     bool is_ours = region_is_ours(home);
-    bool child_may_use = is_ours && dying->serial < books.last_fork && forks_child_may_use(dying);
+    bool child_may_use = is_ours && dying->serial < pool.last_fork && forks_child_may_use(dying);
     if (is_ours && dying->guarded) check_guards_unlocked(dying, !child_may_use && home->kind != REGION_SHAREABLE);
     if (is_ours) {
-        books.counters.live_buffers--;
-        books.counters.in_use_bytes -= dying->footprint;
+        pool.counters.live_buffers--;
+        pool.counters.in_use_bytes -= dying->footprint;
     }
 
     *index_entry(home, dying->address) = NULL;
-    bool is_parked = dying->pinned && places_leave(dying, !child_may_use);
-    if (child_may_use) forks_hold_back(dying);
-    else if (home->spans && !is_parked) tlsf_free(&books.heap, dying->piece);
-    spares_give(&block_records, dying);
+    bool is_vacant = dying->pinned && pins_detach(dying, !child_may_use);
+    if (child_may_use) forks_defer_free(dying);
+    else if (home->spans && !is_vacant) tlsf_free(&pool.heap, dying->piece);
+    record_cache_give(&block_records, dying);
     if (!--home->blocks) region_emptied(home);
 }
 
@@ -222,7 +222,7 @@ void pool_release(block *held) {
     if (atomic_fetch_sub(&held->references, 1) != 1) return;
     os_lock();
     free_block(held);
-    books_unlock();
+    pool_unlock();
 }
 
 bool pool_free_address(const void *address, block_holder holder) {
@@ -233,6 +233,6 @@ bool pool_free_address(const void *address, block_holder holder) {
         found->holder = FREED_BY_ADDRESS;
         if (atomic_fetch_sub(&found->references, 1) == 1) free_block(found);
     }
-    books_unlock();
+    pool_unlock();
     return is_held;
 }

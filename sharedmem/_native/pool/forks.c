@@ -1,16 +1,16 @@
 /* Everything that the core does about forks.
 
    A child shares the memory of every block that was alive when it was forked. The parent watches each child, and
-   holds a freed block's span back for as long as a child that inherited it is alive. */
-#include "books.h"
+   defers freeing a block's span for as long as a child that inherited it is alive. */
+#include "state.h"
 #include "index.h"
 #include "small_cache.h"
 
-typedef struct held_span {
+typedef struct deferred_free {
     span *piece;
     uint64_t born, died;
-    struct held_span *next;
-} held_span;
+    struct deferred_free *next;
+} deferred_free;
 
 /* Oldest first. */
 static struct child {
@@ -30,14 +30,14 @@ static bool is_inherited(uint64_t born, uint64_t died) {
 }
 
 static void free_uninherited(region *home) {
-    for (held_span **link = &home->held_back, *held; (held = *link);) {
-        if (is_inherited(held->born, held->died)) {
-            link = &held->next;
+    for (deferred_free **link = &home->deferred, *entry; (entry = *link);) {
+        if (is_inherited(entry->born, entry->died)) {
+            link = &entry->next;
             continue;
         }
-        *link = held->next;
-        tlsf_free(&books.heap, held->piece);
-        free(held);
+        *link = entry->next;
+        tlsf_free(&pool.heap, entry->piece);
+        free(entry);
     }
 }
 
@@ -49,32 +49,32 @@ void forks_collect(void) {
     }
     if (kept == child_count) return;
     child_count = kept;
-    books.last_fork = kept && children[kept - 1].forked > unwatched_fork ? children[kept - 1].forked : unwatched_fork;
+    pool.last_fork = kept && children[kept - 1].forked > unwatched_fork ? children[kept - 1].forked : unwatched_fork;
     for (size_t i = 0; i < index_count(); i++) free_uninherited(index_at(i));
 }
 
 bool forks_child_may_use(const block *dying) {
     /* If any live child inherited the block, the youngest did. */
     if (child_count && !os_watch_is_alive(&children[child_count - 1].watch)) forks_collect();
-    return dying->serial < books.last_fork;
+    return dying->serial < pool.last_fork;
 }
 
-void forks_hold_back(const block *dying) {
+void forks_defer_free(const block *dying) {
     region *home = dying->home;
-    held_span *held = home->spans ? malloc(sizeof *held) : NULL;
-    if (!held) {
-        home->draining = true;
+    deferred_free *entry = home->spans ? malloc(sizeof *entry) : NULL;
+    if (!entry) {
+        home->no_reuse = true;
         return;
     }
-    *held = (held_span){dying->piece, dying->serial, books.clock, home->held_back};
-    home->held_back = held;
+    *entry = (deferred_free){dying->piece, dying->serial, pool.clock, home->deferred};
+    home->deferred = entry;
 }
 
 void forks_forget_region(region *home) {
-    while (home->held_back) {
-        held_span *held = home->held_back;
-        home->held_back = held->next;
-        free(held);
+    while (home->deferred) {
+        deferred_free *entry = home->deferred;
+        home->deferred = entry->next;
+        free(entry);
     }
 }
 
@@ -92,7 +92,7 @@ static bool watch_next_child(uint64_t forked) {
 
 /* A provider's own lock, if it were held at the fork, would stay locked in the child for ever. */
 static void lock_between_provider_calls(void) {
-    for (os_lock(); books.calls_that_bar_forks; os_lock()) {
+    for (os_lock(); pool.fork_unsafe_calls; os_lock()) {
         os_unlock();
         os_nap();
     }
@@ -107,11 +107,11 @@ static void before_fork(void) {
     small_cache_before_fork();
     lock_between_provider_calls();
     is_watching_this_fork = false;
-    if (!books.counters.live_buffers) return;
+    if (!pool.counters.live_buffers) return;
     forks_collect();
-    books.last_fork = ++books.clock;
-    is_watching_this_fork = watch_next_child(books.last_fork);
-    if (!is_watching_this_fork) unwatched_fork = books.last_fork;
+    pool.last_fork = ++pool.clock;
+    is_watching_this_fork = watch_next_child(pool.last_fork);
+    if (!is_watching_this_fork) unwatched_fork = pool.last_fork;
 }
 
 static void after_fork_in_parent(void) {
@@ -125,18 +125,18 @@ static void end_nothing(void *begun) {}
 
 static void after_fork_in_child(void) {
     /* The interpreter has not yet repaired its GIL, and there is no other thread to let run. */
-    pool_slow_work bracket = books.slow_work;
-    books.slow_work = (pool_slow_work){begin_nothing, end_nothing};
+    pool_slow_work bracket = pool.slow_work;
+    pool.slow_work = (pool_slow_work){begin_nothing, end_nothing};
     while (child_count) os_watch_close(&children[--child_count].watch);
-    books.last_fork = unwatched_fork = 0;
-    books.generation++;
-    regions_drain_all();
-    books.counters = (pool_counters){.limit = books.counters.limit};
-    books.arriving_bytes = books.leaving_bytes = 0;
-    books_unlock();
+    pool.last_fork = unwatched_fork = 0;
+    pool.generation++;
+    regions_stop_reusing_all();
+    pool.counters = (pool_counters){.limit = pool.counters.limit};
+    pool.mapping_bytes = pool.unmapping_bytes = 0;
+    pool_unlock();
     small_cache_after_fork();
     small_cache_flush();
-    books.slow_work = bracket;
+    pool.slow_work = bracket;
 }
 
 int forks_start(void) { return os_on_fork(before_fork, after_fork_in_parent, after_fork_in_child); }

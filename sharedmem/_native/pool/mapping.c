@@ -1,13 +1,13 @@
-/* Calls to providers. They can take seconds, so they are made with the mutex open. */
+/* Calls to providers. They can take seconds, so they are made with the mutex unlocked. */
 #include <errno.h>
 
-#include "books.h"
+#include "state.h"
 #include "index.h"
 
 static region *new_record(region_kind kind, const provider *source, const os_mapping *map) {
     region *home = malloc(sizeof *home);
     if (!home) return NULL;
-    *home = (region){.map = *map, .kind = kind, .source = source, .parked = LIST_EMPTY(home->parked)};
+    *home = (region){.map = *map, .kind = kind, .source = source, .vacant = LIST_EMPTY(home->vacant)};
     home->starts = calloc(index_entries(home), sizeof *home->starts);
     if (home->starts) return home;
     free(home);
@@ -23,22 +23,22 @@ region *mapping_wrap(region_kind kind, const os_mapping *map) {
 /* Between these two, nothing may wait for the GIL: a thread that forks holds it. */
 static void begin_call(const provider *source) {
     os_lock();
-    books.calls_that_bar_forks += source && source->is_bound_to_process;
+    pool.fork_unsafe_calls += source && source->is_bound_to_process;
     os_unlock();
 }
 
 static void end_call(const provider *source, size_t bytes_gone) {
     os_lock();
-    books.calls_that_bar_forks -= source && source->is_bound_to_process;
-    books.leaving_bytes -= bytes_gone;
+    pool.fork_unsafe_calls -= source && source->is_bound_to_process;
+    pool.unmapping_bytes -= bytes_gone;
     os_unlock();
 }
 
 int mapping_create(const provider *source, region_kind kind, size_t size, region **out) {
     os_mapping map;
-    books.arriving_bytes += size;
-    books_unlock();
-    void *begun = books.slow_work.begin();
+    pool.mapping_bytes += size;
+    pool_unlock();
+    void *begun = pool.slow_work.begin();
     begin_call(source);
     int error = source->allocate(source, size, &map);
     if (!error && !(*out = new_record(kind, source, &map))) {
@@ -46,13 +46,13 @@ int mapping_create(const provider *source, region_kind kind, size_t size, region
         error = ENOMEM;
     }
     end_call(source, 0);
-    books.slow_work.end(begun);
+    pool.slow_work.end(begun);
     os_lock();
-    books.arriving_bytes -= size;
+    pool.mapping_bytes -= size;
     if (error) return error;
-    (*out)->generation = books.generation;
-    books.counters.reserved_bytes += size;
-    books.counters.regions++;
+    (*out)->generation = pool.generation;
+    pool.counters.reserved_bytes += size;
+    pool.counters.regions++;
     return 0;
 }
 
@@ -68,14 +68,14 @@ static void release(region *home) {
 }
 
 void mapping_unlock_and_release(void) {
-    list *link = books.leaving.newer;
-    books.leaving = (list)LIST_EMPTY(books.leaving);
+    list *link = pool.to_unmap.newer;
+    pool.to_unmap = (list)LIST_EMPTY(pool.to_unmap);
     os_unlock();
-    void *begun = books.slow_work.begin();
-    while (link != &books.leaving) {
+    void *begun = pool.slow_work.begin();
+    while (link != &pool.to_unmap) {
         region *home = LIST_MEMBER(link, region, link);
         link = link->newer;
         release(home);
     }
-    books.slow_work.end(begun);
+    pool.slow_work.end(begun);
 }

@@ -1,14 +1,11 @@
-/* The books: who holds which bytes of which fd. Nothing here knows Python.
+/* The pool: who holds which bytes of which fd. Nothing here knows Python.
 
-   region      one allocation from a provider: one fd, one mapping
+   provider    where memory comes from, such as rpcmem, a dma-buf heap or memfd
+   region      one allocation from a provider: one fd, one mapping. An idle one has no block, and is cached for reuse
    chunk       a region that the pool cuts into many blocks
    block       the bytes behind one buffer; counted references keep it alive
-   idle        a region with no block, cached for reuse
-   draining    a region that hands out nothing more and goes with its last block
-   pin         a registration's hold on a region: the mapping outlives the last block until unpinned
-   retired     a region that only pins keep mapped
-   place       where a pinned block lies. Once the block is freed it is parked: kept for a request like it
-   held back   freed here, but not reused while a forked child may still use it
+   pin         a registration's reference to a region, which keeps it mapped but keeps no block alive
+   retired     a region that the pool has dropped, and that only pins keep mapped
 
    Every function may be called from any thread, with or without the GIL, and after the interpreter has gone.
    There is one mutex. Nothing is mapped, unmapped or filled under it, and nothing calls out to Python. */
@@ -26,7 +23,7 @@
 #define POOL_LARGE_BYTES ((size_t)4 << 20)
 
 typedef enum { REGION_CHUNK, REGION_LARGE, REGION_SHAREABLE, REGION_ADOPTED, REGION_HOST } region_kind;
-typedef struct place place;
+typedef struct pinned_range pinned_range;
 
 typedef struct region {
     os_mapping map; /* never changes, so holders of a block or pin read it without the mutex */
@@ -34,14 +31,14 @@ typedef struct region {
     const provider *source; /* NULL for adopted and host memory */
     size_t blocks, pins;
     unsigned generation; /* of the process that reserved it; 0 if no provider made it */
-    bool draining;
+    bool no_reuse;       /* it hands out nothing more, and goes with its last block */
     atomic_bool retired;
-    span *spans; /* a chunk's lowest span */
-    struct held_span *held_back;
-    struct block **starts; /* the block at each granule of a chunk; other regions have one entry */
-    list parked;
-    uint64_t idle_since; /* counted in places given up for want of room */
-    list link;           /* among the idle regions, the retired ones, or those about to be unmapped */
+    span *spans;                    /* a chunk's lowest span */
+    struct deferred_free *deferred; /* freed spans that a forked child may still use */
+    struct block **starts;          /* the block at each granule of a chunk; other regions have one entry */
+    list vacant;                    /* its pinned ranges whose blocks are freed */
+    uint64_t idle_since;            /* counted in evictions of vacant ranges */
+    list link;                      /* among the idle regions, the retired ones, or those about to be unmapped */
 } region;
 
 /* Who has a block's first reference. alloc_mem's callers, numpy and torch keep only its address. */
@@ -54,7 +51,7 @@ typedef struct block {
     size_t nbytes;
     size_t footprint; /* what is set aside, guards included */
     span *piece;
-    place *pinned;
+    pinned_range *pinned;
     uint64_t serial; /* tells this block from a later one at the same address */
     uint32_t key;    /* equal for blocks that were asked for alike */
     uint32_t site;   /* the Python side's number for the allocating line */
@@ -117,14 +114,14 @@ bool pool_free_address(const void *address, block_holder holder);
 /* Changes a block's size where it lies; false if it has no room, or would waste half of it. */
 bool pool_resize(block *held, size_t nbytes);
 
-/* Set when a pinned region retires or a guard is found damaged; cleared by whoever passes that on. */
-extern atomic_bool pool_has_news;
+/* Set when a pinned region retires or a guard is found damaged; cleared by whoever notifies Python. */
+extern atomic_bool pool_must_notify;
 
-/* ---- places.c ---- */
+/* ---- pins.c ---- */
 
-/* NULL if no record can be had. Every pin of a block has the same place. */
-place *pool_pin(block *held);
-void pool_unpin(place *pinned);
+/* NULL if no record can be had. Every pin of a block has the same range. */
+pinned_range *pool_pin(block *held);
+void pool_unpin(pinned_range *pinned);
 
 /* ---- forks.c ---- */
 

@@ -1,11 +1,11 @@
-/* Reading the books. */
-#include "books.h"
+/* Reading the pool's state. */
+#include "state.h"
 #include "index.h"
 
 size_t pool_retired_regions(char **bases, size_t capacity) {
     size_t count = 0;
     os_lock();
-    for (list *link = books.retired.newer; link != &books.retired; link = link->newer, count++)
+    for (list *link = pool.retired.newer; link != &pool.retired; link = link->newer, count++)
         if (count < capacity) bases[count] = LIST_MEMBER(link, region, link)->map.base;
     os_unlock();
     return count;
@@ -39,7 +39,7 @@ bool pool_locate(const void *address, size_t nbytes, os_mapping *out) {
 
 pool_counters pool_read_counters(void) {
     os_lock();
-    pool_counters counters = books.counters;
+    pool_counters counters = pool.counters;
     os_unlock();
     return counters;
 }
@@ -72,7 +72,7 @@ typedef struct {
 static void audit_one(void *state, const region *home, const block *live) {
     audit *sums = state;
     if (!live) {
-        sums->broken |= !tlsf_range_is_valid(&books.heap, home->spans);
+        sums->broken |= !tlsf_range_is_valid(&pool.heap, home->spans);
         sums->previous_end = home->map.base;
         if (!home->blocks) sums->recount.cached_bytes += home->map.size;
         return;
@@ -90,7 +90,7 @@ bool pool_is_valid(void) {
     audit sums = {0};
     os_lock();
     walk(audit_one, &sums);
-    pool_counters counters = books.counters;
+    pool_counters counters = pool.counters;
     os_unlock();
     return !sums.broken && sums.recount.live_buffers == counters.live_buffers &&
            sums.recount.in_use_bytes == counters.in_use_bytes && sums.recount.cached_bytes == counters.cached_bytes;

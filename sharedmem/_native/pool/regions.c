@@ -1,60 +1,60 @@
 /* The life of regions: the budget, growth, the idle cache and retirement. */
 #include <errno.h>
 
-#include "books.h"
+#include "state.h"
 #include "index.h"
 
 #define SMALLEST_CHUNK ((size_t)2 << 20)
 #define LARGEST_CHUNK ((size_t)32 << 20)
-/* A registered region that sat idle while so many other places were lost is no longer worth sparing. */
+/* A registered region that sat idle while so many vacant ranges were evicted is no longer worth keeping. */
 #define STALE_AFTER 128
 
 #define FOR_EACH_IDLE(idle) \
-    for (region *idle = LIST_MEMBER(books.idle.older, region, link); &idle->link != &books.idle; \
+    for (region *idle = LIST_MEMBER(pool.idle.older, region, link); &idle->link != &pool.idle; \
          idle = LIST_MEMBER(idle->link.older, region, link))
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 
 static void enter_idle(region *home) {
-    list_push(&books.idle, &home->link);
-    home->idle_since = books.places_lost;
-    books.counters.cached_bytes += home->map.size;
+    list_push(&pool.idle, &home->link);
+    home->idle_since = pool.evictions;
+    pool.counters.cached_bytes += home->map.size;
 }
 
 void region_leave_idle(region *home) {
     list_remove(&home->link);
-    books.counters.cached_bytes -= home->map.size;
+    pool.counters.cached_bytes -= home->map.size;
 }
 
 void region_discard(region *home) {
     if (home->retired) list_remove(&home->link);
     if (region_is_ours(home)) {
-        books.counters.reserved_bytes -= home->map.size;
-        books.counters.regions--;
-        books.leaving_bytes += home->map.size;
+        pool.counters.reserved_bytes -= home->map.size;
+        pool.counters.regions--;
+        pool.unmapping_bytes += home->map.size;
     }
-    list_push(&books.leaving, &home->link);
+    list_push(&pool.to_unmap, &home->link);
 }
 
-static void drain(region *home) {
-    places_give_up_in(home);
+static void stop_reusing(region *home) {
+    vacant_evict_in(home);
     forks_forget_region(home);
-    tlsf_remove_range(&books.heap, home->spans);
+    tlsf_remove_range(&pool.heap, home->spans);
     home->spans = NULL;
-    home->draining = true;
+    home->no_reuse = true;
 }
 
 static void retire(region *home) {
-    drain(home);
+    stop_reusing(home);
     if (home->kind != REGION_HOST) index_remove(home);
     if (!home->pins) {
         region_discard(home);
         return;
     }
     home->retired = true;
-    list_push(&books.retired, &home->link);
-    pool_has_news = true;
+    list_push(&pool.retired, &home->link);
+    pool_must_notify = true;
 }
 
 static void retire_idle(region *home) {
@@ -62,43 +62,43 @@ static void retire_idle(region *home) {
     retire(home);
 }
 
-/* The oldest goes first. A registered region costs more to make again, so for room the others go before it. */
-static void retire_one_idle(bool spare_pinned) {
-    region *oldest = LIST_MEMBER(books.idle.newer, region, link);
-    if (spare_pinned && oldest->pins) FOR_EACH_IDLE(idle) if (!idle->pins) oldest = idle;
+/* The oldest goes first. A registered region costs more to make again, so to make room the others go before it. */
+static void retire_one_idle(bool unpinned_first) {
+    region *oldest = LIST_MEMBER(pool.idle.newer, region, link);
+    if (unpinned_first && oldest->pins) FOR_EACH_IDLE(idle) if (!idle->pins) oldest = idle;
     retire_idle(oldest);
 }
 
 void regions_shrink_cache(size_t bytes) {
-    while (books.counters.cached_bytes > bytes) retire_one_idle(false);
+    while (pool.counters.cached_bytes > bytes) retire_one_idle(false);
 }
 
-void regions_drain_all(void) {
+void regions_stop_reusing_all(void) {
     regions_shrink_cache(0);
-    for (size_t i = 0; i < index_count(); i++) drain(index_at(i));
+    for (size_t i = 0; i < index_count(); i++) stop_reusing(index_at(i));
 }
 
 void region_emptied(region *home) {
     /* A peer may still map a shareable region, so it is never reused. */
     bool reusable = home->kind == REGION_CHUNK || home->kind == REGION_LARGE;
-    if (!reusable || home->draining || home->held_back || home->map.size > books.cache_bound) {
+    if (!reusable || home->no_reuse || home->deferred || home->map.size > pool.cache_limit) {
         retire(home);
         return;
     }
     enter_idle(home);
-    regions_shrink_cache(books.cache_bound);
+    regions_shrink_cache(pool.cache_limit);
 }
 
 static bool has_room(const os_mapping *map, size_t size, size_t alignment) {
     return (-(uintptr_t)map->base & (alignment - 1)) + size <= map->size;
 }
 
-region *region_find_idle(size_t size, size_t alignment, bool even_if_parked) {
+region *region_find_idle(size_t size, size_t alignment, bool even_if_pinned) {
     region *best = NULL;
     FOR_EACH_IDLE(idle) {
         if (idle->kind != REGION_LARGE || !has_room(&idle->map, size, alignment)) continue;
         if (idle->map.size > size + size / 8 + alignment) continue;
-        if (!even_if_parked && !list_is_empty(&idle->parked)) continue;
+        if (!even_if_pinned && !list_is_empty(&idle->vacant)) continue;
         if (!best || idle->map.size < best->map.size) best = idle;
     }
     return best;
@@ -106,7 +106,7 @@ region *region_find_idle(size_t size, size_t alignment, bool even_if_parked) {
 
 static size_t pinned_idle_bytes(void) {
     size_t bytes = 0;
-    FOR_EACH_IDLE(idle) if (idle->pins && books.places_lost - idle->idle_since < STALE_AFTER) bytes += idle->map.size;
+    FOR_EACH_IDLE(idle) if (idle->pins && pool.evictions - idle->idle_since < STALE_AFTER) bytes += idle->map.size;
     return bytes;
 }
 
@@ -116,29 +116,29 @@ static size_t least_chunk_for(size_t needed) {
 }
 
 static size_t usual_chunk_for(size_t needed) {
-    return smaller(round_up(books.counters.in_use_bytes / 4 + least_chunk_for(needed), SMALLEST_CHUNK), LARGEST_CHUNK);
+    return smaller(round_up(pool.counters.in_use_bytes / 4 + least_chunk_for(needed), SMALLEST_CHUNK), LARGEST_CHUNK);
 }
 
 bool regions_are_crowded(region_kind kind, size_t needed) {
-    size_t pinned = pinned_idle_bytes(), busy = books.counters.reserved_bytes - books.counters.cached_bytes;
+    size_t pinned = pinned_idle_bytes(), busy = pool.counters.reserved_bytes - pool.counters.cached_bytes;
     size_t wanted = pinned + (kind == REGION_CHUNK ? usual_chunk_for(needed) : needed);
-    return pinned && (wanted > books.cache_bound || busy + wanted > books.counters.limit);
+    return pinned && (wanted > pool.cache_limit || busy + wanted > pool.counters.limit);
 }
 
 static void make_room(size_t size) {
-    const pool_counters *counters = &books.counters;
+    const pool_counters *counters = &pool.counters;
     /* The cache may fill the gap below the high-water mark, but only registered regions may raise the mark by much. */
     size_t mark = larger(counters->in_use_bytes + size, counters->peak_bytes);
     size_t ceiling = smaller(larger(mark + mark / 8, CACHE_BYTES) + pinned_idle_bytes(), counters->limit);
-    while (counters->cached_bytes && counters->reserved_bytes + books.arriving_bytes + size > ceiling)
+    while (counters->cached_bytes && counters->reserved_bytes + pool.mapping_bytes + size > ceiling)
         retire_one_idle(true);
 }
 
 static void pause_unlocked(void) {
-    books_unlock();
-    void *begun = books.slow_work.begin();
+    pool_unlock();
+    void *begun = pool.slow_work.begin();
     os_nap();
-    books.slow_work.end(begun);
+    pool.slow_work.end(begun);
     os_lock();
 }
 
@@ -147,31 +147,31 @@ static void pause_unlocked(void) {
 static bool fits_the_budget(size_t size) {
     for (;;) {
         make_room(size);
-        if (!list_is_empty(&books.leaving)) {
-            books_unlock();
+        if (!list_is_empty(&pool.to_unmap)) {
+            pool_unlock();
             os_lock();
             continue;
         }
-        size_t staying = books.counters.reserved_bytes + books.arriving_bytes + size;
-        if (staying > books.counters.limit) return false;
-        if (staying + books.leaving_bytes <= books.counters.limit) return true;
+        size_t staying = pool.counters.reserved_bytes + pool.mapping_bytes + size;
+        if (staying > pool.counters.limit) return false;
+        if (staying + pool.unmapping_bytes <= pool.counters.limit) return true;
         pause_unlocked();
     }
 }
 
 static int reserve(region_kind kind, size_t size, region **out) {
     for (bool is_retry = false;;) {
-        if (!books.source) return ENODEV;
+        if (!pool.source) return ENODEV;
         if (!fits_the_budget(size)) return POOL_OVER_BUDGET;
-        int error = mapping_create(books.source, kind, size, out);
-        if (error && (is_retry || error == EOVERFLOW || !books.counters.cached_bytes)) return error;
+        int error = mapping_create(pool.source, kind, size, out);
+        if (error && (is_retry || error == EOVERFLOW || !pool.counters.cached_bytes)) return error;
         if (error) {
             regions_shrink_cache(0);
             is_retry = true;
             continue;
         }
         /* The provider may have been changed meanwhile. */
-        bool is_current = (*out)->source == books.source;
+        bool is_current = (*out)->source == pool.source;
         if (is_current && index_add(*out)) return 0;
         region_discard(*out);
         if (is_current) return ENOMEM;
@@ -193,7 +193,7 @@ int region_add_chunk(size_t needed) {
     int error;
     while ((error = reserve(REGION_CHUNK, size, &home)) && error != EMFILE && size > least)
         size = larger(round_up(size / 2, os_page_size()), least);
-    if (error == POOL_OVER_BUDGET && books.arriving_bytes) {
+    if (error == POOL_OVER_BUDGET && pool.mapping_bytes) {
         /* What fills the budget may be another thread's new chunk, which would serve this request too. */
         pause_unlocked();
         return 0;
@@ -202,7 +202,7 @@ int region_add_chunk(size_t needed) {
 
     uintptr_t start = round_up((uintptr_t)home->map.base, TLSF_GRANULE);
     size_t usable = ((uintptr_t)home->map.base + size - start) / TLSF_GRANULE * TLSF_GRANULE;
-    home->spans = tlsf_add_range(&books.heap, start, usable, home);
+    home->spans = tlsf_add_range(&pool.heap, start, usable, home);
     if (!home->spans) {
         retire(home);
         return ENOMEM;

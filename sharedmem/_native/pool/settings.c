@@ -1,14 +1,14 @@
-/* The books themselves, and what changes them as a whole. */
-#include "books.h"
+/* The pool's state, and the settings that change it as a whole. */
+#include "state.h"
 
-pool_books books = {.idle = LIST_EMPTY(books.idle),
-                    .retired = LIST_EMPTY(books.retired),
-                    .leaving = LIST_EMPTY(books.leaving),
-                    .cache_bound = CACHE_BYTES,
-                    .generation = 1};
+pool_state pool = {.idle = LIST_EMPTY(pool.idle),
+                   .retired = LIST_EMPTY(pool.retired),
+                   .to_unmap = LIST_EMPTY(pool.to_unmap),
+                   .cache_limit = CACHE_BYTES,
+                   .generation = 1};
 
 int pool_start(pool_slow_work bracket) {
-    books.slow_work = bracket;
+    pool.slow_work = bracket;
     return forks_start();
 }
 
@@ -18,44 +18,44 @@ int pool_set_provider(const provider *source) {
     int error = mapping_create(source, REGION_SHAREABLE, os_page_size(), &probe);
     if (!error) {
         region_discard(probe);
-        regions_drain_all();
-        books.source = source;
+        regions_stop_reusing_all();
+        pool.source = source;
     }
-    books_unlock();
+    pool_unlock();
     return error;
 }
 
 const provider *pool_provider(void) {
     os_lock();
-    const provider *source = books.source;
+    const provider *source = pool.source;
     os_unlock();
     return source;
 }
 
 void pool_set_limit(size_t limit, limit_kind kind) {
     os_lock();
-    if (kind != LIMIT_READING) books.limit_is_fixed = kind == LIMIT_FIXED;
-    if (kind != LIMIT_READING || !books.limit_is_fixed) books.counters.limit = limit;
-    if (books.counters.reserved_bytes > books.counters.limit) regions_shrink_cache(0);
-    books_unlock();
+    if (kind != LIMIT_READING) pool.limit_is_fixed = kind == LIMIT_FIXED;
+    if (kind != LIMIT_READING || !pool.limit_is_fixed) pool.counters.limit = limit;
+    if (pool.counters.reserved_bytes > pool.counters.limit) regions_shrink_cache(0);
+    pool_unlock();
 }
 
 void pool_set_debug(bool enabled) {
     os_lock();
-    books.debug = enabled;
+    pool.debug = enabled;
     os_unlock();
 }
 
 void pool_change_cache_limit(ptrdiff_t change) {
     os_lock();
-    books.cache_bound += (size_t)change;
-    regions_shrink_cache(books.cache_bound);
-    books_unlock();
+    pool.cache_limit += (size_t)change;
+    regions_shrink_cache(pool.cache_limit);
+    pool_unlock();
 }
 
 void pool_trim(void) {
     os_lock();
     forks_collect();
     regions_shrink_cache(0);
-    books_unlock();
+    pool_unlock();
 }

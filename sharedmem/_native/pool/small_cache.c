@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "books.h"
+#include "state.h"
 
 enum { SIZES = SMALL_CACHE_BYTES / TLSF_GRANULE, KEPT_PER_SIZE = 8, RECENT = 64 };
 
@@ -10,7 +10,7 @@ enum { SIZES = SMALL_CACHE_BYTES / TLSF_GRANULE, KEPT_PER_SIZE = 8, RECENT = 64 
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 static block *kept[SIZES][KEPT_PER_SIZE];
 static int kept_count[SIZES];
-/* Blocks that a library holds, by address, to spare the index. Being overwritten only costs a block its turn. */
+/* Blocks that a library holds, by address, to skip the index. A block whose entry is overwritten is just not cached. */
 static block *recent[RECENT];
 
 static void enter(void) {
@@ -24,7 +24,7 @@ static size_t size_of(size_t nbytes) { return nbytes ? (nbytes - 1) / TLSF_GRANU
 
 block *small_cache_allocate(size_t nbytes) {
     uint32_t key = key_of(&(pool_request){.nbytes = nbytes});
-    if (places_may_have(key)) return NULL;
+    if (vacant_may_have(key)) return NULL;
     size_t size = size_of(nbytes);
     block *found;
     enter();
@@ -32,7 +32,7 @@ block *small_cache_allocate(size_t nbytes) {
         found = kept[size][--kept_count[size]];
     } else {
         leave();
-        /* No request has this layout, so the rounded size takes nobody's parked place. */
+        /* No request has this layout, so the rounded size takes nobody's vacant range. */
         pool_request whole = {.nbytes = (size + 1) * TLSF_GRANULE, .layout = UINT32_MAX, .holder = HELD_BY_LIBRARY};
         if (pool_allocate(&whole, false, &found)) return NULL;
         enter();
@@ -68,7 +68,7 @@ void small_cache_flush(void) {
     while (count) pool_free_address(taken[--count]->address, HELD_BY_LIBRARY);
 }
 
-/* A block in use at a fork may be reused only with the pool's say. */
+/* A block in use at a fork may be reused only through the pool, which knows of the child. */
 void small_cache_before_fork(void) {
     enter();
     memset(recent, 0, sizeof recent);

@@ -1,6 +1,6 @@
 /* Keeps a few of numpy's small blocks whole between one temporary and the next, as numpy's own allocator
-   does: for them, two turns of the mutex would be most of the cost. The pool counts a cached block as
-   live, so whoever reads the books or pins a block flushes first.
+   does: for them, locking the mutex twice would be most of the cost. The pool counts a cached block as
+   live, so whoever reads the pool's state or pins a block flushes first.
    Safe from any thread; call it without the mutex. */
 #ifndef SHAREDMEM_SMALL_CACHE_H
 #define SHAREDMEM_SMALL_CACHE_H
@@ -9,7 +9,7 @@
 
 #define SMALL_CACHE_BYTES 1024
 
-/* A block held by a library, of up to SMALL_CACHE_BYTES; NULL if the pool must grow, or has a better place. */
+/* A block held by a library, of up to SMALL_CACHE_BYTES; NULL if the pool must grow, or has a pinned range for it. */
 block *small_cache_allocate(size_t nbytes);
 /* False if the caller must free the block itself. */
 bool small_cache_keep(const void *address);

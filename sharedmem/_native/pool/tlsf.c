@@ -42,7 +42,7 @@ static void unlist_free(tlsf *heap, span *piece) {
 static size_t padding_before(const span *piece, size_t alignment) { return -piece->start & (alignment - 1); }
 
 static span *find_fit(const tlsf *heap, size_t size, size_t alignment) {
-    /* Trying the size's own class first hands a freed place back to the same request, and so keeps
+    /* Trying the size's own class first hands a freed span back to the same request, and so keeps
        its registration useful. */
     size_class class = class_of(size);
     span *same = heap->free_lists[class.level][class.step];
@@ -61,7 +61,7 @@ static span *find_fit(const tlsf *heap, size_t size, size_t alignment) {
 
 /* Keeps the lower `size` bytes in `piece` and returns the rest, or NULL if no record can be had. */
 static span *split(tlsf *heap, span *piece, size_t size) {
-    span *rest = spares_take(&heap->records, sizeof *rest);
+    span *rest = record_cache_take(&heap->records, sizeof *rest);
     if (!rest) return NULL;
     *rest = (span){.start = piece->start + size,
                    .size = piece->size - size,
@@ -79,7 +79,7 @@ static void absorb_above(tlsf *heap, span *piece) {
     piece->size += above->size;
     piece->above = above->above;
     if (piece->above) piece->above->below = piece;
-    spares_give(&heap->records, above);
+    record_cache_give(&heap->records, above);
 }
 
 static void merge_last_freed(tlsf *heap) {
@@ -126,7 +126,7 @@ void tlsf_free(tlsf *heap, span *piece) {
 }
 
 span *tlsf_add_range(tlsf *heap, uintptr_t start, size_t size, void *owner) {
-    span *whole = spares_take(&heap->records, sizeof *whole);
+    span *whole = record_cache_take(&heap->records, sizeof *whole);
     if (!whole) return NULL;
     *whole = (span){.start = start, .size = size, .owner = owner};
     list_free(heap, whole);
@@ -138,7 +138,7 @@ void tlsf_remove_range(tlsf *heap, span *piece) {
     while (piece) {
         span *above = piece->above;
         if (piece->is_free) unlist_free(heap, piece);
-        spares_give(&heap->records, piece);
+        record_cache_give(&heap->records, piece);
         piece = above;
     }
 }

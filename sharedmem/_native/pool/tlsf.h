@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "spares.h"
+#include "record_cache.h"
 
 /* Starts, sizes and alignments are multiples of the granule. */
 #define TLSF_GRANULE 256
@@ -28,7 +28,7 @@ typedef struct {
     uint32_t steps_in_use[TLSF_LEVELS];
     span *free_lists[TLSF_LEVELS][TLSF_STEPS];
     span *last_freed; /* not merged yet: a loop is likely to ask for it again */
-    spares records;
+    record_cache records;
 } tlsf;
 
 /* Returns the range's lowest span, which stays valid until the range is removed. */

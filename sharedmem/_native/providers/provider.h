@@ -11,7 +11,7 @@ typedef struct provider {
     int (*allocate)(const struct provider *self, size_t size, os_mapping *out);
     void (*release)(const struct provider *self, const os_mapping *mapping);
     bool gives_zeros;
-    /* It keeps books and locks of its own: no fork may fall inside a call, and a child releases nothing inherited. */
+    /* It keeps state and locks of its own: no fork may fall inside a call, and a child releases nothing inherited. */
     bool is_bound_to_process;
 } provider;
 

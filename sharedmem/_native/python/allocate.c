@@ -25,7 +25,7 @@ static block *allocate_slowly(const pool_request *request) {
         error = pool_allocate(request, true, &fresh);
         Py_END_ALLOW_THREADS
         if (!error) {
-            py_pass_on_news();
+            py_notify();
             return fresh;
         }
     }
@@ -62,11 +62,11 @@ block *py_allocate(const pool_request *request) {
     return fresh;
 }
 
-void py_pass_on_news(void) {
-    if (!Py_IsInitialized() || !atomic_exchange(&pool_has_news, false)) return;
+void py_notify(void) {
+    if (!Py_IsInitialized() || !atomic_exchange(&pool_must_notify, false)) return;
     py_shield shield;
     py_shield_begin(&shield);
-    do Py_XDECREF(PyObject_CallMethod(py_hooks, "pass_on_news", NULL));
+    do Py_XDECREF(PyObject_CallMethod(py_hooks, "notify", NULL));
     while (py_shield_was_interrupted(&shield, PyExc_Exception));
     if (PyErr_Occurred()) PyErr_WriteUnraisable(py_hooks);
     py_shield_end_and_postpone(&shield);
@@ -115,6 +115,6 @@ void *py_raw_allocate(size_t nbytes, bool zeroed) {
 void py_raw_free(void *address) {
     if (small_cache_keep(address)) return;
     (void)pool_free_address(address, HELD_BY_LIBRARY);
-    /* Without the GIL, the news waits for the next caller that has it. */
-    if (atomic_load_explicit(&pool_has_news, memory_order_relaxed) && py_holds_gil()) py_pass_on_news();
+    /* Without the GIL, the notification waits for the next caller that has it. */
+    if (atomic_load_explicit(&pool_must_notify, memory_order_relaxed) && py_holds_gil()) py_notify();
 }

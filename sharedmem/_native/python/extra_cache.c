@@ -18,7 +18,7 @@ static PyObject *extra_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 static void extra_dealloc(ExtraCache *self) {
     pool_change_cache_limit(-self->nbytes);
     py_free_instance((PyObject *)self);
-    py_pass_on_news();
+    py_notify();
 }
 
 static PyType_Slot slots[] = {

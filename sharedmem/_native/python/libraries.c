@@ -34,13 +34,13 @@ static bool replace(PyObject *owner, void *where, void *ours) {
 /* ---- torch's random generators ----
 
    torch allocates under a generator's lock, and a Generator's methods wait for that lock with the GIL held. Waiting
-   for the GIL there would deadlock. So the two take turns: a method starts only when no allocator wants the GIL, and
-   while one runs, allocators do without the line. */
+   for the GIL there would deadlock. So the two exclude each other: a method starts only when no allocator wants the
+   GIL, and while one runs, allocators do without the line. */
 
 enum { MOST_GENERATOR_METHODS = 16 };
 
 static PyCFunction generator_methods[MOST_GENERATOR_METHODS];
-static atomic_bool generators_take_turns;
+static atomic_bool generators_are_wrapped;
 static atomic_size_t generator_calls, allocators_with_gil;
 static _Thread_local bool is_noting;
 
@@ -66,15 +66,15 @@ static PyObject *call_generator(int method, PyObject *self, PyObject *argument) 
     static PyObject *call_##n(PyObject *self, PyObject *argument) { return call_generator(n, self, argument); }
 #define NAME_CALL(n) call_##n,
 EACH_METHOD(DEFINE_CALL)
-static const PyCFunction generator_calls_in_turn[MOST_GENERATOR_METHODS] = {EACH_METHOD(NAME_CALL)};
+static const PyCFunction generator_wrappers[MOST_GENERATOR_METHODS] = {EACH_METHOD(NAME_CALL)};
 
-static bool make_generators_take_turns(PyTypeObject *type) {
+static bool wrap_generator_methods(PyTypeObject *type) {
     PyMethodDef *methods = PyType_GetSlot(type, Py_tp_methods);
     for (int i = 0; methods && methods[i].ml_name; i++) {
         if (i == MOST_GENERATOR_METHODS || (methods[i].ml_flags != METH_O && methods[i].ml_flags != METH_NOARGS))
             return false;
-        if (methods[i].ml_meth != generator_calls_in_turn[i]) generator_methods[i] = methods[i].ml_meth;
-        if (!replace(NULL, &methods[i].ml_meth, (void *)generator_calls_in_turn[i])) return false;
+        if (methods[i].ml_meth != generator_wrappers[i]) generator_methods[i] = methods[i].ml_meth;
+        if (!replace(NULL, &methods[i].ml_meth, (void *)generator_wrappers[i])) return false;
     }
     return methods != NULL;
 }
@@ -82,7 +82,7 @@ static bool make_generators_take_turns(PyTypeObject *type) {
 /* ---- New arrays ---- */
 
 /* OpenCV has numpy allocate its results, so only the native caller tells the two apart. */
-static const char *maker_of_numpy_array(void) {
+static const char *library_that_allocates(void) {
     if (!PyDict_GetItemString(PyImport_GetModuleDict(), "cv2")) return "numpy";
     return os_is_called_from("/cv2", (void *)PyArray_API[0]) ? "opencv" : "numpy";
 }
@@ -93,7 +93,8 @@ static void note_array(const char *library, size_t nbytes) {
     PyGILState_STATE gil = PyGILState_Ensure();
     py_shield shield;
     py_shield_begin(&shield);
-    if (!py_capture(RECORD_ARRAY, Py_BuildValue("sn", library ? library : maker_of_numpy_array(), (Py_ssize_t)nbytes)))
+    if (!py_capture(RECORD_ARRAY,
+                    Py_BuildValue("sn", library ? library : library_that_allocates(), (Py_ssize_t)nbytes)))
         (void)py_shield_was_interrupted(&shield, PyExc_MemoryError);
     py_shield_end_and_postpone(&shield);
     PyGILState_Release(gil);
@@ -109,7 +110,7 @@ static void note_torch_array(size_t nbytes) {
     if (nbytes <= LARGEST_SCALAR || is_noting || !Py_IsInitialized()) return;
     allocators_with_gil++;
     /* torch's own workers have no Python state, and so no line. */
-    if (py_torch_may_take_gil() || (PyGILState_GetThisThreadState() && generators_take_turns && !generator_calls)) {
+    if (py_torch_may_take_gil() || (PyGILState_GetThisThreadState() && generators_are_wrapped && !generator_calls)) {
         note_array("torch", nbytes);
     } else {
         unattributed_arrays++;
@@ -235,7 +236,7 @@ static PyObject *watch_torch(PyObject *module, PyObject *args) {
     PyObject *types;
     PyTypeObject *generator;
     if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &types, &PyType_Type, &generator)) return NULL;
-    generators_take_turns = make_generators_take_turns(generator);
+    generators_are_wrapped = wrap_generator_methods(generator);
     py_torch_observer = note_torch_array;
     return PyBool_FromLong(Py_SIZE(types) && replace_set_item(types, &torchs_set_item, watched_torch_set_item) &&
                            replace_method(PyType_GetSlot((PyTypeObject *)PyTuple_GetItem(types, 0), Py_tp_methods),
@@ -245,8 +246,8 @@ static PyObject *watch_torch(PyObject *module, PyObject *args) {
 static PyObject *stop_watching(PyObject *module, PyObject *unused) {
     is_watching = false;
     py_torch_observer = NULL;
-    generators_take_turns = false;
-    /* An allocator that is already waiting for the GIL relies on the generators' turns. */
+    generators_are_wrapped = false;
+    /* An allocator that is already waiting for the GIL relies on the generators staying out. */
     let_allocators_finish();
     while (replacements) {
         replacement *undone = replacements;

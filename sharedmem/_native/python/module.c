@@ -1,4 +1,4 @@
-/* sharedmem._core: the pool's settings and books. The other files here add their own parts. */
+/* sharedmem._core: the pool's settings and counters. The other files here add their own parts. */
 #define SHAREDMEM_IMPORTS_NUMPY
 #include "py.h"
 
@@ -60,19 +60,19 @@ static PyObject *free_address(PyObject *module, PyObject *argument) {
     char *address;
     if (!py_address_converter(argument, &address)) return NULL;
     bool was_held = pool_free_address(address, HELD_BY_CALLER);
-    py_pass_on_news();
+    py_notify();
     return PyBool_FromLong(was_held);
 }
 
 static PyObject *trim(PyObject *module, PyObject *unused) {
     small_cache_flush();
     pool_trim();
-    py_pass_on_news();
+    py_notify();
     Py_RETURN_NONE;
 }
 
-static PyObject *pass_on_news(PyObject *module, PyObject *unused) {
-    py_pass_on_news();
+static PyObject *notify(PyObject *module, PyObject *unused) {
+    py_notify();
     Py_RETURN_NONE;
 }
 
@@ -136,7 +136,7 @@ static PyMethodDef functions[] = {
     {"set_debug", set_debug, METH_O, NULL},
     {"free_address", free_address, METH_O, NULL},
     {"trim", trim, METH_NOARGS, NULL},
-    {"pass_on_news", pass_on_news, METH_NOARGS, NULL},
+    {"notify", notify, METH_NOARGS, NULL},
     {"counters", counters, METH_NOARGS, NULL},
     {"is_valid", is_valid, METH_NOARGS, NULL},
     {"take_damage", take_damage, METH_NOARGS, NULL},

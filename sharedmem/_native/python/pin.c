@@ -4,7 +4,7 @@
 typedef struct {
     PyObject_HEAD
     region *home;
-    place *pinned;
+    pinned_range *pinned;
 } Pin;
 
 static PyObject *pin_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {

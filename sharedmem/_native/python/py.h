@@ -23,12 +23,12 @@ extern PyObject *py_hooks;
 extern bool py_is_capturing, py_numbers_sites; /* a profile is open; debug mode is on */
 extern atomic_bool py_reports_allocations;     /* either, for callers without the GIL */
 block *py_allocate(const pool_request *request);
-/* Tells Python of retired regions and damaged guards, if there are any. Safe in a deallocator. */
-void py_pass_on_news(void);
+/* Notifies Python of retired regions and damaged guards, if there are any. Safe in a deallocator. */
+void py_notify(void);
 /* Like any call that frees a block or drops a pin, this may let go of the GIL meanwhile. */
 static inline void py_release(block *held) {
     pool_release(held);
-    if (atomic_load_explicit(&pool_has_news, memory_order_relaxed)) py_pass_on_news();
+    if (atomic_load_explicit(&pool_must_notify, memory_order_relaxed)) py_notify();
 }
 
 /* malloc and free for other libraries: any thread, with or without the GIL. NULL is a refusal, and raises nothing. */
