@@ -75,6 +75,8 @@ def _checked_allocator(symbols: dict[str, int]) -> tuple[int, int]:
 def _check_data_pointer(deleter: int) -> None:
     """Check that a storage has two words of its own, a c10::DataPtr, and then its size."""
     storage = sys.modules["torch"].UntypedStorage(1237, device="cpu")
+    if not hasattr(storage, "_cdata"):
+        _refuse("its storages have no _cdata")
     data, found_deleter, context, device, nbytes = _words(storage._cdata + 2 * _WORD, 5)
     found = (data, found_deleter, context, device & 0xFFFF, nbytes)
     if found != (storage.data_ptr(), deleter, storage.data_ptr(), _CPU_DEVICE, storage.nbytes()):

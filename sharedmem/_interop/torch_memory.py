@@ -5,6 +5,7 @@ memory whatever views exist. So a view holds the memory itself, and not just the
 """
 
 import sys
+import warnings
 import weakref
 from typing import Any
 
@@ -13,8 +14,8 @@ import numpy as np
 from .. import _core
 
 
-class _TakenOver:
-    """Owns a storage's memory, which the storage goes on using at the same address."""
+class _StorageOwner:
+    """The new owner of a storage's memory, which the storage goes on using at the same address."""
 
     def __init__(self, storage: Any) -> None:
         address = storage.data_ptr()
@@ -41,7 +42,17 @@ def hold_torch_memory(tensor: Any) -> object:
         return None
     known = getattr(storage, "_sharedmem_owner", None)
     owner = known() if known else _core.lease_at(storage.data_ptr())
-    if owner is None and hasattr(storage, "_swap_data_ptr_") and not tensor.is_pinned():
-        owner = _TakenOver(storage)
-        storage._sharedmem_owner = weakref.ref(owner)
+    if owner is not None or tensor.is_pinned():
+        return owner
+    if not hasattr(storage, "_swap_data_ptr_"):
+        warnings.warn(
+            f"torch {sys.modules['torch'].__version__} has no UntypedStorage._swap_data_ptr_, so sharedmem cannot keep "
+            "an ordinary tensor's memory alive. While such a tensor is in use here, do not call its share_memory_() "
+            "or send it to another process. Use torch 2.13, or a tensor from sm.Tensor(...).torch()",
+            RuntimeWarning,
+            stacklevel=1,  # Once for the process, not once for each caller.
+        )
+        return None
+    owner = _StorageOwner(storage)
+    storage._sharedmem_owner = weakref.ref(owner)
     return owner

@@ -35,9 +35,15 @@ def _reduce_region(region: SharedRegion) -> tuple[Any, ...]:
             "on Windows, the NPU driver's memory cannot be passed to another process. Leave out shareable=True to "
             'send a copy, or use sm.configure(provider="section"), whose memory the NPU cannot map'
         )
-    # A process that is being started inherits the fd, and need not fetch it.
-    is_argument = context.get_spawning_popen() is not None
-    source = system.inherit(region.lease.fd) if is_argument else _offer_fd(region)
+    try:
+        # A process that is being started inherits the fd, and need not fetch it.
+        is_argument = context.get_spawning_popen() is not None
+        source = system.inherit(region.lease.fd) if is_argument else _offer_fd(region)
+    except AttributeError as error:
+        raise RuntimeError(
+            f"cannot pass shareable memory through this Python's multiprocessing, whose internals differ: {error}. "
+            "Use sm.send, or leave out shareable=True to send a copy"
+        ) from error
     return _receive_region, (source, region.lease.readonly)
 
 
@@ -58,22 +64,24 @@ class _RemoteFd:
 def _offer_fd(region: SharedRegion) -> _RemoteFd:
     from multiprocessing import reduction, resource_sharer
 
+    # Looked up now, since the thread that calls `send` could only log an error.
+    send_handle, register = reduction.send_handle, resource_sharer._resource_sharer.register  # type: ignore[attr-defined]
+
     def send(connection: Any, pid: int) -> None:
-        reduction.send_handle(connection, _unfetched[send].lease.fd, pid)
+        send_handle(connection, _unfetched[send].lease.fd, pid)
 
     _delay_exit_of(os.getpid())
     _unfetched[send] = region
-    sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
-    return _RemoteFd(sharer.register(send, functools.partial(_unfetched.pop, send, None)))
+    return _RemoteFd(register(send, functools.partial(_unfetched.pop, send, None)))
 
 
 @functools.cache
 def _delay_exit_of(pid: int) -> None:
     """Keep a pool's worker alive until its fds are fetched: a `Pool` hangs on a result that it cannot unpickle."""
-    from multiprocessing import current_process, util
+    from multiprocessing import current_process, parent_process, util
 
     worker: Any = current_process()
-    if getattr(getattr(worker, "_target", None), "__module__", None) in _POOL_WORKERS:
+    if parent_process() is not None and getattr(worker._target, "__module__", None) in _POOL_WORKERS:
         # It must run before the finalizer that removes the socket, whose priority is 0.
         util.Finalize(None, _wait_for_receivers, (worker._args[1]._writer,), exitpriority=1)
 

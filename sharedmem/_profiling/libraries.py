@@ -3,6 +3,7 @@
 import importlib.machinery
 import os
 import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +25,13 @@ _guard = _fork.LockOwner()
 _wanted_by: list[object] = []
 _problems: dict[str, None] = {}
 _fork.in_child(_core.forget_other_threads)
+
+
+def _cannot_watch(what: str) -> None:
+    """Name it in every report from now on, and warn once, since `Profile.temporaries` cannot say so."""
+    if what not in _problems:
+        _problems[what] = None
+        warnings.warn(f"sharedmem's profiler cannot watch {what}", RuntimeWarning, stacklevel=1)
 
 
 def _family(base: type) -> tuple[type, ...]:
@@ -87,7 +95,7 @@ class _TorchImports:
 
             vars(loader)["exec_module"] = execute_and_watch
         elif spec:
-            _problems["torch, which an unusual loader imported inside the profile; import it first"] = None
+            _cannot_watch("torch, which an unusual loader imported inside the profile; import it first")
         return spec
 
 
@@ -100,23 +108,30 @@ def _watch_torch() -> None:
     # Not under the lock: this may wait for another thread's import of torch, which ends by coming here.
     try:
         torch_allocator.install()
+    except NotImplementedError as error:
+        _problems[f"torch's new tensors ({error})"] = None  # A known limit of this system, so no warning.
     except RuntimeError as error:
-        _problems[f"torch's new tensors ({str(error).partition('. Nothing')[0]})"] = None
+        _cannot_watch(f"torch's new tensors ({str(error).partition('. Nothing')[0]})")
     with _guard._lock:
-        if _wanted_by and not _core.watch_torch(_family(torch.Tensor.__base__), torch.Generator):
-            _problems["copies into existing torch tensors, which this release of torch does not allow"] = None
+        if not _wanted_by:
+            return
+        sees_lines, sees_copies = _core.watch_torch(_family(torch.Tensor.__base__), torch.Generator)
+    if not sees_lines:
+        _cannot_watch("the lines of torch's new tensors among threads, which this release of torch does not allow")
+    if not sees_copies:
+        _cannot_watch("copies into existing torch tensors, which this release of torch does not allow")
 
 
 def _watch_numpy() -> None:
     packages = [folder for folder in sys.path if str(folder).endswith(("site-packages", "dist-packages"))]
     installed = (*packages, os.path.dirname(os.__file__), os.path.dirname(sys.executable or os.__file__))
     _core.set_installed_prefixes((*events.NOT_THE_USERS, *(os.path.join(folder, "") for folder in installed)))
-    multiarray = sys.modules["numpy._core._multiarray_umath"]
+    multiarray = sys.modules.get("numpy._core._multiarray_umath")
     sees_arrays, sees_copies = _core.watch_numpy(_bytes_copied, _family(np.ndarray), multiarray)
     if not sees_arrays:
-        _problems["numpy's and OpenCV's new arrays, which this release of numpy does not allow"] = None
+        _cannot_watch("numpy's and OpenCV's new arrays, which this release of numpy does not allow")
     if not sees_copies:
-        _problems["copies into existing numpy arrays, which this release of numpy does not allow"] = None
+        _cannot_watch("copies into existing numpy arrays, which this release of numpy does not allow")
 
 
 def set_watching(profile: object, is_watching: bool) -> None:

@@ -159,7 +159,7 @@ def test_a_torch_that_cannot_be_hooked_is_named_in_the_report(monkeypatch):
 
     monkeypatch.setattr("sharedmem._interop.torch_allocator.install", refuse)
     monkeypatch.setattr("sharedmem._profiling.libraries._problems", {})
-    with sm.profile(libraries=True) as profile:
+    with pytest.warns(RuntimeWarning, match="cannot watch torch's new"), sm.profile(libraries=True) as profile:
         np.ones(100)
     assert "not watched: torch's new tensors (c10::DataPtr" in str(profile) and profile.temporaries[0].nbytes == 800
 

@@ -5,7 +5,7 @@
 static PyThreadState *(*running_thread)(void);
 
 bool py_holds_gil(void) {
-    PyThreadState *running = running_thread && Py_IsInitialized() ? running_thread() : NULL;
+    PyThreadState *running = Py_IsInitialized() ? running_thread() : NULL;
     return running && running == PyGILState_GetThisThreadState();
 }
 
@@ -18,19 +18,25 @@ void py_restore_gil(void *released) {
 /* Our modules do not declare that they can do without the GIL, so a free-threaded Python has turned it on by now,
    unless its user forbade that. */
 static int require_gil(void) {
-    PyObject *question = PySys_GetObject("_is_gil_enabled");
-    if (!question) return 0;
-    PyObject *answer = PyObject_CallNoArgs(question);
+#ifdef Py_GIL_DISABLED
+    PyObject *sys = PyImport_ImportModule("sys");
+    PyObject *answer = sys ? PyObject_CallMethod(sys, "_is_gil_enabled", NULL) : NULL;
+    Py_XDECREF(sys);
     bool is_on = answer == Py_True;
     if (answer && !is_on)
         PyErr_SetString(PyExc_ImportError, "sharedmem needs the GIL, and PYTHON_GIL=0 or -X gil=0 keeps it off. "
                                            "Remove that setting, or change it to 1");
     Py_XDECREF(answer);
     return is_on ? 0 : -1;
+#else
+    return 0;
+#endif
 }
 
 int py_gil_start(void) {
     void *found = os_find_symbol("PyThreadState_GetUnchecked");
     running_thread = (PyThreadState * (*)(void))(found ? found : os_find_symbol("_PyThreadState_UncheckedGet"));
-    return require_gil();
+    if (running_thread) return require_gil();
+    PyErr_SetString(PyExc_ImportError, "sharedmem needs PyThreadState_GetUnchecked, which this Python does not export");
+    return -1;
 }

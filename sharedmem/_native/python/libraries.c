@@ -215,7 +215,7 @@ static bool replace_method(PyMethodDef *methods, const char *name, int flags, vo
 
 static PyObject *watch_numpy(PyObject *module, PyObject *args) {
     PyObject *measure, *types, *multiarray;
-    if (!PyArg_ParseTuple(args, "OO!O!", &measure, &PyTuple_Type, &types, &PyModule_Type, &multiarray)) return NULL;
+    if (!PyArg_ParseTuple(args, "OO!O", &measure, &PyTuple_Type, &types, &multiarray)) return NULL;
     PyDataMem_Handler *handler = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
     if (!handler) return NULL;
     if (!measure_copy) {
@@ -223,7 +223,7 @@ static PyObject *watch_numpy(PyObject *module, PyObject *args) {
         numpys = handler->allocator;
     }
     is_watching = true;
-    PyModuleDef *definition = PyModule_GetDef(multiarray);
+    PyModuleDef *definition = PyModule_Check(multiarray) ? PyModule_GetDef(multiarray) : NULL;
     bool sees_arrays = replace(NULL, &handler->allocator.malloc, (void *)watched_malloc) &&
                        replace(NULL, &handler->allocator.calloc, (void *)watched_calloc);
     bool sees_copies = replace_set_item(types, &numpys_set_item, watched_numpy_set_item) && definition &&
@@ -238,9 +238,10 @@ static PyObject *watch_torch(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &types, &PyType_Type, &generator)) return NULL;
     generators_are_wrapped = wrap_generator_methods(generator);
     py_torch_observer = note_torch_array;
-    return PyBool_FromLong(Py_SIZE(types) && replace_set_item(types, &torchs_set_item, watched_torch_set_item) &&
-                           replace_method(PyType_GetSlot((PyTypeObject *)PyTuple_GetItem(types, 0), Py_tp_methods),
-                                          "copy_", METH_VARARGS | METH_KEYWORDS, &torchs_copy, (void *)watched_copy));
+    bool sees_copies = Py_SIZE(types) && replace_set_item(types, &torchs_set_item, watched_torch_set_item) &&
+                       replace_method(PyType_GetSlot((PyTypeObject *)PyTuple_GetItem(types, 0), Py_tp_methods), "copy_",
+                                      METH_VARARGS | METH_KEYWORDS, &torchs_copy, (void *)watched_copy);
+    return Py_BuildValue("NN", PyBool_FromLong(generators_are_wrapped), PyBool_FromLong(sees_copies));
 }
 
 static PyObject *stop_watching(PyObject *module, PyObject *unused) {

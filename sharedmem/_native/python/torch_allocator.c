@@ -45,8 +45,7 @@ static PyInterpreterState *interpreter;
    GIL held. Only this thread's own state is read here, which cannot go away. */
 bool py_torch_may_take_gil(void) {
     PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
-    return py_holds_gil() ||
-           (own && first_thread && next_thread && first_thread(interpreter) == own && !next_thread(own));
+    return py_holds_gil() || (own && first_thread(interpreter) == own && !next_thread(own));
 }
 
 static atomic_bool budget_is_due;
@@ -102,12 +101,15 @@ static PyObject *hook_torch(PyObject *module, PyObject *args) {
     char *allocator, *thrower;
     if (!PyArg_ParseTuple(args, "O&O&", py_address_converter, &allocator, py_address_converter, &thrower)) return NULL;
     if (torchs_deleter) Py_RETURN_NONE;
-    char *_Atomic *table_pointer = (char *_Atomic *)allocator;
-    memcpy(&torchs, atomic_load(table_pointer) - offsetof(allocator_table, destructors), sizeof torchs);
-    memcpy(&throw_error, &thrower, sizeof throw_error);
     interpreter = PyInterpreterState_Get();
     first_thread = (PyThreadState * (*)(PyInterpreterState *)) os_find_symbol("PyInterpreterState_ThreadHead");
     next_thread = (PyThreadState * (*)(PyThreadState *)) os_find_symbol("PyThreadState_Next");
+    if (!first_thread || !next_thread)
+        return PyErr_Format(PyExc_RuntimeError, "cannot hook torch's allocator: this Python does not export "
+                                                "PyInterpreterState_ThreadHead and PyThreadState_Next");
+    char *_Atomic *table_pointer = (char *_Atomic *)allocator;
+    memcpy(&torchs, atomic_load(table_pointer) - offsetof(allocator_table, destructors), sizeof torchs);
+    memcpy(&throw_error, &thrower, sizeof throw_error);
     torchs_deleter = torchs.raw_deleter(allocator);
     ours = torchs;
     ours.allocate = allocate;
