@@ -82,7 +82,7 @@ def members_of(kind: type) -> dict[str, object]:
     ours = [base for base in kind.__mro__ if base.__module__.startswith(tuple(p.__name__ for p in PACKAGES))]
     names = [name for base in ours for name in vars(base) if not name.startswith("_") or name in PUBLIC_DUNDERS]
     members = {name: getattr(kind, name) for name in names if name not in fields_of(kind)}
-    return {name: member for name, member in members.items() if callable(member) or inspect.getdoc(member)}
+    return {name: member for name, member in members.items() if not inspect.ismemberdescriptor(member)}
 
 
 def is_made_by_users(kind: type) -> bool:
