@@ -32,13 +32,9 @@ def _doubling_model(path: Path, count: int) -> None:
 
 
 def _c_loop(library: Path, binding: qe.Binding, turns: int) -> Sampler:
-    loop, (runner,) = ctypes.CDLL(str(library)).execute_loop, binding._parts[0].on_npu
-    context = runner.binary.context
-    pointers = (
-        context.backend.api.graphExecute,
-        context.graph_handle(next(iter(context.info.graphs)))[0],
-        runner.structs,
-    )
+    loop = ctypes.CDLL(str(library)).execute_loop
+    ((call, (binary, _)),) = binding._runners[0].on_npu.items()
+    pointers = (binary.backend.api.graphExecute, binary.graph_handle(next(iter(binary.info.graphs)))[0], call.tensors)
     arguments = [*(ctypes.c_void_p(abi.address(p)) for p in pointers), len(binding.inputs), len(binding.outputs)]
 
     def sample() -> float:

@@ -8,7 +8,7 @@ Member = TypeVar("Member")
 
 
 class WeakSet(Generic[Member]):
-    """Unlike `weakref.WeakSet`, it runs no Python code when a member dies, so no Ctrl-C is lost there."""
+    """A weak set that, unlike `weakref.WeakSet`, runs no Python code when a member dies, so no Ctrl-C is lost there."""
 
     def __init__(self) -> None:
         self._references: set[weakref.ref[Member]] = set()

@@ -1,14 +1,11 @@
-/* A binding's whole run, gate and all, where there is nothing to do between its parts. */
+/* Binding.run, when nothing must be copied or reported between the parts. Each is an NpuCall or a Python function. */
 #include "py.h"
-
-/* A step is a Call, or else a CPU part: a function, and another that is given its exception and raises ours. */
-enum { STEP_FUNCTION, STEP_RAISE_FAILURE };
 
 typedef struct {
     PyObject_HEAD
-    Gate *gate;
-    PyObject *sides;     /* a tuple of steps for each side of the state */
-    PyObject *state;     /* None, or what counts the runs */
+    Lock *lock;
+    PyObject *calls;     /* a tuple for even runs and, with state, one for odd runs */
+    PyObject *state;     /* None, or the State whose `runs` is counted up */
     PyObject *arguments; /* owns those three */
 } BoundRun;
 
@@ -18,7 +15,7 @@ static PyObject *bound_run_new(PyTypeObject *type, PyObject *args, PyObject *key
     BoundRun *self = (BoundRun *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!O!O", Gate_Type, &self->gate, &PyTuple_Type, &self->sides, &self->state))
+    if (!PyArg_ParseTuple(args, "O!O!O", Lock_Type, &self->lock, &PyTuple_Type, &self->calls, &self->state))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -28,32 +25,25 @@ static void bound_run_dealloc(BoundRun *self) {
     free_instance((PyObject *)self);
 }
 
-static bool are_current(PyObject *steps) {
-    for (Py_ssize_t i = 0; i < Py_SIZE(steps); i++) {
-        PyObject *step = PyTuple_GetItem(steps, i);
-        if (Py_IS_TYPE(step, Call_Type) && !call_is_current((Call *)step)) return false;
+static bool are_current(PyObject *calls) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(calls); i++) {
+        PyObject *call = PyTuple_GetItem(calls, i);
+        if (Py_IS_TYPE(call, NpuCall_Type) && !call_is_current((NpuCall *)call)) return false;
     }
     return true;
 }
 
-static bool run_on_cpu(PyObject *step) {
-    PyObject *result = PyObject_CallNoArgs(PyTuple_GetItem(step, STEP_FUNCTION)), *type, *error, *traceback;
+static bool run_on_cpu(PyObject *function) {
+    PyObject *result = PyObject_CallNoArgs(function);
     Py_XDECREF(result);
-    if (result || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return result != NULL;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    Py_XDECREF(PyObject_CallFunctionObjArgs(PyTuple_GetItem(step, STEP_RAISE_FAILURE), error, NULL));
-    Py_XDECREF(traceback);
-    Py_XDECREF(error);
-    Py_DECREF(type);
-    return false;
+    return result != NULL;
 }
 
-static bool run_each(PyObject *steps) {
-    for (Py_ssize_t i = 0; i < Py_SIZE(steps); i++) {
-        PyObject *step = PyTuple_GetItem(steps, i);
+static bool run_each(PyObject *calls) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(calls); i++) {
+        PyObject *call = PyTuple_GetItem(calls, i);
         if (i && PyErr_CheckSignals() < 0) return false;
-        if (!(Py_IS_TYPE(step, Call_Type) ? call_execute((Call *)step, NULL) : run_on_cpu(step))) return false;
+        if (!(Py_IS_TYPE(call, NpuCall_Type) ? call_execute((NpuCall *)call, NULL) : run_on_cpu(call))) return false;
     }
     return true;
 }
@@ -75,16 +65,17 @@ static bool set_runs(BoundRun *self, long long runs) {
     return is_set;
 }
 
-/* False if the ports must be pointed again first. `report` is None, unless the run is one call and has no state. */
+/* Returns False if the addresses must be set again first. `report` is None, unless the run is one call and has no
+ * state. */
 static PyObject *run(BoundRun *self, PyObject *report) {
-    if (!gate_enter(self->gate)) return NULL;
+    if (!lock_acquire(self->lock)) return NULL;
     long long runs = runs_so_far(self);
-    PyObject *steps = runs < 0 ? NULL : PyTuple_GetItem(self->sides, runs % 2), *result = NULL;
-    if (steps && !are_current(steps)) result = Py_False;
-    else if (steps && report != Py_None)
-        return call_execute_and_leave((Call *)PyTuple_GetItem(steps, 0), report) ? Py_NewRef(Py_True) : NULL;
-    else if (steps && run_each(steps) && set_runs(self, runs + 1)) result = Py_True;
-    gate_leave(self->gate);
+    PyObject *calls = runs < 0 ? NULL : PyTuple_GetItem(self->calls, runs % 2), *result = NULL;
+    if (calls && !are_current(calls)) result = Py_False;
+    else if (calls && report != Py_None)
+        return call_execute_and_unlock((NpuCall *)PyTuple_GetItem(calls, 0), report) ? Py_NewRef(Py_True) : NULL;
+    else if (calls && run_each(calls) && set_runs(self, runs + 1)) result = Py_True;
+    lock_release(self->lock);
     return Py_XNewRef(result);
 }
 

@@ -1,4 +1,4 @@
-/* Calling Python from deallocators and from the way out of a gate. */
+/* Calling Python from deallocators and while a lock is being released. */
 #include "py.h"
 
 static int raise_interrupt(void *unused) {
@@ -6,7 +6,7 @@ static int raise_interrupt(void *unused) {
     return -1;
 }
 
-void call_to_the_end(PyObject *work) {
+void call_despite_interrupts(PyObject *work) {
     PyObject *type, *value, *traceback, *result;
     bool was_interrupted = false;
     PyErr_Fetch(&type, &value, &traceback);
@@ -26,7 +26,7 @@ static void finalize(PyObject *self) {
     if (!Py_IsInitialized()) return;
     PyErr_Fetch(&type, &value, &traceback);
     PyObject *work = PyObject_GetAttrString(self, "_finalize");
-    if (work) call_to_the_end(work);
+    if (work) call_despite_interrupts(work);
     Py_XDECREF(work);
     PyErr_Restore(type, value, traceback);
 }

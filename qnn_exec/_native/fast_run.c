@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    Call *call;
+    NpuCall *call;
     spec *specs; /* inputs, then outputs */
     uint32_t *spec_of_port;
     uint32_t input_count, count;
@@ -55,7 +55,7 @@ static PyObject *fast_run_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     FastRun *self = (FastRun *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!O!IO!pOOO", Call_Type, &self->call, &PyTuple_Type, &specs, &self->input_count,
+    if (!PyArg_ParseTuple(args, "O!O!IO!pOOO", NpuCall_Type, &self->call, &PyTuple_Type, &specs, &self->input_count,
                           &PyTuple_Type, &positions, &self->takes_handles, &self->view_of, &self->block_around,
                           &self->lease_type) ||
         !read_specs(self, specs, positions))
@@ -70,7 +70,7 @@ static void fast_run_dealloc(FastRun *self) {
     free_instance((PyObject *)self);
 }
 
-/* ---- Before the gate: this may run Python code, and may wait for memory ---- */
+/* ---- Without the lock: this may run Python code, and may wait for memory ---- */
 
 static bool has_a_lease(FastRun *self, PyArrayObject *array) {
     PyObject *base = PyArray_BASE(array);
@@ -116,7 +116,7 @@ static bool gather(FastRun *self, PyObject *inputs, PyObject *out, bool needs_sh
     return true;
 }
 
-/* ---- Inside the gate: no Python code runs, so the arrays stay as they are found ---- */
+/* ---- With the lock: no Python code runs, so the arrays stay as they are found ---- */
 
 static bool fits(argument *taken, const spec *wanted) {
     PyArrayObject *array = taken->array;
@@ -151,16 +151,16 @@ static bool outputs_overlap(FastRun *self, const argument *arguments, bool only_
     return false;
 }
 
-static bool point_at_arguments(FastRun *self, argument *arguments, bool has_out, bool in_place) {
-    Call *call = self->call;
-    if (!call->context->handle || call->context->closed) return false;
+static bool set_addresses(FastRun *self, argument *arguments, bool has_out, bool in_place) {
+    NpuCall *call = self->call;
+    if (!call->handles->context || call->handles->closed) return false;
     for (uint32_t i = 0; i < self->count; i++)
         if (!fits(&arguments[i], &self->specs[i])) return false;
     if (has_out && outputs_overlap(self, arguments, in_place, arguments + self->count)) return false;
     call->epoch = 0;
     for (uint32_t port = 0; port < call->count; port++) {
         const argument *taken = &arguments[self->spec_of_port[port]];
-        if (call_point_at(call, port, taken->start) != (self->takes_handles && taken->is_shared)) return false;
+        if (call_set_address(call, port, taken->start) != (self->takes_handles && taken->is_shared)) return false;
     }
     return true;
 }
@@ -175,23 +175,23 @@ static PyObject *outputs_by_name(FastRun *self, const argument *arguments) {
 static PyObject *run(FastRun *self, PyObject *inputs, PyObject *out, bool needs_shared, bool in_place, PyObject *report,
                      argument *arguments) {
     if (!gather(self, inputs, out, needs_shared, arguments)) {
-        /* The careful path meets the same error, and can name the tensor. */
+        /* The run in Python meets the same error, and can name the tensor. */
         if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_TypeError) && !PyErr_ExceptionMatches(PyExc_ValueError) &&
             !PyErr_ExceptionMatches(PyExc_BufferError) && !PyErr_ExceptionMatches(PyExc_RuntimeError))
             return NULL;
         PyErr_Clear();
         Py_RETURN_NONE;
     }
-    Gate *gate = self->call->context->gate;
-    if (!gate_enter(gate)) return NULL;
-    if (point_at_arguments(self, arguments, out != Py_None, in_place))
-        return call_execute_and_leave(self->call, report) ? outputs_by_name(self, arguments) : NULL;
-    gate_leave(gate);
+    Lock *lock = self->call->handles->lock;
+    if (!lock_acquire(lock)) return NULL;
+    if (set_addresses(self, arguments, out != Py_None, in_place))
+        return call_execute_and_unlock(self->call, report) ? outputs_by_name(self, arguments) : NULL;
+    lock_release(lock);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-/* Takes inputs, out, whether every array must be shared, whether outputs may lie inside inputs, and whom to report
-   to. Returns the outputs, or None if it did not run. */
+/* Takes inputs, out, whether every array must be shared, whether outputs may lie inside inputs, and the function to
+ * report to. Returns the outputs, or None if it did not run. */
 static PyObject *try_run(FastRun *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 5) return PyErr_Format(PyExc_TypeError, "try_run takes five arguments");
     argument *arguments = PyMem_Calloc(2 * (size_t)self->count, sizeof *arguments);

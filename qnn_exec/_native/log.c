@@ -53,7 +53,7 @@ static PyObject *take_log_line(PyObject *module, PyObject *unused) {
 }
 
 void log_forward(void) {
-    if (waiting && forwarder && Py_IsInitialized()) call_to_the_end(forwarder);
+    if (waiting && forwarder && Py_IsInitialized()) call_despite_interrupts(forwarder);
 }
 
 static PyObject *set_log_forwarder(PyObject *module, PyObject *function) {

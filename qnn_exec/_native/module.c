@@ -1,4 +1,4 @@
-/* qnn_exec._core: the parts of a model's life that Python would make slow or unsafe. */
+/* qnn_exec._core: locks, QNN's handles and the run paths, which would be slow or unsafe in Python. */
 #include "py.h"
 
 static PyObject *claim_qnn(PyObject *module, PyObject *unused) { return PyBool_FromLong(os_claim_qnn()); }
@@ -8,8 +8,8 @@ static void release_unless_inherited(PyObject *keeper) {
         Py_DECREF((PyObject *)PyCapsule_GetPointer(keeper, NULL));
 }
 
-/* Returns a holder of the object. In a forked child, it never lets go. */
-static PyObject *keep_from_children(PyObject *module, PyObject *object) {
+/* Returns a capsule that owns a reference to the object. In a forked child, that reference is never dropped. */
+static PyObject *leak_if_forked(PyObject *module, PyObject *object) {
     PyObject *keeper = PyCapsule_New(object, NULL, release_unless_inherited);
     if (!keeper) return NULL;
     Py_INCREF(object);
@@ -19,7 +19,7 @@ static PyObject *keep_from_children(PyObject *module, PyObject *object) {
 
 static PyMethodDef functions[] = {
     {"claim_qnn", claim_qnn, METH_NOARGS, NULL},
-    {"keep_from_children", keep_from_children, METH_O, NULL},
+    {"leak_if_forked", leak_if_forked, METH_O, NULL},
     {0},
 };
 
@@ -29,7 +29,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "qnn_exec._cor
 PyMODINIT_FUNC PyInit__core(void) {
     if (os_start()) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (log_start(module) || gate_start(module) || context_start(module) || call_start(module) ||
+    if (module && (log_start(module) || lock_start(module) || handles_start(module) || call_start(module) ||
                    fast_run_start(module) || bound_run_start(module) || callbacks_start(module)))
         Py_CLEAR(module);
     return module;

@@ -10,7 +10,7 @@ int os_start(void);
 
 /* One more in a forked child than in its parent. */
 extern unsigned os_generation;
-/* Notes that this process uses QNN. False in a child of one that did, which must keep away from it. */
+/* Records that this process uses QNN. Returns false in a forked child of such a process, which must not call QNN. */
 bool os_claim_qnn(void);
 
 /* Guards the queue of log lines. */

@@ -14,81 +14,83 @@
 
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* gate.c */
-typedef struct Gate Gate;
-extern PyTypeObject *Gate_Type;
-extern Gate *library_gate;
-/* False, with an exception, if it cannot be had or the wait was interrupted. */
-bool gate_enter(Gate *gate);
-/* For teardown, which cannot fail. False if QNN must not be called any more. */
-bool library_gate_enter_for_teardown(void);
-/* Leaves any exception as it is. */
-void gate_leave(Gate *gate);
-int gate_call_when_free(Gate *gate, PyObject *work);
-bool gate_is_inherited(const Gate *gate);
-int gate_start(PyObject *module);
+/* lock.c */
+typedef struct Lock Lock;
+extern PyTypeObject *Lock_Type;
+extern Lock *library_lock;
+/* Returns false, with an exception set, if this thread may not take the lock or was interrupted while waiting. */
+bool lock_acquire(Lock *lock);
+/* Waits without interruption. Returns false, with no exception, if QNN has been shut down. */
+bool library_lock_acquire_for_teardown(void);
+/* Runs the deferred work first. Preserves any pending exception. */
+void lock_release(Lock *lock);
+int lock_call_when_free(Lock *lock, PyObject *work);
+bool lock_is_inherited(const Lock *lock);
+int lock_start(PyObject *module);
 
-/* context.c */
+/* handles.c */
 enum { PROFILE_CELL, POWER_CELL, CELLS };
 
+/* Storage that QNN writes a handle straight into, so that an interrupt cannot leak it. */
 typedef struct {
     uint64_t value;
     qnn_status (*destroy)(uint64_t);
 } owned_cell;
 
-typedef struct Context {
+typedef struct Handles {
     PyObject_HEAD
-    Gate *gate;
+    Lock *lock;
     const qnn_interface *api;
-    void *handle;            /* NULL unless it is loaded */
-    PyObject *registrations; /* address -> (form, pin, handle) */
-    uint64_t epoch;          /* goes up whenever a handle dies */
-    struct Context *leader;  /* owns the group's spill-fill buffer, and so is freed after its members */
+    void *context;           /* NULL unless it is loaded */
+    PyObject *registrations; /* address -> (tensor_type, pin, handle) */
+    uint64_t epoch;          /* goes up whenever a handle is freed */
+    struct Handles *leader;  /* owns the group's spill-fill buffer, and so is freed after its members */
     size_t members;
     owned_cell cells[CELLS];
     bool closed;
-} Context;
+} Handles;
 
-enum { REGISTRATION_FORM, REGISTRATION_PIN, REGISTRATION_HANDLE };
+enum { REGISTRATION_TYPE, REGISTRATION_PIN, REGISTRATION_HANDLE };
 
-extern PyTypeObject *Context_Type;
-int context_start(PyObject *module);
+extern PyTypeObject *Handles_Type;
+int handles_start(PyObject *module);
 
 /* registration.c */
-PyObject *context_register(Context *self, PyObject *args);
-PyObject *context_deregister(Context *self, PyObject *addresses);
-void context_deregister_all(Context *self);
+PyObject *handles_register(Handles *self, PyObject *args);
+PyObject *handles_deregister(Handles *self, PyObject *addresses);
+void handles_deregister_all(Handles *self);
 
-/* call.c */
+/* npu_call.c */
 typedef struct {
-    PyObject *form;
+    PyObject *tensor_type;
     char *address;
 } call_port;
 
 typedef struct {
     PyObject_HEAD
-    Context *context;
+    Handles *handles;
     void **graph;        /* where the context keeps the graph's handle */
     qnn_tensor *tensors; /* inputs, then outputs */
     call_port *ports;
     uint32_t input_count, count;
-    uint64_t epoch; /* the context's, when every port was last pointed somewhere; else 0 */
+    uint64_t epoch; /* that of `handles` when all the addresses were last set; else 0 */
     int narrows_integers;
     PyObject *now, *raise_failure;
     PyObject *arguments; /* owns everything that the fields above borrow */
-} Call;
+} NpuCall;
 
-extern PyTypeObject *Call_Type;
-/* 1 if the place is registered in the port's form, 0 if it goes by address, -1 on error. Needs the gate. */
-int call_point_at(Call *self, uint32_t port, char *address);
-/* False once a handle that it may use has died. */
-static inline bool call_is_current(const Call *self) {
-    return self->epoch == self->context->epoch && self->context->handle && !self->context->closed;
+extern PyTypeObject *NpuCall_Type;
+/* Sets a port's memory. Returns 1 if it is registered with the port's type, 0 if it goes by address, and -1 on error.
+   Needs the lock. */
+int call_set_address(NpuCall *self, uint32_t port, char *address);
+/* Whether the addresses are set, and no handle has been freed since. */
+static inline bool call_is_current(const NpuCall *self) {
+    return self->epoch == self->handles->epoch && self->handles->context && !self->handles->closed;
 }
-/* Needs the gate, and a current call. `profile` is QNN's profiler, or NULL. */
-bool call_execute(Call *self, void *profile);
-/* Executes, and leaves the gate. Then tells `report`, unless that is None, the start and the duration. */
-bool call_execute_and_leave(Call *self, PyObject *report);
+/* Runs the graph. Needs the lock, and a current call. `profile` is QNN's profiler, or NULL. */
+bool call_execute(NpuCall *self, void *profile);
+/* Runs the graph and releases the lock. Then calls report(start, duration), unless `report` is None. */
+bool call_execute_and_unlock(NpuCall *self, PyObject *report);
 int call_start(PyObject *module);
 
 int fast_run_start(PyObject *module);
@@ -100,9 +102,9 @@ void log_forward(void);
 void log_failure(const char *call, qnn_status status);
 int log_start(PyObject *module);
 
-/* callbacks.c: for work that runs where an exception may be on its way up, with nobody to raise to.
-   If Ctrl-C cuts it short, it is called again, and the interrupt is raised afterwards. */
-void call_to_the_end(PyObject *work);
+/* callbacks.c: calls `work` from a deallocator or the like, where no exception can be raised. If Ctrl-C interrupts it,
+   it is called again, and the interrupt is raised afterwards. */
+void call_despite_interrupts(PyObject *work);
 int callbacks_start(PyObject *module);
 
 /* Returns a reference that lives as long as the process. */

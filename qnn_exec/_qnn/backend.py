@@ -1,7 +1,6 @@
 """A backend library, as it behaves on a device. `emulator.py` has what differs on a host."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,13 +23,13 @@ _TRUE_OR_NO_DEVICE = 0x7FFFFF01
 class Group:
     """Contexts that run one at a time. Given a size, they share a spill-fill buffer, which the first one owns."""
 
-    gate: _core.Gate
+    lock: _core.Lock
     spill_fill_size: int = 0
-    leader: _core.Context | None = None
+    leader: _core.Handles | None = None
 
 
 class Backend:
-    """Its handles are written straight into cells that it holds already, so an interrupt loses none."""
+    """A backend library with its log and devices. QNN writes each handle into storage kept here, so none can leak."""
 
     is_emulated = False
 
@@ -45,10 +44,11 @@ class Backend:
         self.version = abi.text(build_id[0])
         self._log, self._handle = ffi.new("handle *"), ffi.new("handle *")
         self._devices: dict[int, Any] = {}
-        self.contexts: WeakSet[Any] = WeakSet()
+        self._takes_handles: bool | None = None
+        self.binaries: WeakSet[Any] = WeakSet()  # each LoadedBinary
 
     def start(self) -> None:
-        """Needs the library's gate."""
+        """Create the log and the backend, unless they exist. Needs the library's lock."""
         advice = "Run `qnn-exec doctor`"
         if not self._log[0]:
             callback = ffi.cast("void *", _core.LOG_CALLBACK)
@@ -76,37 +76,44 @@ class Backend:
 
     @property
     def release(self) -> list[Any]:
-        """What a cache key must say of it."""
+        """The library's id and version, for cache keys."""
         return [self.api.backend_id, self.version]
 
     @property
     def description(self) -> str:
-        """What reports say about where they were made."""
+        """The library's name and version, for reports."""
         return f"{self.name} (QNN {self.version})"
 
     def can(self, capability: int) -> bool:
         return not self.api.propertyHasCapability(capability)
 
-    @functools.cached_property
+    @property
     def takes_handles(self) -> bool:
+        """Whether the library registers memory."""
+        # Not a cached_property, whose lock a forked child could inherit held.
+        if self._takes_handles is None:
+            self._takes_handles = self._probe_registration()
+        return self._takes_handles
+
+    def _probe_registration(self) -> bool:
         # Off a Snapdragon, even the on-device library denies the first capability, and nobody promises
         # that it changes its mind on one. So a backend that claims the second gets a trial.
         if self.can(abi.CAN_TAKE_HANDLES):
             return True
         if not self.can(abi.CAN_TAKE_CUSTOM_MEMORY):
             return False
-        gate, tensor = self.new_gate(), sm.Tensor(4, "uint8")
-        return gate.call(self._registers, _core.Context(abi.address(self.api), gate, None), tensor)
+        lock, tensor = self.new_lock(), sm.Tensor(4, "uint8")
+        return lock.call(self._registers, _core.Handles(abi.address(self.api), lock, None), tensor)
 
-    def _registers(self, context: _core.Context, tensor: sm.Tensor) -> bool:
+    def _registers(self, handles: _core.Handles, tensor: sm.Tensor) -> bool:
         try:
-            status, _ = context.load(abi.address(self.handle), abi.address(self.device(0)), 0, 0, 0, 0, 0)
-            return not status and not memory.register(context, [memory.plain_place(tensor.numpy())])
+            status, _ = handles.load(abi.address(self.handle), abi.address(self.device(0)), 0, 0, 0, 0, 0)
+            return not status and not memory.register(handles, [memory.shared_tensor(tensor.numpy())])
         finally:
-            context.close()
+            handles.close()
 
     def own_soc(self) -> int | None:
-        """This device's SoC."""
+        """Return this device's SoC, if the library says."""
         info = ffi.new("platform_info **")
         if not self.is_htp or self.api.deviceGetPlatformInfo(self._log[0], info) or not info[0]:
             return None
@@ -116,7 +123,7 @@ class Backend:
         return soc or None
 
     def target_soc(self, soc: str | int | None) -> int:
-        """The SoC that compiling here, for this one, will be for."""
+        """Return the SoC to compile for: the device's own, else `soc`, else the host's default."""
         own, wanted = self.own_soc(), None if soc is None else socs.number_of(soc)
         if own and wanted not in (None, own):
             warn_user(
@@ -128,8 +135,8 @@ class Backend:
         return own or wanted or socs.number_of(socs.HOST_DEFAULT)
 
     def device(self, soc: int) -> Any:
-        """The device handle for an SoC's number; 0 leaves the choice to the library."""
-        return _core.library_gate.call(self._device, soc if self.is_htp else 0)
+        """Return the device handle for an SoC's number; 0 leaves the choice to the library."""
+        return _core.library_lock.call(self._device, soc if self.is_htp else 0)
 
     def _device(self, soc: int) -> Any:
         structs, handle = Structs(), self._devices.setdefault(soc, ffi.new("handle *"))
@@ -172,20 +179,20 @@ class Backend:
         )
 
     def new_group(self, spill_fill_size: int = 0) -> Group:
-        return Group(self.new_gate(), spill_fill_size)
+        return Group(self.new_lock(), spill_fill_size)
 
-    def new_gate(self) -> _core.Gate:
-        """The gate for a new context, or for a group of them."""
-        return _core.Gate()
+    def new_lock(self) -> _core.Lock:
+        """Return the lock for a new context, or for a group of them."""
+        return _core.Lock()
 
     def device_for(self, info: BinaryInfo) -> Any:
-        """Makes ready to load a binary, and returns the device to load it on. Needs the context's gate."""
+        """Prepare to load a binary, and return the device to load it on. Needs the context's lock."""
         return self.device(0)
 
     def loadable(self, binary: Blob, info: BinaryInfo) -> Blob:
-        """What to load in order to run this binary's graphs."""
+        """Return the binary to load in order to run this one's graphs."""
         return binary
 
     def with_shared_weights(self, binary: Blob, compile_unshared: Callable[[], Blob], cache: bool) -> Blob:
-        """Sees each binary that has been compiled here to share weights, and returns it."""
+        """Return a binary that was just compiled to share weights, with whatever this backend needs to load it."""
         return binary

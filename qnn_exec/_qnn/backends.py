@@ -24,14 +24,14 @@ def _started_backend(path: str) -> Backend:
 
 def get(backend: PathLike) -> Backend:
     path = libraries.find_backend(backend)
-    # Before the gate, which a forked child may have inherited held.
+    # Before the lock, which a forked child may have inherited held.
     libraries.refuse_if_forked()
-    return _core.library_gate.call(_started_backend, path)
+    return _core.library_lock.call(_started_backend, path)
 
 
 def _close_contexts() -> None:
-    for context in [context for backend in _started.values() for context in backend.contexts]:
-        context.gate.call(context.close)
+    for binary in [binary for backend in _started.values() for binary in backend.binaries]:
+        binary.lock.call(binary.close)
 
 
 @atexit.register

@@ -1,10 +1,10 @@
 """Everything that is peculiar to the HTP library on a host, where it emulates the NPU. A device never imports this.
 
-It has one VTCM. So all its contexts share a gate, and loading a model for another VTCM size frees it under the
+It has one VTCM. So all its contexts share a lock, and loading a model for another VTCM size frees it under the
 others: they are unloaded first, and load again at their next use.
 
 It writes binaries with shared weights but cannot load them, and some releases crash when they try. So it runs
-a twin in their place: the same graphs, compiled without sharing.
+the same graphs, compiled again without sharing.
 """
 
 from collections.abc import Callable
@@ -20,14 +20,14 @@ from .errors import QnnError
 from .system import read_info
 
 # sim wraps the library that htp is, so these span backends.
-_gate = _core.Gate()
+_lock = _core.Lock()
 _emulators: WeakSet[Backend] = WeakSet()
 
 
-class _WithTwin(Blob):
-    def __init__(self, binary: Blob, twin: Blob) -> None:
+class _WithUnshared(Blob):
+    def __init__(self, binary: Blob, unshared: Blob) -> None:
         vars(self).update(vars(binary))
-        self.twin = twin
+        self.unshared = unshared
 
 
 def _vtcm_sizes(info: BinaryInfo) -> set[int | None]:
@@ -52,25 +52,25 @@ class Emulator(Backend):
     def own_soc(self) -> None:
         return None  # The library would make one up.
 
-    def new_gate(self) -> _core.Gate:
-        return _gate
+    def new_lock(self) -> _core.Lock:
+        return _lock
 
     def device_for(self, info: BinaryInfo) -> Any:
         sizes = _vtcm_sizes(info)
-        for context in (context for emulator in _emulators for context in emulator.contexts):
-            if _vtcm_sizes(context.info) != sizes:
-                context.native.unload()
+        for loaded in (loaded for emulator in _emulators for loaded in emulator.binaries):
+            if _vtcm_sizes(loaded.info) != sizes:
+                loaded.handles.unload()
         return self.device(info.soc)
 
-    def _twin_key(self, binary: Blob) -> list[Any]:
-        # Without this library's release: a saved binary must find its twin after an upgrade.
+    def _unshared_key(self, binary: Blob) -> list[Any]:
+        # Without our own version: a saved binary must find this entry after an upgrade. Stored keys say "twin".
         return ["twin", binary.signature, *self.release]
 
     def loadable(self, binary: Blob, info: BinaryInfo) -> Blob:
         if not info.shares_weights:
             return binary
-        if twin := binary.twin if isinstance(binary, _WithTwin) else look_up(self._twin_key(binary)):
-            return twin
+        if unshared := binary.unshared if isinstance(binary, _WithUnshared) else look_up(self._unshared_key(binary)):
+            return unshared
         raise QnnError(
             f"{binary.label} shares weights between its graphs, which QNN can only load on a device. "
             "On this host, compile its program or its OnnxModels, or make it without sharing (weight_sharing=False)",
@@ -80,4 +80,6 @@ class Emulator(Backend):
     def with_shared_weights(self, binary: Blob, compile_unshared: Callable[[], Blob], cache: bool) -> Blob:
         if not read_info(binary, self.path).shares_weights:
             return binary
-        return _WithTwin(binary, cached(self._twin_key(binary), compile_unshared) if cache else compile_unshared())
+        return _WithUnshared(
+            binary, cached(self._unshared_key(binary), compile_unshared) if cache else compile_unshared()
+        )

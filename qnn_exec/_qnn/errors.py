@@ -65,7 +65,13 @@ LogLine = tuple[int, str]  # a level of `logging`, and the text
 
 
 class QnnError(RuntimeError):
-    """A QNN call failed. `call`, `code` and `code_name` say which and how; `log` has the backend's own lines."""
+    """A QNN call failed, or a QNN library could not be loaded.
+
+    Attributes:
+        call: The QNN function that failed, such as "graphExecute", or "" if no single call did.
+        code: QNN's error code, or 0 if it gave none.
+        log: The error lines that the backend logged.
+    """
 
     def __init__(self, message: str, call: str = "", code: int = 0, log: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -75,6 +81,7 @@ class QnnError(RuntimeError):
 
     @property
     def code_name(self) -> str:
+        """The meaning of `code`, such as "mapping failed", or "" if there is no code."""
         return code_name(self.code) if self.code else ""
 
 
@@ -83,6 +90,7 @@ def code_name(code: int) -> str:
 
 
 def forward_log() -> list[LogLine]:
+    """Pass the lines that QNN has logged on to `logging`, and return them."""
     lines = []
     while entry := _core.take_log_line():
         text = " ".join(entry[1].decode(errors="replace").split()).removeprefix("<E> ").removeprefix("<W> ")
@@ -96,10 +104,12 @@ _core.set_log_forwarder(forward_log)
 
 
 def complaints(lines: Iterable[LogLine]) -> list[str]:
+    """Return the distinct lines at error level."""
     return list(dict.fromkeys(text for level, text in lines if level >= logging.ERROR))
 
 
 def failure(status: int, call: str, advice: str = "") -> QnnError:
+    """Make the exception for a failed call, with what QNN logged."""
     code = status & 0xFFFF
     advice = _DSP_ADVICE.get(code, advice)
     log = complaints(forward_log())
@@ -114,6 +124,6 @@ def check(status: int, call: str, advice: str = "") -> None:
 
 
 def warn_on_failure(status: int, call: str) -> None:
-    """For teardown, which must go on whatever happens."""
+    """Log a failure during teardown, which must go on whatever happens."""
     if status:
         logger.warning("%s", failure(status, call))

@@ -14,7 +14,7 @@ def wants_signed_domain() -> bool:
 
 
 def _path_variable() -> str:
-    """The first hides the second whenever it is set, even to nothing."""
+    """Name the variable that FastRPC reads. DSP_LIBRARY_PATH wins whenever it is set, even to nothing."""
     return "DSP_LIBRARY_PATH" if "DSP_LIBRARY_PATH" in os.environ else "ADSP_LIBRARY_PATH"
 
 

@@ -33,7 +33,7 @@ def _folders() -> Iterator[Path]:
 
 
 def find(file: str, beside: str = "") -> str:
-    """The library's path, or its bare name for the system loader to try."""
+    """Return a library's path, or its bare name for the system loader to try."""
     if os.path.dirname(beside) and (neighbour := Path(beside).with_name(file)).is_file():
         return str(neighbour.resolve())
     paths = (folder / file for folder in _folders())
@@ -64,12 +64,12 @@ def is_emulator(htp_backend: str) -> bool:
 
 
 def stub_file(htp: int | None = None) -> str:
-    """The library that calls this version of the NPU, or a pattern for any."""
+    """Return the name of the library that calls this version of the NPU, or a pattern for any version."""
     return qualcomm.library_file(f"QnnHtpV{htp or '*'}Stub")
 
 
 def prepare_fastrpc(library: str) -> None:
-    """Only builds for a device have stubs, which call FastRPC, and skeletons, which it loads on the DSP."""
+    """Put the skeletons on the DSP's search path, and open FastRPC for the stubs. Only a device's build has either."""
     if not (folder := glob.escape(os.path.dirname(library))):
         return
     skeletons = glob.glob(f"{folder}/libQnnHtpV*Skel.so") or glob.glob(f"{folder}/../hexagon-v*/unsigned/*Skel.so")
@@ -80,9 +80,9 @@ def prepare_fastrpc(library: str) -> None:
             qualcomm.open_fastrpc()
 
 
-def advice_for(complaint: str) -> str:
-    """What to install, given what the loader could not find."""
-    return next((advice for word, advice in qualcomm.PACKAGES.items() if word in complaint), _INSTALL)
+def advice_for(error: str) -> str:
+    """Say what to install, given what the loader could not find."""
+    return next((advice for word, advice in qualcomm.PACKAGES.items() if word in error), _INSTALL)
 
 
 def refuse_if_forked() -> None:
@@ -121,7 +121,7 @@ def load(path: str) -> Any:
 
 
 def interface(path: str, kind: str, entry: str) -> Any:
-    """The library's first function table."""
+    """Load a library, and return its first function table."""
     providers = _function(load(path), entry)
     tables, count = ffi.new(f"{kind} ***"), ffi.new("uint32_t *")
     if not providers or providers(tables, count) or not count[0]:

@@ -9,29 +9,34 @@ from sharedmem import runtime
 from sharedmem.runtime import events
 
 from .. import _core
+from .._model.binary_info import Port
 from .._model.specs import PLAIN_TYPES
 from . import abi
 from .abi import Structs, ffi
 
 
-class Form(NamedTuple):
-    """What a place is registered as. A handle is only good for one form."""
+class TensorType(NamedTuple):
+    """The shape and QNN data type that an address is registered with. Its handle serves no other."""
 
     shape: tuple[int, ...]
     data_type: int
     nbytes: int
 
 
-class Place(NamedTuple):
-    """An array in shared memory, with a lease on exactly its bytes, and the form that it is wanted in."""
+class SharedTensor(NamedTuple):
+    """An array to register, with a lease on exactly its bytes."""
 
-    form: Form
+    type: TensorType
     lease: runtime.Lease
     array: NDArray[Any]
 
 
-def plain_place(array: NDArray[Any]) -> Place:
-    """An array as a tensor that is not quantized, if it can be registered at all."""
+def type_of(port: Port) -> TensorType:
+    return TensorType((port.contents or port.spec).shape, port.data_type, port.spec.nbytes)
+
+
+def shared_tensor(array: NDArray[Any]) -> SharedTensor:
+    """Describe an array as an unquantized tensor, or raise if it cannot be registered."""
     what = f"a {array.dtype}{list(array.shape)} tensor"
     if not 0 < array.nbytes < 2**32 or array.dtype.name not in PLAIN_TYPES or not array.dtype.isnative:
         raise ValueError(f"QNN cannot hold {what}")
@@ -39,18 +44,19 @@ def plain_place(array: NDArray[Any]) -> Place:
         raise events.copy_error(what, array.nbytes, events.LAYOUT)
     if (lease := runtime.lease_of(array, what)) is None:
         raise events.copy_error(what, array.nbytes, events.ORDINARY)
-    return Place(Form(array.shape, PLAIN_TYPES[array.dtype.name], array.nbytes), lease, array)
+    return SharedTensor(TensorType(array.shape, PLAIN_TYPES[array.dtype.name], array.nbytes), lease, array)
 
 
-def register(context: _core.Context, places: Sequence[Place], keeps_the_rest: bool = False) -> int:
-    """Returns QNN's status. After a refusal none is registered, unless `keeps_the_rest`."""
-    structs, entries = Structs(), tuple((place.lease.address, place.form, runtime.Pin(place.lease)) for place in places)
+def register(handles: _core.Handles, tensors: Sequence[SharedTensor], allows_partial: bool = False) -> int:
+    """Register tensors, and return QNN's status. If it refuses one, none is registered, unless `allows_partial`."""
+    structs = Structs()
+    entries = tuple((tensor.lease.address, tensor.type, runtime.Pin(tensor.lease)) for tensor in tensors)
     descriptors = ffi.new("memory_descriptor[]", len(entries))
-    for descriptor, (address, form, region) in zip(descriptors, entries, strict=True):
-        shape = form.shape or (1,)
+    for descriptor, (address, tensor_type, region) in zip(descriptors, entries, strict=True):
+        shape = tensor_type.shape or (1,)
         descriptor.rank, descriptor.dimensions = len(shape), structs.new("uint32_t[]", shape)
-        descriptor.data_type, descriptor.memory_type = form.data_type, abi.CUSTOM_DESCRIPTOR
+        descriptor.data_type, descriptor.memory_type = tensor_type.data_type, abi.CUSTOM_DESCRIPTOR
         # The size is the whole region's, and must be the same in every registration of the fd.
         where = (abi.HTP_SHARED_BUFFER, region.nbytes, region.fd, address - region.region_address)
         descriptor.custom = structs.new("htp_memory *", where)
-    return context.register(entries, abi.address(descriptors), keeps_the_rest)
+    return handles.register(entries, abi.address(descriptors), allows_partial)

@@ -34,7 +34,7 @@ _PRIORITIES = {"low": 0, "normal": 100, "normal_high": 150, "high": 200}
 
 
 def priority_options(structs: Structs) -> list[Any]:
-    """For a context that is being loaded."""
+    """Return the context options that QNN_EXEC_PRIORITY asks for."""
     if not (name := os.environ.get("QNN_EXEC_PRIORITY", "").strip().lower()):
         return []
     if name not in _PRIORITIES:
@@ -43,7 +43,7 @@ def priority_options(structs: Structs) -> list[Any]:
 
 
 def _vote_for_calls(calls: Any, client: int, option: int, microseconds: int) -> None:
-    """A call of its own, so that the clocks keep their vote where this is refused, as polling is before v69."""
+    """Vote for RPC latency or polling in a separate call, so that a refusal (before v69) leaves the clocks' vote."""
     vote = ffi.new("htp_rpc_option *", (option, microseconds))
     if status := calls.vote(client, ffi.new("htp_power_option *[]", [ffi.cast("htp_power_option *", vote), ffi.NULL])):
         logger.info("%s", failure(status, "setPowerConfig", "The vote for the clocks stands"))
@@ -52,18 +52,18 @@ def _vote_for_calls(calls: Any, client: int, option: int, microseconds: int) -> 
 class PowerClient:
     """One context's vote. It lasts until it is replaced or the context closes, which owns the client's id."""
 
-    def __init__(self, backend: Backend, context: _core.Context) -> None:
-        self._backend, self._context = backend, context
+    def __init__(self, backend: Backend, handles: _core.Handles) -> None:
+        self._backend, self._handles = backend, handles
         self._is_bursting = False
 
     def vote(self, mode: str) -> None:
         if self._is_bursting and mode != "burst":
             # Polling is a setting of the whole process, and the vote on latency ends only with its client.
             _vote_for_calls(*self._client(), _POLLING_OPTION, 0)
-            self._context.release_cell(_core.POWER_CELL)
+            self._handles.release_cell(_core.POWER_CELL)
             self._is_bursting = False
         if mode == "default":
-            self._context.release_cell(_core.POWER_CELL)
+            self._handles.release_cell(_core.POWER_CELL)
             return
         calls, client = self._client()
         vote, option = _VOTES[mode], ffi.new("htp_power_option *")
@@ -83,9 +83,9 @@ class PowerClient:
         found = ffi.new("htp_infrastructure **")
         check(self._backend.api.deviceGetInfrastructure(found), "deviceGetInfrastructure")
         calls = found[0]
-        cell, is_empty = self._context.cell(_core.POWER_CELL, address(calls.destroy_client))
+        cell, is_empty = self._handles.cell(_core.POWER_CELL, address(calls.destroy_client))
         client = ffi.cast("uint32_t *", cell)
         if is_empty and (status := calls.create_client(0, 0, client)):
-            self._context.release_cell(_core.POWER_CELL)
+            self._handles.release_cell(_core.POWER_CELL)
             check(status, "createPowerConfigId")
         return calls, client[0]

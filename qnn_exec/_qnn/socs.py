@@ -81,7 +81,7 @@ _WITHOUT_HTP = ("SDM845", "SM8150", "SM8250", "QRB5165", "QRB4210", "QCS7230", "
 
 
 def _spelling(name: str) -> str:
-    """'Snapdragon X Elite', 'x-elite' and 'qualcomm-snapdragon-x-elite' are one name."""
+    """Normalize a name, so that 'Snapdragon X Elite', 'x-elite' and 'qualcomm-snapdragon-x-elite' are equal."""
     return re.sub(r"QUALCOMM|SNAPDRAGON|DRAGONWING|[^A-Z0-9+]", "", name.upper())
 
 
@@ -131,7 +131,7 @@ def lacks_floats(number: int) -> bool:
 
 
 def quantized_model_advice(number: int, is_onnx: bool) -> str:
-    """For a float node that was refused, on an SoC that lacks floats."""
+    """Say what to do about a float node that an SoC without floats has refused."""
     how = (
         "Quantize it with get_qnn_qdq_config and quantize, from onnxruntime.quantization"
         if is_onnx

@@ -75,12 +75,12 @@ def system_interface(backend_path: str) -> Any:
 
 
 def read_info(binary: Blob, backend_path: str) -> BinaryInfo:
-    """Ask libQnnSystem, which refuses a truncated or foreign file before any backend sees it."""
+    """Read a binary's metadata with libQnnSystem, which refuses a truncated or foreign file before a backend can."""
     if not binary.nbytes:
         raise ValueError(f"{binary.label} is empty, and not a QNN context binary")
     system = system_interface(backend_path)
     with ffi.from_buffer(binary.contents()) as memory:
-        return _core.library_gate.call(_ask, system, memory, binary.label)
+        return _core.library_lock.call(_ask, system, memory, binary.label)
 
 
 def _ask(system: Any, memory: Any, label: str) -> BinaryInfo:

@@ -1,7 +1,8 @@
 """Checking what the user gives for a graph's inputs and outputs."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,18 @@ from sharedmem import runtime
 from sharedmem.runtime import events
 
 from .._model.quantization import QUANTIZATION
-from .._model.specs import TensorSpec, is_float, is_number
+from .._model.specs import TensorSpec, has_fixed_shape, is_float, is_number
 
 
 class Argument:
-    """One input or output of one run. With a `reason` to copy it, the graph sees a staging buffer instead."""
+    """One input or output of one run. The graph sees `array`: `given`, or a staging buffer if there is a `reason`."""
 
-    __slots__ = ("given", "is_output", "is_shared", "reason", "spec")
+    __slots__ = ("array", "given", "is_output", "is_shared", "reason", "spec")
 
     def __init__(self, spec: TensorSpec, is_output: bool, value: Any, always_copy: bool = False) -> None:
         self.spec, self.is_output = spec, is_output
         self.given, is_view = self._as_array(value)
+        self.array = self.given
         self.reason = self._reason_to_copy(is_view) or (events.REQUESTED if always_copy else "")
         self.is_shared = not self.reason and runtime.block_around(self.given, self) is not None
 
@@ -38,11 +40,12 @@ class Argument:
         return self.address + self.spec.nbytes
 
     @property
-    def form(self) -> object:
-        """Equal for arguments that one registration can serve."""
+    def tensor_type(self) -> object:
+        """A value that is equal for arguments that one registration can serve."""
         return self.spec.shape, self.spec.dtype, self.spec.quantization is None
 
     def refuse_copy(self, also_ordinary: bool) -> None:
+        """Raise `CopyError` if it must be copied or, with `also_ordinary`, if it is not in shared memory."""
         spec = self.spec
         if self.reason:
             dtypes = f", given as {self.given.dtype} for {spec.dtype}" if self.reason == events.DTYPE else ""
@@ -70,7 +73,8 @@ class Argument:
             raise ValueError(f"{self} is read-only: pass a writable array, or leave it out to have one allocated")
         if array.shape != spec.shape:
             if {array.shape, spec.shape} != {(), (1,)}:
-                raise ValueError(f"{self} must have shape {spec.shape}, not {array.shape}: {_fix(array, spec)}")
+                advice = _shape_advice(array, spec)
+                raise ValueError(f"{self} must have shape {spec.shape}, not {array.shape}: {advice}")
             array = array.reshape(spec.shape)
         if self.is_output and runtime.overlaps_itself(array):
             raise ValueError(f"{self} has strides {array.strides}, so its items overlap: give each its own memory")
@@ -95,6 +99,53 @@ class Argument:
         return events.DTYPE
 
 
+class Arguments:
+    """The checked inputs and outputs of one run. Outputs that are not given are allocated."""
+
+    __slots__ = ("fixed", "outputs", "staged", "unfixed")
+
+    def __init__(
+        self,
+        input_specs: Mapping[str, TensorSpec],
+        output_specs: Mapping[str, TensorSpec],
+        inputs: Any,
+        outputs: Any,
+        allocate: Callable[[TensorSpec], NDArray[Any]],
+        copies_inputs: bool = False,
+        allocates_inputs: bool = False,
+    ) -> None:
+        inputs = check_names(inputs, input_specs, "input", not allocates_inputs)
+        outputs = check_names(outputs, output_specs, "output", False)
+        self.fixed: list[Argument] = []  # those with a fixed shape
+        self.staged: list[Argument] = []  # those of them that have been given a staging buffer
+        self.unfixed: dict[str, Any] = {}  # the other inputs, which pass as they are
+        self.outputs: dict[str, Any] = dict.fromkeys(output_specs)  # what the caller gets
+        for specs, given, is_output in ((input_specs, inputs, False), (output_specs, outputs, True)):
+            for name, spec in specs.items():
+                if has_fixed_shape(spec):
+                    value = given[name] if name in given else allocate(spec)
+                    self.fixed.append(argument := Argument(spec, is_output, value, copies_inputs and not is_output))
+                    if is_output:
+                        self.outputs[name] = argument.given
+                elif is_output and name in given:
+                    raise ValueError(f"the shape of output {name!r} depends on the data: leave it out")
+                elif name in given:
+                    self.unfixed[name] = given[name]
+                elif not is_output:
+                    raise ValueError(f"input {name!r} has no fixed shape, so it cannot be allocated: pass it")
+        if len(outputs) > 1:
+            _check_outputs_apart(self.fixed)
+
+
+def _check_outputs_apart(arguments: Sequence[Argument]) -> None:
+    outputs = sorted((a for a in arguments if a.is_output and a.spec.nbytes), key=lambda a: a.address)
+    strided = [a for a in outputs if not a.given.flags.c_contiguous]
+    dense = [a for a in outputs if a.given.flags.c_contiguous]
+    for first, second in itertools.chain(itertools.pairwise(dense), itertools.product(strided, outputs)):
+        if first is not second and np.shares_memory(first.given, second.given):
+            raise ValueError(f"{first} and {second} overlap: give each its own memory")
+
+
 def _is_ambiguous(given: np.dtype[Any], spec: TensorSpec) -> bool:
     """Whether these integers differ in meaning as real numbers and as stored values."""
     if spec.quantization is None or given.newbyteorder("=") == spec.dtype:
@@ -102,7 +153,7 @@ def _is_ambiguous(given: np.dtype[Any], spec: TensorSpec) -> bool:
     return bool(np.any(np.not_equal(spec.quantization.scale, 1)) or np.any(spec.quantization.zero_point))
 
 
-def _fix(array: NDArray[Any], spec: TensorSpec) -> str:
+def _shape_advice(array: NDArray[Any], spec: TensorSpec) -> str:
     if array.size != math.prod(spec.shape):
         return "a graph's shapes are fixed when it is compiled"
     given, wanted = ([extent for extent in shape if extent != 1] for shape in (array.shape, spec.shape))
@@ -120,6 +171,7 @@ def _fix(array: NDArray[Any], spec: TensorSpec) -> str:
 
 
 def check_names(given: Any, specs: Mapping[str, TensorSpec], kind: str, all_needed: bool) -> Mapping[str, Any]:
+    """Return the given inputs or outputs as a mapping, or raise if their names are wrong."""
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError(

@@ -11,8 +11,11 @@ Result = TypeVar("Result")
 
 
 async def in_thread(work: Callable[[], Result], line: tuple[str, int]) -> Result:
-    """A run cannot be stopped, and its arrays are not the caller's again until it ends. So however this is
-    cancelled, and however often, it returns only when the run has ended or will never begin."""
+    """Call `work` on another thread, with its events attributed to the user's `line`.
+
+    A run cannot be stopped, and uses its arrays until it ends. So however this is cancelled, and however often, it
+    returns only when the run has ended or will never begin.
+    """
     import asyncio
 
     variables, running, is_wanted = contextvars.copy_context(), threading.RLock(), True

@@ -1,25 +1,28 @@
 """A graph whose arrays stay the same from run to run."""
 
-import functools
+import contextlib
 import types
+import weakref
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
+from sharedmem import Buffer, runtime
 from sharedmem.runtime import events
 
 from .. import _core
-from .arguments import check_names
+from .arguments import Argument, Arguments, check_names
 from .awaiting import in_thread
-from .holds import Holds
-from .overlap import outputs_in_inputs
-from .routes import SAME_PLACE
-from .runner import Job, Report, Runner
-from .state import State, check_shareable, new_state, read_on, written_on
+from .loaded import LoadedModel
+from .overlap import Warned, outputs_in_inputs, warn_once
+from .reasons import SAME_ADDRESS
+from .runner import Report, Runner
+from .state import State, check_shareable, new_state, read_by, written_by
 
 
-class _Current(Mapping[str, NDArray[Any]]):
+class _LiveMapping(Mapping[str, NDArray[Any]]):
     """A mapping whose arrays change as the state's buffers swap."""
 
     def __init__(self, get: Callable[[], Mapping[str, NDArray[Any]]]) -> None:
@@ -38,30 +41,40 @@ class _Current(Mapping[str, NDArray[Any]]):
         return repr(self._get())
 
 
-def _jobs(runner: Runner, inputs: Any, outputs: Any, state: State, overlap: bool) -> Iterator[Job]:
-    """One for each side of the state. They differ in nothing else."""
-    is_strict = events.copies_are_banned()
-    for side in range(2 if state else 1):
-        read, written = read_on(side, state.given), written_on(side, state.given)
-        arguments, unfixed = runner.arguments({**inputs, **read}, {**outputs, **written}, runner.model.new_array, False)
-        for argument in arguments:
-            argument.refuse_copy(also_ordinary=is_strict)
-        overlaps = outputs_in_inputs(arguments)
+def _bound_arguments(
+    runner: Runner, warned: Warned, inputs: Any, outputs: Any, state: State, overlap: bool
+) -> Iterator[Arguments]:
+    """Yield the arguments of even runs and, with state, those of odd runs. Only the state's buffers differ."""
+    model, is_banned = runner.model, events.copies_are_banned()
+    for parity in range(2 if state else 1):
+        read, written = read_by(parity, state.given), written_by(parity, state.given)
+        given = {**inputs, **read}, {**outputs, **written}
+        arguments = Arguments(runner.inputs, runner.outputs, *given, model.new_array, allocates_inputs=True)
+        for argument in arguments.fixed:
+            argument.refuse_copy(also_ordinary=is_banned)
+        overlaps = outputs_in_inputs(arguments.fixed)
         for output, inside in overlaps:
             if output.spec.name in written or inside.spec.name in read:
                 raise ValueError(f"{output} and {inside} overlap: state needs two buffers of its own")
-        runner.cautions.warn("bind", [] if overlap else overlaps, arguments if is_strict else ())
-        yield runner.job(arguments, {**unfixed, **state.own_tensors(side)})
-        inputs = {**inputs, **{a.spec.name: a.given for a in arguments if not a.is_output}}
-        outputs = {a.spec.name: a.given for a in arguments if a.is_output}
+        must_register = arguments.fixed if is_banned and model.takes_handles else ()
+        warn_once(warned, "bind", [] if overlap else overlaps, must_register)
+        yield arguments
+        inputs = {**inputs, **{a.spec.name: a.given for a in arguments.fixed if not a.is_output}}
+        outputs = {a.spec.name: a.given for a in arguments.fixed if a.is_output}
 
 
 class Binding:
-    """A graph with its arrays fixed and registered, from `Graph.bind`. Write `inputs`, `run()`, read `outputs`."""
+    """A graph with its arrays fixed and registered, from `Graph.bind`. Write `inputs`, call `run`, read `outputs`.
 
-    def __init__(self, runner: Runner, inputs: Any, outputs: Any, state: Any, overlap: bool) -> None:
-        self._runner, self._model = runner, runner.model
-        self._model.check_open()
+    While it lives, its numpy arrays cannot be resized, and an `mmap` or `SharedMemory` under them cannot be closed.
+    """
+
+    def __init__(self) -> None:
+        raise TypeError("a Binding comes from Graph.bind")
+
+    def _init(self, runner: Runner, warned: Warned, inputs: Any, outputs: Any, state: Any, overlap: bool) -> Self:
+        self._model: LoadedModel = runner.model
+        self._warned = warned
         inputs = check_names(inputs, runner.inputs, "input", False)
         outputs = check_names(outputs, runner.outputs, "output", False)
         if not isinstance(state, Binding):
@@ -71,80 +84,124 @@ class Binding:
         else:
             raise ValueError("only bindings of one context can share state")
         self._state: State = state
-        self._jobs = jobs = list(_jobs(runner, inputs, outputs, state, overlap))
-        self._holds = Holds(argument for job in jobs for argument in job.arguments)
-        self._parts = [runner.new_parts() for _ in jobs]
+        # These three are indexed by the state's parity.
+        self._arguments = arguments = list(_bound_arguments(runner, warned, inputs, outputs, state, overlap))
+        self._tensors = [runner.gather(each) | state.own_tensors(parity) for parity, each in enumerate(arguments)]
+        self._runners = [runner.copy() for _ in arguments]
+        self._references: list[object] = []
+        self._torch_tensors: list[tuple[Argument, Any, int]] = []
+        for each in arguments:
+            for argument in each.fixed:
+                self._keep_memory(argument)
         self._model.locked(self._register)
-        self._may_be_copied = SAME_PLACE in self._parts[0].reasons.values() or not all(
-            a.is_shared for a in jobs[0].arguments
-        )
-        arrays = [{name: job.tensors[name] for name in runner.inputs} for job in jobs]
+        is_shared = all(argument.is_shared for argument in arguments[0].fixed)
+        self._may_be_copied = not is_shared or SAME_ADDRESS in self._runners[0].reasons.values()
+        arrays = [{name: tensors[name] for name in runner.inputs} for tensors in self._tensors]
         self._inputs: Mapping[str, NDArray[Any]] = types.MappingProxyType(arrays[0])
-        self._outputs: Mapping[str, NDArray[Any]] = types.MappingProxyType(jobs[0].outputs)
+        self._outputs: Mapping[str, NDArray[Any]] = types.MappingProxyType(arguments[0].outputs)
         if state:
-            self._inputs = _Current(lambda: arrays[state.side])
-            self._outputs = _Current(lambda: jobs[1 - state.side if state.runs else 0].outputs)
-        sides = tuple(parts.steps for parts in self._parts)
-        self._bound = _core.BoundRun(self._model.gate, sides, state or None) if sides[0] else None
-        # Only such a run can be reported without the help of Python.
-        self._is_one_call = not state and self._parts[0].lone_call is not None
+            self._inputs = _LiveMapping(lambda: arrays[state.parity])
+            self._outputs = _LiveMapping(lambda: arguments[1 - state.parity if state.runs else 0].outputs)
+        calls = tuple(each.calls_for_c() for each in self._runners)
+        self._bound = _core.BoundRun(self._model.lock, calls, state or None) if calls[0] else None
+        # C can report only a run that is one call.
+        self._is_one_call = not state and runner.only_call() is not None
+        return self
 
     @property
     def inputs(self) -> Mapping[str, NDArray[Any]]:
+        """The arrays that the next run reads, by name. Look a state input up after each run: its buffers swap."""
         return self._inputs
 
     @property
     def outputs(self) -> Mapping[str, NDArray[Any]]:
+        """The arrays that hold the last run's results, by name. Later runs overwrite them."""
         return self._outputs
 
     def run(self) -> Mapping[str, NDArray[Any]]:
-        """Run once on the bound arrays, and return `outputs`."""
-        if self._holds.movable:
-            self._holds.check_unmoved()
-        if events.watchers or self._model.reporter.tracer is not None:
+        """Run the graph once on the bound arrays, and return `outputs`.
+
+        Raises:
+            ValueError: The context is closed, or torch has moved a bound tensor, as it does in `share_memory_()`.
+            QnnError: QNN failed to run the graph.
+        """
+        if self._torch_tensors:
+            self._check_unmoved()
+        if events.watchers or self._model.tracer is not None:
             self._run_watched()
         elif self._bound is None or not self._bound.run(None):
-            self._runner.send(self._model.locked(self._run))
+            self._run_in_python()
         return self._outputs
 
     def run_async(self) -> Coroutine[Any, Any, Mapping[str, NDArray[Any]]]:
-        """`run` on another thread, to be awaited. Meanwhile another binding's inputs can be filled."""
+        """Run the graph on another thread, to be awaited. Meanwhile another binding's inputs can be filled.
+
+        A run cannot be stopped, so a cancellation waits for its end.
+        """
         return in_thread(self.run, events.user_line())
 
     def reset(self) -> None:
-        """Zero the state, or put a model's own state back to where it starts."""
+        """Set the state to zero, or to its zero point if quantized. A model's own state goes back to its start."""
         self._model.locked(self._state.reset)
 
-    def _run_watched(self) -> None:
-        if self._may_be_copied and events.copies_are_banned():
-            for argument in self._jobs[0].arguments:
-                argument.refuse_copy(also_ordinary=True)
-            self._runner.cautions.warn("bind", [], self._jobs[0].arguments)
-        reporter = self._model.reporter
-        if self._bound is not None and self._is_one_call and not events.wants_backend_events(reporter.tracer):
-            reporter.send()
-            if self._bound.run(self._report if reporter.has_listeners else None):
-                return
-        self._runner.send(self._model.locked(self._run))
+    def _keep_memory(self, argument: Argument) -> None:
+        """Stop an array's owner from taking its memory away, since the calls keep its address from run to run."""
+        owner: Any = argument.given
+        while isinstance(owner, np.ndarray) and owner.base is not None:
+            owner = owner.base
+        if isinstance(owner, np.ndarray):
+            # numpy will not resize an array that has a weak reference, even with refcheck=False.
+            self._references.append(weakref.ref(owner))
+        elif runtime.is_torch_tensor(owner):
+            self._torch_tensors.append((argument, owner, owner.data_ptr()))
+            self._references.append(runtime.hold_torch_memory(owner))
+        elif not argument.is_shared and not isinstance(owner, Buffer):
+            # np.ndarray(buffer=...) keeps no export, so an mmap could be closed under it.
+            with contextlib.suppress(TypeError):
+                self._references.append(memoryview(owner))
+
+    def _check_unmoved(self) -> None:
+        for argument, tensor, address in self._torch_tensors:
+            if tensor.data_ptr() != address:
+                raise ValueError(
+                    f"{argument} has moved since it was bound: torch does that in share_memory_(), and when it sends a "
+                    "tensor to another process. Bind it again, or use an sm.Tensor with shareable=True"
+                )
 
     def _register(self) -> None:
-        self._model.make_ready()
+        self._model.ensure_loaded()
         self._model.register_described_tensors()
-        for side in range(len(self._jobs)):
-            self._point(side)
+        for parity in range(len(self._runners)):
+            self._set_addresses(parity)
 
-    def _point(self, side: int) -> None:
-        parts, tensors = self._parts[side], self._jobs[side].tensors
-        parts.point_at(tensors)
-        rows = self._runner.rows([(name, tensors[name].nbytes, why) for name, why in parts.reasons.items()])
-        self._report = functools.partial(self._runner.send_run, rows)
+    def _set_addresses(self, parity: int) -> None:
+        runner, tensors = self._runners[parity], self._tensors[parity]
+        runner.set_addresses(tensors)
+        self._report = runner.run_reporter([(name, tensors[name].nbytes, why) for name, why in runner.reasons.items()])
 
-    def _run(self) -> Report | None:
-        side = self._state.side
-        parts = self._parts[side]
-        if not parts.is_current or self._model.closed:
-            self._model.make_ready()
-            self._point(side)
-        report = self._runner.execute(parts, self._jobs[side])
+    def _run_watched(self) -> None:
+        """Run under a profile, a tracer or `no_copies`."""
+        model = self._model
+        if self._may_be_copied and events.copies_are_banned():
+            for argument in self._arguments[0].fixed:
+                argument.refuse_copy(also_ordinary=True)
+            warn_once(self._warned, "bind", [], self._arguments[0].fixed if model.takes_handles else ())
+        if self._bound is not None and self._is_one_call and not events.wants_backend_events(model.tracer):
+            model.send_events()
+            if self._bound.run(self._report if model.has_listeners else None):
+                return
+        self._run_in_python()
+
+    def _run_in_python(self) -> None:
+        if report := self._model.locked(self._run_locked):
+            report()
+
+    def _run_locked(self) -> Report | None:
+        parity = self._state.parity
+        runner = self._runners[parity]
+        if not runner.is_current or self._model.closed:
+            self._model.ensure_loaded()
+            self._set_addresses(parity)
+        report = runner.run(self._arguments[parity], self._tensors[parity])
         self._state.runs += 1
         return report

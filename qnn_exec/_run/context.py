@@ -1,5 +1,6 @@
 """A loaded model, as its user sees it."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -16,14 +17,17 @@ from .._model.plan import Model, chosen_graphs
 from .._qnn import power, socs
 from .._qnn.backend import Backend, Group
 from .._qnn.errors import QnnError
-from .._qnn.memory import plain_place
-from .._storage.atomic import PathLike
+from .._qnn.memory import shared_tensor
 from .graph import Graph
 from .loaded import LoadedModel, array_of
 
 
 class Context:
-    """Graphs on a backend, from `load` or `compile`. Closing it leaves every array valid."""
+    """A model's graphs, loaded on a backend. It comes from `load`, `compile` or the like.
+
+    Leaving a `with` block closes it, and so does dropping it with its graphs and bindings. It cannot be pickled or
+    copied. Using it in a forked child, or from a signal handler during one of its own calls, is a `RuntimeError`.
+    """
 
     def __init__(self) -> None:
         raise TypeError("a Context comes from qe.load or qe.compile")
@@ -36,10 +40,12 @@ class Context:
 
     @property
     def graph_names(self) -> list[str]:
+        """The names of the graphs that were loaded."""
         return list(self._model.plans)
 
     @property
     def backend(self) -> str:
+        """The name of the backend: "htp", "sim", "cpu" or "gpu"."""
         return self._model.backend.name
 
     @property
@@ -59,34 +65,48 @@ class Context:
 
     @property
     def signature(self) -> str:
-        """The SHA-256 of the context binary."""
+        """The SHA-256 of the context binary, in hex. For several binaries, that of their signatures."""
         return self._open_source().signature
 
     @property
     def closed(self) -> bool:
+        """Whether the context has been closed."""
         return self._model.closed
 
     def graph(self, name: str | None = None) -> Graph:
-        """The graph of this name, or the only one."""
+        """Return the graph of this name. The name is optional when there is one graph."""
         plans = self._model.plans
         if name is None and len(plans) != 1:
             raise ValueError(f"the model has several graphs, so name one of {list(plans)}")
         if name is None or name not in plans:
             (name,) = chosen_graphs(list(plans), name)
-        self._model.gate.call(self._model.check_open)
-        return self._graphs.get(name) or self._graphs.setdefault(name, Graph(self._model, plans[name]))
+        self._model.lock.call(self._model.check_open)
+        if name not in self._graphs:
+            self._graphs.setdefault(name, object.__new__(Graph)._init(self._model, plans[name]))
+        return self._graphs[name]
 
     def register(self, tensors: Any) -> None:
-        """Register shared memory ahead of any run, and keep it registered while its region lives.
+        """Register shared memory now, and keep it registered until the pool releases it or the context closes.
 
-        Takes a tensor, an array, an arena or a `CustomMemTensorInfo`, or a list or mapping of those.
+        If the backend takes no handles, this only checks its argument.
+
+        Args:
+            tensors: A tensor, an array, an arena or an `sm.CustomMemTensorInfo`, or lists and mappings of those.
+
+        Raises:
+            sm.CopyError: An array is not shared, or not C-contiguous.
+            QnnError: The backend refused one. Nothing from this call stays registered.
         """
-        self._model.locked(self._model.register, [plain_place(array) for array in _arrays_in(tensors)])
+        self._model.locked(self._model.register, [shared_tensor(array) for array in _arrays_in(tensors)])
 
     def set_performance(self, mode: str) -> bool:
-        """Vote for HTP clocks: burst, high_performance, balanced, power_saver or default.
+        """Vote for the HTP's clocks, until the next vote or until the context closes.
 
-        A refusal is a `RuntimeWarning`, and the result is then False.
+        Args:
+            mode: "burst", "high_performance", "balanced", "power_saver" or "default".
+
+        Returns:
+            Whether the vote was accepted. A refusal is also a `RuntimeWarning`.
         """
         if mode not in power.MODES:
             raise ValueError(f"unknown performance mode {mode!r}: choose one of {', '.join(power.MODES)}")
@@ -97,12 +117,12 @@ class Context:
             return False
         return True
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Write the QNN context binary atomically, or an EPContext model if the name ends in .onnx."""
         saving.save(self._open_source(), self._model.all_plans, self._model.infos, path)
 
     def close(self) -> None:
-        """Wait for a run in progress, deregister all memory, and free the graphs."""
+        """Wait for a run in progress, deregister all memory, and free the graphs. Every array stays valid."""
         self._model.close()
         self._source = None
         for graph in list(self._graphs.values()):
@@ -130,7 +150,7 @@ class Context:
         self._model.check_open()
         if not self._model.binaries:
             raise QnnError("no part of the model runs on the NPU")
-        next(iter(self._model.binaries.values())).context.power.vote(mode)
+        next(iter(self._model.binaries.values())).power.vote(mode)
 
 
 def open_context(backend: Backend, model: Model, init: InitContext, group: Group | None = None) -> Context:

@@ -1,4 +1,4 @@
-"""The copied route: an input into its staging buffer, or an output out of it."""
+"""Copying the arguments that a graph cannot use in place."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from .arguments import Argument
 
 
 def transfer(argument: Argument, staging: NDArray[Any]) -> None:
+    """Convert an input into its staging buffer, or an output out of it."""
     spec = argument.spec
     target, source = (argument.given, staging) if argument.is_output else (staging, argument.given)
     if argument.reason != QUANTIZATION:

@@ -14,7 +14,7 @@ from sharedmem.runtime import address_of, as_numpy
 from .. import _core
 from .._model.onnx_nodes import listed
 from .._model.onnx_types import is_packed
-from .._model.plan import CpuPart
+from .._model.plan import CpuPart, GraphPlan
 from .._model.specs import TensorSpec, has_fixed_shape
 
 
@@ -45,7 +45,7 @@ def _array_of(value: Any) -> NDArray[Any]:
 
 
 def _as_given(value: Any, kind: str) -> Any:
-    """What onnxruntime's `run` takes for an input of this type."""
+    """Convert a value to what onnxruntime's `run` takes for an input of this type."""
     if value is None or "map(" in kind:
         return value
     if "seq(" in kind:
@@ -54,7 +54,7 @@ def _as_given(value: Any, kind: str) -> Any:
 
 
 class CpuSession:
-    """What all the runs of a part share. `what` names it in messages."""
+    """An ONNX model on onnxruntime's CPU provider. `what` names it in messages."""
 
     def __init__(self, model: bytes | os.PathLike[str], what: str, is_optimized: bool = True) -> None:
         try:
@@ -76,7 +76,7 @@ class CpuSession:
         except Exception as error:  # onnxruntime's exceptions have no base of their own.
             raise ValueError(f"onnxruntime cannot run {what} on the CPU: {error}") from None
         # Freeing a session waits for its threads, which a forked child lacks.
-        self._keeper = _core.keep_from_children(self._session)
+        self._keeper = _core.leak_if_forked(self._session)
         self._what = what
         self._inputs = {value.name: value.type for value in self._session.get_inputs()}
         self._outputs = {value.name: value.type for value in self._session.get_outputs()}
@@ -86,14 +86,6 @@ class CpuSession:
 
     def new_binding(self) -> Any:
         return self._session.io_binding()
-
-    def step_for(self, binding: Any) -> "_core.Step":
-        try:
-            # The public method first checks for WebGPU's graph capture, which takes as long as a small part does.
-            call = functools.partial(self._session._sess.run_with_iobinding, binding._iobinding, None)
-        except AttributeError:
-            call = functools.partial(self._session.run_with_iobinding, binding)
-        return call, self._raise_failure
 
     def _raise_failure(self, error: Exception) -> NoReturn:
         raise ValueError(f"onnxruntime failed in {self._what}: {error}") from None
@@ -105,7 +97,7 @@ class CpuSession:
             self._raise_failure(error)
 
     def run(self, inputs: Mapping[str, Any], in_place: Mapping[str, NDArray[Any]] | None = None) -> dict[str, Any]:
-        """For values of any type. It returns the outputs that it did not write in place."""
+        """Run on values of any type, and return the outputs that were not written into `in_place`."""
         if not self.can_bind:
             try:
                 given = {name: _as_given(inputs[name], kind) for name, kind in self._inputs.items()}
@@ -124,12 +116,14 @@ class CpuSession:
         return {name: _array_of(value) for name, value in results if name not in in_place}
 
 
-def new_session(part: CpuPart) -> CpuSession:
-    return CpuSession(part.model, listed(part.nodes) or "a part")
+def new_sessions(plan: GraphPlan) -> dict[int, CpuSession]:
+    """Make a session for each CPU part of a plan, by its position."""
+    parts = {position: part for position, part in enumerate(plan.parts) if isinstance(part, CpuPart)}
+    return {position: CpuSession(part.model, listed(part.nodes) or "a part") for position, part in parts.items()}
 
 
-class CpuRunner:
-    """It keeps addresses and no arrays, so whoever points it at some must keep those alive."""
+class CpuCall:
+    """Runs a CPU part. Like an NPU call, it keeps addresses and no arrays."""
 
     def __init__(self, part: CpuPart, session: CpuSession, specs: Mapping[str, TensorSpec]) -> None:
         self._part, self._session = part, session
@@ -137,9 +131,10 @@ class CpuRunner:
         self._unfixed = {spec.name for spec in used if not has_fixed_shape(spec)}
         self._unbound = self._unfixed | {spec.name for spec in used if is_packed(spec.dtype)}
         self._binding = session.new_binding() if session.can_bind and not self._unbound else None
-        self.step = None if self._binding is None else session.step_for(self._binding)
+        # Runs the part on the addresses that were set. None if some of its tensors cannot be bound.
+        self.run_bound = None if self._binding is None else functools.partial(session.run_bound, self._binding)
 
-    def point_at(self, tensors: Mapping[str, Any]) -> None:
+    def set_addresses(self, tensors: Mapping[str, Any]) -> None:
         if self._binding is not None:
             for port, name in self._part.inputs.items():
                 _bind(self._binding.bind_input, port, tensors[name])
@@ -147,9 +142,9 @@ class CpuRunner:
                 _bind(self._binding.bind_output, port, tensors[name])
 
     def execute(self, tensors: MutableMapping[str, Any]) -> None:
-        """Results whose shape depends on the data are put in `tensors`."""
-        if self._binding is not None:
-            self._session.run_bound(self._binding)
+        """Run the part. Results whose shape depends on the data are put in `tensors`."""
+        if self.run_bound is not None:
+            self.run_bound()
             return
         inputs, outputs = self._part.inputs, self._part.outputs
         in_place = {port: tensors[name] for port, name in outputs.items() if name not in self._unbound}

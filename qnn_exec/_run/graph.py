@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
@@ -14,52 +14,76 @@ from sharedmem.runtime import events
 from .. import _core
 from .._model.plan import GraphPlan
 from .._model.specs import TensorSpec
-from . import routes
+from . import reasons
+from .arguments import Arguments
 from .awaiting import in_thread
 from .binding import Binding
+from .cpu_part import new_sessions
 from .loaded import LoadedModel
-from .overlap import outputs_in_inputs
-from .runner import Job, Report, Runner
+from .overlap import Warned, outputs_in_inputs, warn_once
+from .runner import Report, Runner
 from .state import State, own_state
-
-Arrays = dict[str, NDArray[Any]]
+from .workspace import new_workspace
 
 
 class Part(NamedTuple):
-    device: str  # "npu" or "cpu"
-    nodes: tuple[str, ...]  # The source model's, where the file names them.
+    """One step of a graph, as listed by `Graph.parts`.
+
+    Attributes:
+        device: Where it runs: "npu" for QNN, or "cpu" for onnxruntime's CPU provider.
+        nodes: The source model's nodes that it computes, if the file names them.
+    """
+
+    device: str
+    nodes: tuple[str, ...]
 
 
 def _allocator_of(spec: TensorSpec) -> Callable[[], NDArray[Any]]:
-    # The pool keeps a registered place for the next request of the same shape, dtype and alignment. A quantized
+    # The pool keeps a registered address for the next request of the same shape, dtype and alignment. A quantized
     # tensor is registered as another type than a plain one, so it asks for another alignment.
     options = {"alignment": 512} if spec.quantization else {}
     return functools.partial(sm.empty, spec.shape, spec.dtype, **options)
 
 
 class Graph:
-    """One graph of a context, from `Context.graph`. Runs on one context take turns, from any thread."""
+    """One graph of a context, from `Context.graph`. Any thread may run it, and runs on one context take turns."""
 
-    name: str
-    inputs: Mapping[str, TensorSpec]
-    outputs: Mapping[str, TensorSpec]
+    def __init__(self) -> None:
+        raise TypeError("a Graph comes from Context.graph")
 
-    def __init__(self, model: LoadedModel, plan: GraphPlan) -> None:
+    def _init(self, model: LoadedModel, plan: GraphPlan) -> Self:
         if problem := plan.problem(model.infos):
             raise ValueError(f"graph {plan.name!r} cannot be run: {problem}")
-        self._model, self._runner = model, Runner(model, plan)
-        self.name, self.inputs, self.outputs = plan.name, self._runner.inputs, self._runner.outputs
-        self._parts = self._runner.new_parts()
+        runner = Runner(model, plan, new_sessions(plan), new_workspace(plan, model.new_buffer))
+        self._model, self._plan, self._inputs, self._outputs = model, plan, runner.inputs, runner.outputs
+        self._runner: Runner | None = runner  # until the context closes
         self._state = State([], own_state(plan, model.new_array))
-        self._fast = self._new_fast_run()
-        self._cache_room: runtime.ExtraCache | None = None
-        if self._runner.workspace:
-            model.locked(self._register_workspace)
+        self._fast = self._new_fast_run(runner)
+        self._extra_cache: runtime.ExtraCache | None = None
+        self._warned: Warned = set()
+        if runner.workspace:
+            model.locked(runner.register_workspace)
+        return self
+
+    @property
+    def name(self) -> str:
+        """The graph's name in its context."""
+        return self._plan.name
+
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        """The spec of each input by name, in the graph's order."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        """The spec of each output by name, in the graph's order."""
+        return self._outputs
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """What runs where, in order."""
-        return tuple(Part(part.device, part.nodes) for part in self._runner.plan.parts)
+        """What runs on the NPU and what on the CPU, in order."""
+        return tuple(Part(part.device, part.nodes) for part in self._plan.parts)
 
     def run(
         self,
@@ -68,26 +92,45 @@ class Graph:
         copy: bool | None = None,
         *,
         overlap: bool = False,
-    ) -> Arrays:
-        """Run once. Outputs that `out` does not give are new shared arrays, the caller's to keep.
+    ) -> dict[str, NDArray[Any]]:
+        """Run the graph once.
 
-        `copy=False` raises `CopyError` for any tensor that is not shared, contiguous and of the graph's
-        dtype; `copy=True` copies every input. An output that lies inside an input is copied, unless
-        `overlap=True` says that the graph is safe to run in place.
+        An array is a numpy array, a torch tensor, or any CPU object with DLPack or the buffer protocol. Its shape
+        must match exactly, except that an `sm.Buffer` only needs the right size. It is used in place if it is
+        C-contiguous and of the graph's dtype. Another dtype is converted, and floats are quantized for a quantized
+        tensor. As with its own `.numpy()`, a torch tensor cannot be resized afterwards.
+
+        Args:
+            inputs: An array for every input, by name.
+            out: Writable arrays for any of the outputs, by name.
+            copy: False refuses any array that is not shared, C-contiguous and of the graph's dtype. True copies every
+                input. By default, only what cannot be used in place is copied.
+            overlap: True says that the graph is safe to run with an output inside an input. Otherwise such an output
+                is copied, or stays in place with a `RuntimeWarning` if it was registered or copies are forbidden.
+
+        Returns:
+            Every output by name. Those not given in `out` are new shared arrays, which are the caller's to keep.
+
+        Raises:
+            ValueError: A name or shape is wrong, an integer is out of range, outputs or the items of one output
+                overlap, or the context is closed.
+            TypeError: A value is not an array of numbers, is masked, or would be converted from floats to integers.
+            sm.CopyError: `copy=False` or `sm.no_copies()` cannot be kept.
+            QnnError: QNN failed to run the graph.
         """
         if self._fast is not None and not copy:
-            reporter, report, needs_shared = self._model.reporter, None, copy is not None
-            if events.watchers or reporter.tracer is not None:
-                # What watches is a listener, which is told of shared arrays alone, or else may be a ban.
+            model, report, needs_shared = self._model, None, copy is not None
+            if events.watchers or model.tracer is not None:
+                # C can neither report nor refuse an array in ordinary memory.
                 needs_shared = True
-                if reporter.has_listeners:
-                    if events.wants_backend_events(reporter.tracer):
-                        return self._run_carefully(inputs, out, copy, overlap)
-                    reporter.send()
+                if model.has_listeners:
+                    if events.wants_backend_events(model.tracer):
+                        return self._run_in_python(inputs, out, copy, overlap)
+                    model.send_events()
                     report = self._report
             if (outputs := self._fast.try_run(inputs, out, needs_shared, overlap is True, report)) is not None:
                 return outputs
-        return self._run_carefully(inputs, out, copy, overlap)
+        return self._run_in_python(inputs, out, copy, overlap)
 
     def run_async(
         self,
@@ -96,8 +139,11 @@ class Graph:
         copy: bool | None = None,
         *,
         overlap: bool = False,
-    ) -> Coroutine[Any, Any, Arrays]:
-        """`run` on another thread, to be awaited. Leave its arrays alone until it has finished."""
+    ) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
+        """Run the graph on another thread, to be awaited. It takes the arguments of `run`, and gives its result.
+
+        Leave the arrays alone until it has finished. A run cannot be stopped, so a cancellation waits for its end.
+        """
         return in_thread(functools.partial(self.run, inputs, out, copy, overlap=overlap), events.user_line())
 
     def bind(
@@ -108,72 +154,85 @@ class Graph:
         state: Mapping[str, str] | Binding | None = None,
         overlap: bool = False,
     ) -> Binding:
-        """Fix the arrays of every later run, and register them now. What is not given is allocated, zeroed.
+        """Fix the arrays of every later run, and register them now.
 
-        With `state={"h": "h_next"}`, output h_next is input h after each run. Given another binding of the same
-        context instead, this one shares its state.
+        Args:
+            inputs: Arrays for any of the inputs, by name. The others are allocated, and zeroed.
+            outputs: The same for the outputs.
+            state: Inputs, each with the output that becomes it after a run, as in `{"h": "h_next"}`. The two need one
+                shape, dtype and quantization, and get two buffers that swap roles. Or another binding of this
+                context, whose state the new one shares.
+            overlap: True says that the graph is safe to run with an output inside an input, which is otherwise a
+                `RuntimeWarning`.
+
+        Raises:
+            sm.CopyError: An array would have to be converted, so that later writes to it would be lost.
+            QnnError: The backend refused to register an array. Nothing from this call stays registered.
         """
-        return Binding(self._runner, inputs, outputs, state, overlap)
+        return object.__new__(Binding)._init(self._open_runner(), self._warned, inputs, outputs, state, overlap)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
 
     def _release(self) -> None:
-        self._runner.release()
-        self._state, self._cache_room = State([], []), None
+        """Drop the memory and the CPU sessions of a closed context's graph. A run in progress holds what it needs."""
+        self._runner, self._state, self._extra_cache = None, State([], []), None
 
-    def _new_fast_run(self) -> _core.FastRun | None:
-        if (call := self._parts.lone_call) is None:
-            return None
-        plan, takes_handles = self._runner.plan, self._model.takes_handles
-        specs = (*plan.inputs, *plan.outputs)
-        positions = {spec.name: position for position, spec in enumerate(specs)}
-        of_ports = tuple(positions[name] for name, _ in self._parts.on_npu[0].ports)
-        reason = self._model.why_no_handles
-        rows = self._runner.rows([(specs[i].name, specs[i].nbytes, reason) for i in dict.fromkeys(of_ports)])
-        self._report = functools.partial(self._runner.send_run, rows)
-        layouts = tuple((spec.name, spec.shape, spec.dtype, _allocator_of(spec)) for spec in specs)
-        helpers = (runtime.view_of, runtime.block_around, runtime.Lease)
-        return _core.FastRun(call, layouts, len(plan.inputs), of_ports, takes_handles, *helpers)
-
-    def _register_workspace(self) -> None:
-        self._model.make_ready()
-        self._parts.register_ahead(self._runner.workspace)
-
-    def _run_carefully(self, inputs: Any, out: Any, copy: bool | None, overlap: bool) -> Arrays:
+    def _open_runner(self) -> Runner:
         runner = self._runner
         self._model.check_open()
-        arguments, unfixed = runner.arguments(inputs, out, lambda spec: _allocator_of(spec)(), True, bool(copy))
+        assert runner is not None
+        return runner
+
+    def _new_fast_run(self, runner: Runner) -> _core.FastRun | None:
+        if (call := runner.only_call()) is None:
+            return None
+        model, specs = self._model, (*self._plan.inputs, *self._plan.outputs)
+        positions = {spec.name: position for position, spec in enumerate(specs)}
+        _, ports = runner.on_npu[call]
+        of_ports = tuple(positions[name] for name, _ in ports)
+        used = [specs[position] for position in dict.fromkeys(of_ports)]
+        self._report = runner.run_reporter([(spec.name, spec.nbytes, model.why_no_handles) for spec in used])
+        layouts = tuple((spec.name, spec.shape, spec.dtype, _allocator_of(spec)) for spec in specs)
+        helpers = (runtime.view_of, runtime.block_around, runtime.Lease)
+        return _core.FastRun(call, layouts, len(self._plan.inputs), of_ports, model.takes_handles, *helpers)
+
+    def _run_in_python(self, inputs: Any, out: Any, copy: bool | None, overlap: bool) -> dict[str, NDArray[Any]]:
+        """Do any run that C declines: check the arguments, decide what to copy, register, and run the parts."""
+        model, runner = self._model, self._open_runner()
+        arguments = Arguments(self._inputs, self._outputs, inputs, out, lambda spec: _allocator_of(spec)(), bool(copy))
         ban = "copy=False" if copy is not None and not copy else "no_copies()" if events.copies_are_banned() else ""
-        overlaps = outputs_in_inputs(arguments) if out and not overlap else []
+        overlaps = outputs_in_inputs(arguments.fixed) if out and not overlap else []
         if ban:
-            for argument in arguments:
+            for argument in arguments.fixed:
                 argument.refuse_copy(also_ordinary=True)
-            runner.cautions.warn(ban, overlaps, arguments)
-        else:
+            warn_once(self._warned, ban, overlaps, arguments.fixed if model.takes_handles else ())
+        elif overlaps:
             for output, _ in overlaps:
-                if not self._model.was_asked_ahead(output.given):
-                    output.reason = routes.OVERLAP
-            runner.cautions.warn("registering it ahead", [pair for pair in overlaps if not pair[0].reason])
-        if self._cache_room is None and self._model.takes_handles:
-            # Freed arrays then keep their registered places, whatever their size. A loop that holds its last results
-            # during a run takes turns with two sets.
-            self._cache_room = runtime.ExtraCache(2 * sum(argument.spec.nbytes for argument in arguments))
-        job = runner.job(arguments, unfixed)
-        report, refusal = self._model.locked(self._run, job, bool(ban))
-        runner.send(report)
-        if refusal and not self._model.has_warned_of_refusal:
-            self._model.has_warned_of_refusal = True
+                if not model.was_registered(output.given):
+                    output.reason = reasons.OVERLAP
+            warn_once(self._warned, "registering it ahead", [pair for pair in overlaps if not pair[0].reason])
+        if self._extra_cache is None and model.takes_handles:
+            # Freed arrays then stay registered, whatever their size. A loop that holds its last results during a run
+            # alternates between two sets.
+            self._extra_cache = runtime.ExtraCache(2 * sum(argument.spec.nbytes for argument in arguments.fixed))
+        report, refusal = model.locked(self._run_locked, runner, arguments, runner.gather(arguments), not ban)
+        if report:
+            report()
+        if refusal and not model.has_warned_of_refusal:
+            model.has_warned_of_refusal = True
             message = f"the backend refused a mapping, so those tensors go by address and may be copied: {refusal}"
             warnings.warn_explicit(message, RuntimeWarning, *events.user_line())
-        return job.outputs
+        return arguments.outputs
 
-    def _run(self, job: Job, insist: bool) -> tuple[Report | None, str]:
+    def _run_locked(
+        self, runner: Runner, arguments: Arguments, tensors: dict[str, Any], allows_partial: bool
+    ) -> tuple[Report | None, str]:
         state = self._state
-        self._model.make_ready()
+        self._model.ensure_loaded()
         self._model.register_described_tensors()
-        job.tensors.update(state.own_tensors(state.side))
-        refusal = self._parts.point_at(job.tensors, insist)
-        report = self._runner.execute(self._parts, job)
+        tensors.update(state.own_tensors(state.parity))
+        refusal = runner.set_addresses(tensors, allows_partial)
+        report = runner.run(arguments, tensors)
         state.runs += 1
         return report, refusal

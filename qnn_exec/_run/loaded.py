@@ -1,4 +1,4 @@
-"""A model on a backend: its QNN contexts, their registrations, and the gate around them."""
+"""A model on a backend: its QNN contexts, their registrations, and the lock around them."""
 
 import atexit
 import collections
@@ -17,40 +17,31 @@ from sharedmem.runtime import events
 from .. import _core
 from .._model.binary_info import BinaryInfo
 from .._model.init_context import InitContext
-from .._model.plan import GraphPlan, Model, NpuPart, chosen_graphs
+from .._model.plan import Model, NpuPart, chosen_graphs
 from .._model.specs import TensorSpec
 from .._qnn.backend import Backend, Group
-from .._qnn.context import QnnContext, form_of
-from .._qnn.memory import Form, Place, plain_place
+from .._qnn.binary import LoadedBinary
+from .._qnn.memory import SharedTensor, TensorType, shared_tensor, type_of
+from .._qnn.registrations import MAX_PERSISTENT, ByAddress, keep_largest
 from .._qnn.system import read_info
 from .._storage.blob import Blob
 from .._weak import WeakSet
-from . import routes
-from .registrations import MOST_AHEAD, Places, Registrations, claim
-from .reporting import Reporter
+from . import reasons
 
-Arguments = TypeVarTuple("Arguments")
+Given = TypeVarTuple("Given")
 Result = TypeVar("Result")
 
 _models: WeakSet["LoadedModel"] = WeakSet()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class LoadedBinary:
-    context: QnnContext
-    registrations: Registrations
-    # What its graphs would register an array of this shape and dtype as. Only they know a quantized tensor's type.
-    forms: dict[tuple[tuple[int, ...], Any], Form] = dataclasses.field(default_factory=dict)
-
-
 def _why_no_handles(backend: Backend) -> str:
     if os.environ.get("QNN_EXEC_REGISTER", "").strip().lower() in ("0", "false", "no", "off"):
-        return routes.TURNED_OFF
-    return "" if backend.takes_handles else routes.NO_HANDLES
+        return reasons.TURNED_OFF
+    return "" if backend.takes_handles else reasons.NO_HANDLES
 
 
 def _read(binary: Blob, backend: Backend) -> tuple[Blob, Blob, BinaryInfo]:
-    """What to load for this binary, its bytes, and its info. The file is read once, so all three agree."""
+    """Return the binary to load, its bytes, and its info. The file is read once, so all three agree."""
     contents = binary.in_memory()
     info = read_info(contents, backend.path)
     if info.backend_id != backend.api.backend_id:
@@ -65,19 +56,26 @@ def _read(binary: Blob, backend: Backend) -> tuple[Blob, Blob, BinaryInfo]:
 
 
 class LoadedModel(_core.Finalized):
-    """A context and its graphs refer to this, and it to none of them. Nothing global keeps it alive."""
+    """What a `Context` shares with its graphs and bindings: the loaded binaries, the lock and the unsent events.
+
+    It refers to none of those three, so there is no cycle, and it is freed as soon as the last of them is.
+    """
 
     _is_closed = True  # Until there is something to close.
 
     def __init__(self, backend: Backend, model: Model, init: InitContext, group: Group) -> None:
         start = events.now()
-        self.backend, self.gate, self.why_no_handles = backend, group.gate, _why_no_handles(backend)
+        self.backend, self.lock, self.why_no_handles = backend, group.lock, _why_no_handles(backend)
         self.takes_handles, self.has_warned_of_refusal = not self.why_no_handles, False
-        self.reporter = Reporter(backend.description, init.tracer)
+        self.description, self.tracer = backend.description, init.tracer
+        # Listeners are the user's code, so events wait here until the lock is released.
+        self._unsent: collections.deque[sm.Event] = collections.deque()
+        # Not a method, which would make a cycle through the binaries.
+        self._record = functools.partial(_record, self._unsent, self.description, self.tracer)
         self._allocator = init.allocator or sm.Buffer
         self._descriptions_seen = 0
         # The block's serial for each address and size that the user asked to have registered, handle or not.
-        self._asked_ahead: collections.OrderedDict[tuple[int, int], int] = collections.OrderedDict()
+        self._registered: collections.OrderedDict[tuple[int, int], int] = collections.OrderedDict()
         read = [_read(binary, backend) for binary in model.binaries]
         self.infos = [info for _, _, info in read]
         self.all_plans = plans = model.plans(self.infos)
@@ -87,6 +85,8 @@ class LoadedModel(_core.Finalized):
         for plan in self._usable:
             plan.check(self.infos)
         self.binaries: dict[int, LoadedBinary] = {}
+        # The type that a binary's graphs register an array of a shape and dtype as. Only they know if it is quantized.
+        self._types: dict[tuple[LoadedBinary, tuple[int, ...], Any], TensorType] = {}
         self._is_closed = False
         _models.add(self)
         try:
@@ -107,38 +107,53 @@ class LoadedModel(_core.Finalized):
             if not parts:
                 continue
             names = list(dict.fromkeys(part.graph for _, part in parts))
-            context = QnnContext(self.backend, binary, info, names, group)
-            loaded = self.binaries[position] = LoadedBinary(context, Registrations(context, self.reporter.record))
-            context.load(contents)
+            loaded = self.binaries[position] = LoadedBinary(self.backend, binary, info, names, group, self._record)
+            loaded.load(contents)
             for plan, part in parts:
-                loaded.forms.update(_forms_of(plan, part, info))
-            self.reporter.record("load", start, binary.nbytes, 1, binary.label)
+                specs = {spec.name: spec for spec in (*plan.inputs, *plan.outputs)}
+                for name, port in part.ports(info):
+                    if spec := specs.get(name):
+                        self._types[loaded, spec.shape, spec.dtype] = type_of(port)
+            self._record("load", start, binary.nbytes, 1, binary.label)
         self.register_described_tensors()
 
     @property
     def closed(self) -> bool:
         # Exit closes the contexts directly.
-        return self._is_closed or any(binary.context.native.closed for binary in self.binaries.values())
+        return self._is_closed or any(binary.handles.closed for binary in self.binaries.values())
+
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self.tracer is not None or events.listeners)
+
+    def send_events(self) -> None:
+        """Pass the waiting events to the listeners. Call it without the lock."""
+        while self._unsent:
+            try:
+                event = self._unsent.popleft()
+            except IndexError:
+                return  # Another thread took the last one.
+            events.emit(event, self.tracer)
 
     def check_open(self) -> None:
         if self.closed:
             raise ValueError("the context is closed: load the model again, and use it inside the `with` block")
 
-    def locked(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        """Call `work` inside the gate."""
+    def locked(self, work: Callable[[*Given], Result], *arguments: *Given) -> Result:
+        """Call `work` with the lock held, and then send its events."""
         try:
-            return self.gate.call(work, *arguments)
+            return self.lock.call(work, *arguments)
         finally:
-            self.reporter.send()
+            self.send_events()
 
-    def make_ready(self) -> None:
-        """Needs the gate."""
+    def ensure_loaded(self) -> None:
+        """Raise if it is closed, and load again any binary that the emulator has unloaded. Needs the lock."""
         self.check_open()
         for binary in self.binaries.values():
-            binary.context.load()
+            binary.load()
 
     def new_buffer(self, nbytes: int) -> sm.Buffer:
-        """Memory that lives as long as the model, or as one of its bindings."""
+        """Allocate memory that lives as long as the model, or as one of its bindings."""
         buffer = self._allocator(nbytes)
         if not isinstance(buffer, sm.Buffer):
             raise TypeError(f"the allocator must return an sm.Buffer, not a {type(buffer).__name__}")
@@ -149,53 +164,53 @@ class LoadedModel(_core.Finalized):
         array.fill(0)
         return array
 
-    def register(self, wanted: Sequence[Place], only_if_useful: bool = False) -> None:
-        """Register ahead of use. Needs the gate."""
-        self.make_ready()
+    def register(self, wanted: Sequence[SharedTensor], only_if_useful: bool = False) -> None:
+        """Register tensors persistently. `only_if_useful` skips those that no graph could use. Needs the lock."""
+        self.ensure_loaded()
         for binary in self.binaries.values() if self.takes_handles else ():
-            places: Places = {}
-            for place in wanted:
-                form = binary.forms.get((place.array.shape, place.array.dtype))
-                if not only_if_useful or (form and place.lease.address not in binary.registrations):
-                    claim(places, place._replace(form=form or place.form))
-            binary.registrations.acquire(places, ahead=True, insist=not only_if_useful)
-        self._asked_ahead.update(((lease.address, lease.nbytes), lease.serial) for _, lease, _ in wanted)
-        while len(self._asked_ahead) > 2 * MOST_AHEAD:
-            self._asked_ahead.popitem(last=False)
+            tensors: ByAddress = {}
+            for tensor in wanted:
+                known = self._types.get((binary, tensor.array.shape, tensor.array.dtype))
+                if not only_if_useful or (known and tensor.lease.address not in binary.registrations):
+                    keep_largest(tensors, tensor._replace(type=known or tensor.type))
+            binary.registrations.acquire(tensors, persistent=True, allows_partial=only_if_useful)
+        self._registered.update(((lease.address, lease.nbytes), lease.serial) for _, lease, _ in wanted)
+        while len(self._registered) > 2 * MAX_PERSISTENT:
+            self._registered.popitem(last=False)
 
-    def was_asked_ahead(self, array: NDArray[Any]) -> bool:
-        """Whether this very array was given to `register`, and not just an earlier one in its place."""
+    def was_registered(self, array: NDArray[Any]) -> bool:
+        """Whether this very array was given to `register`, and not just an earlier one at its address."""
         lease = runtime.lease_of(array, "an output")
-        return lease is not None and self._asked_ahead.get((lease.address, lease.nbytes)) == lease.serial
+        return lease is not None and self._registered.get((lease.address, lease.nbytes)) == lease.serial
 
     def register_described_tensors(self) -> None:
-        """Register what `add_custom_mem_tensor_info` has described, if a graph here could use it. Needs the gate."""
+        """Register what `add_custom_mem_tensor_info` has described, if a graph here could use it. Needs the lock."""
         self._descriptions_seen, infos = runtime.described_tensors(self._descriptions_seen)
         if infos:
-            self.register(list(self._places_of(infos)), only_if_useful=True)
+            self.register(list(self._tensors_of(infos)), only_if_useful=True)
 
-    def _places_of(self, infos: Iterable[sm.CustomMemTensorInfo]) -> Iterable[Place]:
+    def _tensors_of(self, infos: Iterable[sm.CustomMemTensorInfo]) -> Iterable[SharedTensor]:
         for info in infos:
-            if any((info.shape, info.dtype) in binary.forms for binary in self.binaries.values()):
+            if any((binary, info.shape, info.dtype) in self._types for binary in self.binaries.values()):
                 try:
-                    yield plain_place(array_of(info))
+                    yield shared_tensor(array_of(info))
                 except ValueError:
                     continue  # Another thread has just freed it.
 
     def close(self) -> None:
-        """Waits for the gate, unless this thread is inside one. A forked child leaves everything alone."""
-        if self.gate.can_wait:
+        """Free the binaries, now or, if this thread holds a lock, once ours is free. A forked child frees nothing."""
+        if self.lock.can_wait:
             self.locked(self._close)
         else:
-            self.gate.call_when_free(self._close)
+            self.lock.call_when_free(self._close)
         self._is_closed = True
 
     def _finalize(self) -> None:
-        """Dropped contexts free themselves. Closing them here only lets listeners hear of it."""
-        if not self._is_closed and self.reporter.has_listeners:
-            self.gate.call_when_free(self._close)
-            if self.gate.can_wait:
-                self.reporter.send()
+        """Close a dropped model so that listeners hear of it. Otherwise its binaries free themselves."""
+        if not self._is_closed and self.has_listeners:
+            self.lock.call_when_free(self._close)
+            if self.lock.can_wait:
+                self.send_events()
 
     def _close(self) -> None:
         self._is_closed = True
@@ -203,39 +218,48 @@ class LoadedModel(_core.Finalized):
             try:
                 binary.registrations.drop_all()
             finally:
-                binary.context.close()
+                binary.close()
 
     def drop_regions(self, regions: list[int], wait: bool) -> None:
+        """Deregister the tensors in regions that the pool wants to free."""
         for binary in list(self.binaries.values()):
             if not binary.registrations.holds_any(regions):
                 continue
-            if wait and self.gate.can_wait:
-                self.gate.call(_drop_retired, binary.registrations)
+            if wait and self.lock.can_wait:
+                self.lock.call(_drop_retired, binary)
             else:
-                self.gate.call_when_free(functools.partial(_drop_retired, binary.registrations))
-            if self.gate.can_wait:
-                self.reporter.send()
+                self.lock.call_when_free(functools.partial(_drop_retired, binary))
+            if self.lock.can_wait:
+                self.send_events()
+
+
+def _record(
+    unsent: collections.deque[sm.Event],
+    backend: str,
+    tracer: events.Listener | None,
+    kind: str,
+    start_ns: int,
+    nbytes: int,
+    count: int,
+    name: str = "",
+) -> None:
+    if tracer is not None or events.listeners:
+        duration, line = events.now() - start_ns, events.user_line()
+        unsent.append(sm.Event(kind, start_ns, duration, nbytes, *line, name, count=count, backend=backend))
 
 
 def array_of(info: sm.CustomMemTensorInfo) -> NDArray[Any]:
     return sm.Buffer.from_address(info.tensor_addr).tensor(info.shape, info.dtype).numpy()
 
 
-def _forms_of(plan: GraphPlan, part: NpuPart, info: BinaryInfo) -> Iterable[tuple[tuple[tuple[int, ...], Any], Form]]:
-    specs = {spec.name: spec for spec in (*plan.inputs, *plan.outputs)}
-    for name, port in part.ports(info):
-        if spec := specs.get(name):
-            yield (spec.shape, spec.dtype), form_of(port)
-
-
-def _drop_retired(registrations: Registrations) -> None:
-    # Asked again, because a new region may have one of the old addresses by the time the gate opens.
-    registrations.drop_regions(runtime.retired_regions())
+def _drop_retired(binary: LoadedBinary) -> None:
+    # Asked again, because a new region may have one of the old addresses by the time the lock is free.
+    binary.registrations.drop_regions(runtime.retired_regions())
 
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon thread must not be inside a part when the interpreter goes, even in a model that has no QNN context."""
+    """Close every model at exit, so that no daemon thread is inside a part, even one on the CPU."""
     for model in _models:
         model.close()
 

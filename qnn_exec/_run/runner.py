@@ -1,6 +1,6 @@
-"""One run of a graph, from checked arguments to its results and events."""
+"""Running a plan's parts in order, on one set of arguments."""
 
-import dataclasses
+import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,170 +9,225 @@ import numpy as np
 from numpy.typing import NDArray
 
 import sharedmem as sm
-from sharedmem import Event
+from sharedmem import Event, runtime
 from sharedmem.runtime import events
 
-from .._model.plan import CpuPart, GraphPlan
-from .._model.specs import TensorSpec, has_fixed_shape
-from . import routes
-from .arguments import Argument, check_names
+from .. import _core
+from .._model.plan import GraphPlan, NpuPart, summary_of
+from .._model.specs import has_fixed_shape
+from .._qnn import abi
+from .._qnn.binary import LoadedBinary
+from .._qnn.memory import SharedTensor, TensorType, type_of
+from .._qnn.registrations import ByAddress, keep_largest
+from . import reasons
+from .arguments import Arguments
 from .copying import transfer
-from .cpu_part import new_session
+from .cpu_part import CpuCall, CpuSession
 from .loaded import LoadedModel
-from .overlap import Cautions, check_outputs_apart
-from .parts import Parts
-from .workspace import new_workspace
 
-Row = tuple[str, int, str, str]  # a tensor's name, bytes, route and reason
-
-
-@dataclasses.dataclass
-class Job:
-    """What a run works on."""
-
-    arguments: list[Argument]
-    # All that the parts see, by name: arrays, but for values whose shape depends on the data.
-    tensors: dict[str, Any]
-    # The caller's outputs, in order.
-    outputs: dict[str, Any]
-    staged: list[tuple[Argument, NDArray[Any]]] = dataclasses.field(default_factory=list)
-    # For outputs that no part makes: each one's array, and the name of the input or constant that fills it.
-    filled: list[tuple[NDArray[Any], str]] = dataclasses.field(default_factory=list)
-
-
-@dataclasses.dataclass
-class Report:
-    start_ns: int
-    duration_ns: int
-    rows: tuple[Row, ...]
-    further: list[Event]
+Report = Callable[[], None]  # Tells the listeners about a run. Call it without the lock.
 
 
 class Runner:
-    """What all the runs and bindings of one graph share."""
+    """Holds a call for each part of a plan. A graph has one runner, and each binding has its own copy.
 
-    def __init__(self, model: LoadedModel, plan: GraphPlan) -> None:
-        self.model, self.plan = model, plan
+    The calls keep addresses and no arrays, so whoever sets the addresses must keep those arrays alive.
+    """
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        plan: GraphPlan,
+        sessions: Mapping[int, CpuSession],
+        workspace: Mapping[str, NDArray[Any]],
+    ) -> None:
+        self.model, self.plan, self._sessions, self.workspace = model, plan, sessions, workspace
         self.inputs = types.MappingProxyType({spec.name: spec for spec in plan.inputs})
         self.outputs = types.MappingProxyType({spec.name: spec for spec in plan.outputs})
-        self.unfixed_outputs = [spec.name for spec in plan.outputs if not has_fixed_shape(spec)]
+        self._unfixed_outputs = [spec.name for spec in plan.outputs if not has_fixed_shape(spec)]
         self._unmade_outputs = plan.unmade_outputs
-        self._sessions = {i: new_session(part) for i, part in enumerate(plan.parts) if isinstance(part, CpuPart)}
-        self.workspace = new_workspace(plan, model.new_buffer)
-        self.cautions = Cautions(model.takes_handles)
         self._staging: dict[tuple[str, bool], NDArray[Any]] = {}
-
-    def release(self) -> None:
-        """Lets go of its memory. A run in progress holds what it needs."""
-        self.workspace, self._staging = {}, {}
-
-    def new_parts(self) -> Parts:
-        return Parts(self.model, self.plan, self._sessions)
-
-    def arguments(
-        self,
-        inputs: Any,
-        outputs: Any,
-        allocate: Callable[[TensorSpec], NDArray[Any]],
-        all_inputs_needed: bool,
-        copy_inputs: bool = False,
-    ) -> tuple[list[Argument], dict[str, Any]]:
-        """The checked arguments, and the inputs that have no fixed shape and so pass as they are."""
-        inputs = check_names(inputs, self.inputs, "input", all_inputs_needed)
-        outputs = check_names(outputs, self.outputs, "output", False)
-        arguments, unfixed = [], {}
-        for specs, given, is_output in ((self.inputs, inputs, False), (self.outputs, outputs, True)):
-            for name, spec in specs.items():
-                if has_fixed_shape(spec):
-                    value = given[name] if name in given else allocate(spec)
-                    arguments.append(Argument(spec, is_output, value, copy_inputs and not is_output))
-                elif is_output and name in given:
-                    raise ValueError(f"the shape of output {name!r} depends on the data: leave it out")
-                elif name in given:
-                    unfixed[name] = given[name]
-                elif not is_output:
-                    raise ValueError(f"input {name!r} has no fixed shape, so it cannot be allocated: pass it")
-        if len(outputs) > 1:
-            check_outputs_apart(arguments)
-        return arguments, unfixed
-
-    def job(self, arguments: list[Argument], others: Mapping[str, Any]) -> Job:
-        """Call without the gate, since it may allocate."""
-        job, staging = Job(arguments, {**self.workspace, **others}, dict.fromkeys(self.outputs)), self._staging
-        for argument in arguments:
-            name, array = argument.spec.name, argument.given
-            if argument.is_output:
-                job.outputs[name] = array
-            if argument.reason:
-                key = (name, argument.is_output)
-                if key not in staging:
-                    staging.setdefault(key, self.model.new_array(argument.spec))
-                array = staging[key]
-                job.staged.append((argument, array))
-            if argument.is_output and name in self._unmade_outputs:
-                job.filled.append((array, name))
+        # For each tensor that the NPU reads or writes: why it goes by address, or "" if it is registered.
+        self.reasons: dict[str, str] = {}
+        self._has_addresses = False
+        self.calls: list[_core.NpuCall | CpuCall] = []
+        # Each NPU call with its binary, and the tensor's name and type at each port.
+        self.on_npu: dict[_core.NpuCall, tuple[LoadedBinary, list[tuple[str, TensorType]]]] = {}
+        specs = {spec.name: spec for spec in (*plan.inputs, *plan.outputs, *plan.intermediates)}
+        for position, part in enumerate(plan.parts):
+            if isinstance(part, NpuPart):
+                binary = model.binaries[part.binary]
+                ports = [(name, type_of(port)) for name, port in part.ports(binary.info)]
+                self.calls.append(call := binary.new_call(part.graph, [name for name, _ in ports]))
+                self.on_npu[call] = binary, ports
             else:
-                job.tensors[name] = array
-        return job
+                self.calls.append(CpuCall(part, sessions[position], specs))
 
-    def execute(self, parts: Parts, job: Job) -> Report | None:
-        """Needs the gate, and `parts` pointed at the job's tensors. There is a report if anyone listens."""
-        copies: list[Event] | None = [] if self.model.reporter.has_listeners else None
-        self._transfer(job, False, copies)
-        start, further = events.now(), []
-        if copies is None:
-            parts.execute(job.tensors)
+    def copy(self) -> "Runner":
+        """Return a runner with calls of its own, over the same CPU sessions and workspace."""
+        return Runner(self.model, self.plan, self._sessions, self.workspace)
+
+    def calls_for_c(self) -> tuple[_core.NpuCall | Callable[[], None], ...]:
+        """Return the calls if they are all there is to a run, and otherwise none."""
+        # Only an NPU call notices that the model has closed.
+        if not self.on_npu or self._unmade_outputs or self._unfixed_outputs:
+            return ()
+        calls = [call.run_bound if isinstance(call, CpuCall) else call for call in self.calls]
+        return () if None in calls else tuple(filter(None, calls))
+
+    def only_call(self) -> _core.NpuCall | None:
+        """Return QNN's execute call, if it is all there is to a run."""
+        plan = self.plan
+        is_plain = not (plan.intermediates or plan.constants or self._unmade_outputs)
+        is_one = len(self.calls) == len(self.on_npu) == 1
+        return next(iter(self.on_npu)) if is_one and is_plain and all(map(has_fixed_shape, plan.inputs)) else None
+
+    def gather(self, arguments: Arguments) -> dict[str, Any]:
+        """Return the tensors that the parts work on, by name. It allocates staging buffers, so hold no lock."""
+        tensors = {**self.workspace, **arguments.unfixed}
+        for argument in arguments.fixed:
+            name = argument.spec.name
+            if argument.reason:
+                if (key := (name, argument.is_output)) not in self._staging:
+                    self._staging.setdefault(key, self.model.new_array(argument.spec))
+                argument.array = self._staging[key]
+                arguments.staged.append(argument)
+            if not (argument.is_output and name in self._unmade_outputs):
+                tensors[name] = argument.array
+        return tensors
+
+    # ---- With the lock ----
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the addresses are set, and no handle has been freed since."""
+        return self._has_addresses and all(call.is_current for call in self.on_npu)
+
+    def register_workspace(self) -> None:
+        """Register the tensors between the parts. If the backend refuses, the first run tries again and reports it."""
+        self.model.ensure_loaded()
+        for binary, shared in self._shared(self.workspace).items() if self.model.takes_handles else ():
+            binary.registrations.acquire(shared, persistent=True, allows_partial=True)
+
+    def set_addresses(self, tensors: Mapping[str, Any], allows_partial: bool = False) -> str:
+        """Register the tensors that are shared, and give each call its handles and addresses.
+
+        With `allows_partial`, a tensor that the backend refuses goes by address, and the error's text is returned.
+        """
+        self._has_addresses, self.reasons, refusal = False, {}, ""
+        by_binary = self._shared(tensors)
+        for binary, shared in by_binary.items() if self.model.takes_handles else ():
+            refusal = str(binary.registrations.acquire(shared, allows_partial=allows_partial) or refusal)
+        for call in self.calls:
+            if isinstance(call, CpuCall):
+                call.set_addresses(tensors)
+                continue
+            binary, ports = self.on_npu[call]
+            addresses = [runtime.address_of(tensors[name]) for name, _ in ports]
+            registered = call.set_addresses(addresses)
+            for (name, wanted), address, is_registered in zip(ports, addresses, registered, strict=True):
+                reason = "" if is_registered else self._why_by_address(wanted, by_binary[binary].get(address))
+                self.reasons[name] = self.reasons.get(name) or reason
+        self._has_addresses = True
+        return refusal
+
+    def _shared(self, tensors: Mapping[str, Any]) -> dict[LoadedBinary, ByAddress]:
+        """Find those of the tensors that each binary could register."""
+        found: dict[LoadedBinary, ByAddress] = {binary: {} for binary, _ in self.on_npu.values()}
+        for binary, ports in self.on_npu.values():
+            for name, wanted in ports:
+                if name in tensors and (lease := runtime.lease_of(tensors[name], name)) is not None:
+                    keep_largest(found[binary], SharedTensor(wanted, lease, tensors[name]))
+        return found
+
+    def _why_by_address(self, wanted: TensorType, shared: SharedTensor | None) -> str:
+        if shared is None:
+            return events.ORDINARY
+        return self.model.why_no_handles or (reasons.REFUSED if shared.type == wanted else reasons.SAME_ADDRESS)
+
+    def run(self, arguments: Arguments, tensors: dict[str, Any]) -> Report | None:
+        """Copy the staged inputs in, run each part, and copy the staged outputs out. Set the addresses first."""
+        found: list[Event] | None = [] if self.model.has_listeners else None
+        self._copy_staged(arguments, False, found)
+        start, of_parts = events.now(), []
+        if found is None:
+            for call in self.calls:
+                call.execute(tensors) if isinstance(call, CpuCall) else call.execute(0)
         else:
-            further = parts.execute_with_events(job.tensors)
+            of_parts = self._execute_with_events(tensors)
         duration = events.now() - start
-        for array, name in job.filled:
-            np.copyto(array, np.reshape(job.tensors[name], array.shape))
-        self._transfer(job, True, copies)
-        for name in self.unfixed_outputs:
-            job.outputs[name] = self._shared_copy(name, job.tensors[name], copies)
-        if copies is None:
+        for argument in arguments.fixed if self._unmade_outputs else ():
+            if argument.is_output and argument.spec.name in self._unmade_outputs:
+                np.copyto(argument.array, np.reshape(tensors[argument.spec.name], argument.array.shape))
+        self._copy_staged(arguments, True, found)
+        for name in self._unfixed_outputs:
+            arguments.outputs[name] = self._shared_copy(name, tensors[name], found)
+        if found is None:
             return None
-        staged = {argument.spec.name for argument, _ in job.staged}
-        moved = [(name, job.tensors[name].nbytes, why) for name, why in parts.reasons.items() if name not in staged]
-        return Report(start, duration, self.rows(moved), copies + further)
+        staged = {argument.spec.name for argument in arguments.staged}
+        in_place = [(name, tensors[name].nbytes, why) for name, why in self.reasons.items() if name not in staged]
+        return functools.partial(self.run_reporter(in_place, found + of_parts), start, duration)
 
-    def rows(self, tensors: Sequence[tuple[str, int, str]]) -> tuple[Row, ...]:
-        """For the profile, from each tensor's name, bytes, and reason to go by address."""
-        specs = {**self.inputs, **self.outputs}
-        return (
-            *((name, nbytes, events.BY_ADDRESS if why else events.REGISTERED, why) for name, nbytes, why in tensors),
-            *((name, specs[name].nbytes, events.ADVICE, routes.FLOAT_EDGE) for name in sorted(self.plan.float_edges)),
-        )
-
-    def send(self, report: Report | None) -> None:
-        """Call without the gate."""
-        if report is not None:
-            self.send_run(report.rows, report.start_ns, report.duration_ns)
-            for event in report.further:
-                events.emit(event, self.model.reporter.tracer)
-
-    def send_run(self, rows: tuple[Row, ...], start_ns: int, duration_ns: int) -> None:
-        reporter = self.model.reporter
-        events.emit_run(start_ns, duration_ns, self.plan.name, reporter.backend, rows, reporter.tracer)
-
-    def _copy_event(self, start: int, name: str, nbytes: int, reason: str) -> Event:
-        duration, line = events.now() - start, events.user_line()
-        return Event("tensor", start, duration, nbytes, *line, self.plan.name, name, events.COPIED, reason)
-
-    def _transfer(self, job: Job, outputs: bool, copies: list[Event] | None) -> None:
-        for argument, staging in job.staged:
+    def _copy_staged(self, arguments: Arguments, outputs: bool, found: list[Event] | None) -> None:
+        for argument in arguments.staged:
             if argument.is_output == outputs:
                 start = events.now()
-                transfer(argument, staging)
-                if copies is not None:
-                    copies.append(self._copy_event(start, argument.spec.name, staging.nbytes, argument.reason))
+                transfer(argument, argument.array)
+                if found is not None:
+                    found.append(self._copy_event(start, argument.spec.name, argument.array.nbytes, argument.reason))
 
-    def _shared_copy(self, name: str, value: Any, copies: list[Event] | None) -> Any:
+    def _shared_copy(self, name: str, value: Any, found: list[Event] | None) -> Any:
         if not isinstance(value, np.ndarray):
             return value
         start = events.now()
         result = np.empty_like(value) if value.dtype.hasobject else sm.empty_like(value)
         result[...] = value
-        if copies is not None:
-            copies.append(self._copy_event(start, name, value.nbytes, routes.DATA_DEPENDENT))
+        if found is not None:
+            found.append(self._copy_event(start, name, value.nbytes, reasons.DATA_DEPENDENT))
         return result
+
+    # ---- Events ----
+
+    def run_reporter(
+        self, tensors: Sequence[tuple[str, int, str]], others: Sequence[Event] = ()
+    ) -> Callable[[int, int], None]:
+        """Return a function that reports a run, given its start and duration.
+
+        Each tensor is a name, its bytes, and why it goes by address. The other events follow the run's own.
+        """
+        specs = {**self.inputs, **self.outputs}
+        rows = (
+            *((name, nbytes, events.BY_ADDRESS if why else events.REGISTERED, why) for name, nbytes, why in tensors),
+            *((name, specs[name].nbytes, events.ADVICE, reasons.FLOAT_EDGE) for name in sorted(self.plan.float_edges)),
+        )
+        graph, backend, tracer = self.plan.name, self.model.description, self.model.tracer
+
+        def report(start_ns: int, duration_ns: int) -> None:
+            events.emit_run(start_ns, duration_ns, graph, backend, rows, tracer)
+            for event in others:
+                events.emit(event, tracer)
+
+        return report
+
+    def _copy_event(self, start: int, name: str, nbytes: int, reason: str) -> Event:
+        duration, line = events.now() - start, events.user_line()
+        return Event("tensor", start, duration, nbytes, *line, self.plan.name, name, events.COPIED, reason)
+
+    def _execute_with_events(self, tensors: dict[str, Any]) -> list[Event]:
+        """Run each part. Return an event for each of several, and QNN's own events if a listener wants them."""
+        found, line = [], events.user_line()
+        asks_qnn = events.wants_backend_events(self.model.tracer)
+        for position, (part, call) in enumerate(zip(self.plan.parts, self.calls, strict=True)):
+            start = events.now()
+            if isinstance(call, CpuCall):
+                call.execute(tensors)
+            else:
+                binary, _ = self.on_npu[call]
+                call.execute(binary.profiler() if asks_qnn else 0)
+                for event in binary.profile_events() if asks_qnn else ():
+                    duration = event.value * 1000 if event.unit == abi.MICROSECONDS else 0
+                    found.append(Event("qnn", start, duration, 0, *line, abi.text(event.name), count=event.value))
+            if len(self.calls) > 1 or isinstance(call, CpuCall):
+                label = f"{position} {summary_of(part)}"
+                found.append(Event("part", start, events.now() - start, 0, *line, self.plan.name, label))
+        return found

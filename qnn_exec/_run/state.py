@@ -14,7 +14,9 @@ from .arguments import Argument, check_names
 Allocate = Callable[[TensorSpec], NDArray[Any]]
 
 
-class Carried(NamedTuple):
+class DoubleBuffer(NamedTuple):
+    """An input, the output that becomes it, and the buffers that even and odd runs read."""
+
     input: TensorSpec
     output: str
     buffers: tuple[NDArray[Any], NDArray[Any]]
@@ -22,57 +24,58 @@ class Carried(NamedTuple):
 
 
 class State:
-    """`given` is what the user feeds back, and `own` what the model keeps to itself."""
+    """The state of a graph or binding. `given` has the user's `state=`, and `own` what the model keeps to itself."""
 
-    def __init__(self, given: list[Carried], own: list[Carried]) -> None:
+    def __init__(self, given: list[DoubleBuffer], own: list[DoubleBuffer]) -> None:
         self.given, self.own = given, own
         self.runs = 0
 
     @property
-    def side(self) -> int:
-        """Which buffer of each pair the next run reads."""
+    def parity(self) -> int:
+        """The index of the buffers that the next run reads."""
         return self.runs % 2 if self else 0
 
     def __bool__(self) -> bool:
         return bool(self.given or self.own)
 
-    def own_tensors(self, side: int) -> dict[str, NDArray[Any]]:
-        return {**read_on(side, self.own), **written_on(side, self.own)}
+    def own_tensors(self, parity: int) -> dict[str, NDArray[Any]]:
+        return {**read_by(parity, self.own), **written_by(parity, self.own)}
 
     def reset(self) -> None:
-        for carried in (*self.given, *self.own):
-            _start(carried, self.side)
+        for each in (*self.given, *self.own):
+            _reset(each, self.parity)
 
 
-def read_on(side: int, state: list[Carried]) -> dict[str, NDArray[Any]]:
-    return {carried.input.name: carried.buffers[side] for carried in state}
+def read_by(parity: int, state: list[DoubleBuffer]) -> dict[str, NDArray[Any]]:
+    return {each.input.name: each.buffers[parity] for each in state}
 
 
-def written_on(side: int, state: list[Carried]) -> dict[str, NDArray[Any]]:
-    return {carried.output: carried.buffers[1 - side] for carried in state}
+def written_by(parity: int, state: list[DoubleBuffer]) -> dict[str, NDArray[Any]]:
+    return {each.output: each.buffers[1 - parity] for each in state}
 
 
-def _start(carried: Carried, side: int) -> None:
-    buffer, quantization = carried.buffers[side], carried.input.quantization
-    if carried.initial is not None:
-        buffer[...] = carried.initial.reshape(buffer.shape)
+def _reset(each: DoubleBuffer, parity: int) -> None:
+    buffer, quantization = each.buffers[parity], each.input.quantization
+    if each.initial is not None:
+        buffer[...] = each.initial.reshape(buffer.shape)
     else:
         buffer[...] = quantization._broadcast(buffer.ndim, np.int64)[1] if quantization else 0
 
 
-def own_state(plan: GraphPlan, allocate: Allocate) -> list[Carried]:
+def own_state(plan: GraphPlan, allocate: Allocate) -> list[DoubleBuffer]:
+    """Allocate the state that a model keeps to itself."""
     specs = {spec.name: spec for spec in plan.intermediates}
     state = [
-        Carried(specs[name], output, (allocate(specs[name]), allocate(specs[name])), plan.constants.get(name))
+        DoubleBuffer(specs[name], output, (allocate(specs[name]), allocate(specs[name])), plan.constants.get(name))
         for name, output in plan.state.items()
     ]
-    for carried in state:
-        _start(carried, 0)
+    for each in state:
+        _reset(each, 0)
     return state
 
 
 def _checked_pairs(plan: GraphPlan, pairs: Any) -> list[tuple[TensorSpec, TensorSpec]]:
-    inputs, outputs = ({spec.name: spec for spec in side} for side in (plan.inputs, plan.outputs))
+    inputs, outputs = ({spec.name: spec for spec in specs} for specs in (plan.inputs, plan.outputs))
     if not isinstance(pairs, Mapping) or not all(isinstance(name, str) for name in pairs.values()):
         raise TypeError(f"state is a mapping from input names to output names, or a binding, not {pairs!r:.80}")
     check_names(pairs, inputs, "input", False)
@@ -96,29 +99,29 @@ def _buffer(spec: TensorSpec, value: Any) -> NDArray[Any]:
 def new_state(
     plan: GraphPlan, pairs: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], allocate: Allocate
 ) -> State:
-    """Arrays that were given for a pair's input or output are its two buffers, and keep their contents."""
+    """Make a binding's state. Arrays given for a pair's input or output become its buffers, and keep their contents."""
     given = []
     for pair in _checked_pairs(plan, pairs):
         first, second = (
             _buffer(spec, arrays[spec.name]) if spec.name in arrays else allocate(spec)
             for spec, arrays in zip(pair, (inputs, outputs), strict=True)
         )
-        given.append(Carried(pair[0], pair[1].name, (first, second)))
+        given.append(DoubleBuffer(pair[0], pair[1].name, (first, second)))
         if pair[0].name not in inputs:
-            _start(given[-1], 0)
+            _reset(given[-1], 0)
     return State(given, own_state(plan, allocate))
 
 
 def check_shareable(state: State, plan: GraphPlan, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-    """For a binding of `plan` that is to use another binding's state."""
+    """Raise unless a binding of `plan` can share this state of another binding."""
     if not state:
         raise ValueError("that binding has no state to share: bind it with state={input: output}")
-    pairs = _checked_pairs(plan, {carried.input.name: carried.output for carried in state.given})
+    pairs = _checked_pairs(plan, {each.input.name: each.output for each in state.given})
     specs = {spec.name: spec for spec in plan.intermediates}
     ours = [(spec, output.name) for spec, output in pairs] + [(specs[name], to) for name, to in plan.state.items()]
-    if ours != [(carried.input, carried.output) for carried in (*state.given, *state.own)]:
+    if ours != [(each.input, each.output) for each in (*state.given, *state.own)]:
         raise ValueError(f"graph {plan.name!r} cannot share that binding's state: their tensors differ")
     if taken := [
-        spec.name for pair in pairs for spec, side in zip(pair, (inputs, outputs), strict=True) if spec.name in side
+        spec.name for pair in pairs for spec, given in zip(pair, (inputs, outputs), strict=True) if spec.name in given
     ]:
         raise ValueError(f"{taken} belong to the shared state: leave them out")

@@ -16,6 +16,8 @@ _ALIGNMENT = 256
 
 @dataclasses.dataclass
 class _Use:
+    """A tensor, the parts during which it is needed, and its offset."""
+
     spec: TensorSpec
     first: int  # positions of parts
     last: int
@@ -29,38 +31,38 @@ class _Use:
 def _uses(plan: GraphPlan) -> list[_Use]:
     specs = {spec.name: spec for spec in plan.intermediates if has_fixed_shape(spec)}
     specs |= {name: make_spec(name, a.shape, a.dtype, None) for name, a in plan.constants.items() if a.dtype != object}
-    carried = {*plan.state, *plan.state.values()}
+    state = {*plan.state, *plan.state.values()}
     uses: dict[str, _Use] = {}
     for position, part in enumerate(plan.parts):
-        for name in {*part.inputs.values(), *part.outputs.values()} & specs.keys() - carried:
+        for name in {*part.inputs.values(), *part.outputs.values()} & specs.keys() - state:
             first, last = (0, len(plan.parts)) if name in plan.constants else (position, position)
             uses.setdefault(name, _Use(specs[name], first, last)).last = last
     return sorted(uses.values(), key=lambda use: (-use.spec.nbytes, use.first, use.spec.name))
 
 
 def lay_out(plan: GraphPlan) -> tuple[int, list[tuple[TensorSpec, int]]]:
-    """The buffer's size, and each tensor's offset: the lowest that is free for as long as the tensor is needed."""
+    """Return the buffer's size, and each tensor's offset: the lowest that is free while the tensor is needed."""
     alive: list[list[_Use]] = [[] for _ in range(len(plan.parts) + 1)]
-    # One place has one registered form, so a tensor of another form starts a little further on.
-    forms: dict[int, object] = {}
+    # An address has one registered type, so a tensor of another type starts a little further on.
+    types: dict[int, object] = {}
     uses = _uses(plan)
     for use in uses:
-        form = (use.spec.shape, use.spec.dtype, use.spec.quantization is None)
+        tensor_type = (use.spec.shape, use.spec.dtype, use.spec.quantization is None)
         parts = alive[use.first : use.last + 1]
         for taken in [*sorted({(other.offset, other.end) for part in parts for other in part}), None]:
-            while forms.get(use.offset, form) != form:
+            while types.get(use.offset, tensor_type) != tensor_type:
                 use.offset += _ALIGNMENT
             if taken is None or use.end <= taken[0]:
                 break
             use.offset = max(use.offset, taken[1] + -taken[1] % _ALIGNMENT)
-        forms[use.offset] = form
+        types[use.offset] = tensor_type
         for part in parts:
             part.append(use)
     return max((use.end for use in uses), default=0), [(use.spec, use.offset) for use in uses]
 
 
 def new_workspace(plan: GraphPlan, new_buffer: Callable[[int], sm.Buffer]) -> dict[str, NDArray[Any]]:
-    """The intermediates and constants of a plan, by name."""
+    """Allocate a plan's intermediates and constants, and return them by name."""
     arrays = {name: value for name, value in plan.constants.items() if name not in plan.state}
     nbytes, offsets = lay_out(plan)
     if offsets:

@@ -7,8 +7,7 @@ from support import MIB
 
 import qnn_exec as qe
 import sharedmem as sm
-from qnn_exec._qnn import abi, backends
-from qnn_exec._run import registrations
+from qnn_exec._qnn import abi, backends, registrations
 
 
 def test_registration_at_first_use_survives_reuse(sim, counts):
@@ -112,8 +111,8 @@ def test_a_region_is_deregistered_and_then_freed(sim, counts):
 
 
 def test_registrations_are_bounded_and_bindings_survive_eviction(sim, counts, monkeypatch):
-    monkeypatch.setattr(registrations, "MOST_CACHED", 8)
-    monkeypatch.setattr(registrations, "MOST_AHEAD", 2)
+    monkeypatch.setattr(registrations, "MAX_CACHED", 8)
+    monkeypatch.setattr(registrations, "MAX_PERSISTENT", 2)
     graph, rows, ahead = sim.graph(), noise(40, 64), noise(64)
     sim.register(ahead)
     step = graph.bind({"a": rows[0], "b": rows[1]})
@@ -153,7 +152,7 @@ def test_a_wrong_offset_would_give_wrong_numbers(adder_file, spy):
 def test_a_backend_that_registers_but_denies_it_gets_a_trial(monkeypatch, spy, counts):
     spy("sim", propertyHasCapability=lambda ask, key: 1000 if key == abi.CAN_TAKE_HANDLES else ask(key))
     backend = backends.get("sim")
-    monkeypatch.delitem(vars(backend), "takes_handles", raising=False)
+    monkeypatch.setattr(backend, "_takes_handles", None)
     assert backend.takes_handles and counts.registrations == counts.deregistrations == 1
 
 

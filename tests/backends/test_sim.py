@@ -10,7 +10,7 @@ from qnn_exec._qnn.abi import Structs, ffi
 @pytest.fixture
 def register(sim):
     buffer, structs, made = sm.Buffer(8192, shareable=True), Structs(), []
-    context = sim._model.binaries[0].context
+    binary = sim._model.binaries[0]
 
     def call(*changes):
         descriptors, handles = ffi.new("memory_descriptor[]", len(changes)), ffi.new("handle[]", len(changes))
@@ -20,16 +20,16 @@ def register(sim):
             descriptor.data_type, descriptor.memory_type = 0x232, asked["kind"]
             custom = structs.new("htp_memory *", (1, asked["size"], asked["fd"], asked["offset"]))
             descriptor.custom = ffi.cast("htp_memory *", buffer.fd) if asked["kind"] == 1 else custom
-        status = context.backend.api.memRegister(
-            ffi.cast("handle", context.native.handle), descriptors, len(changes), handles
+        status = binary.backend.api.memRegister(
+            ffi.cast("handle", binary.handles.context), descriptors, len(changes), handles
         )
         made.extend(filter(None, handles))
         return status
 
     yield call
     for handle in made:
-        assert context.backend.api.memDeRegister([handle], 1) == 0
-        assert context.backend.api.memDeRegister([handle], 1) == 8001
+        assert binary.backend.api.memDeRegister([handle], 1) == 0
+        assert binary.backend.api.memDeRegister([handle], 1) == 8001
 
 
 @pytest.mark.parametrize(
@@ -53,6 +53,7 @@ def test_refusals_and_a_failed_batch_registers_nothing(register, counts, change,
 
 def test_a_handle_belongs_to_one_context(sim, adder_file):
     ours, theirs = sim.graph().bind(), qe.load(adder_file, "sim").graph().bind()
-    ours._parts[0].on_npu[0].structs[0].memory = theirs._parts[0].on_npu[0].structs[0].memory
+    our_input, their_input = (ffi.cast("tensor *", step._runners[0].calls[0].tensors) for step in (ours, theirs))
+    our_input.memory = their_input.memory
     with pytest.raises(qe.QnnError, match="8001"):
         ours.run()

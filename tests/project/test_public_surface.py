@@ -17,13 +17,6 @@ from sharedmem import runtime
 # What has yet to meet each rule. Remove a name once it does.
 EXCEPTIONS = {
     "docstring": [
-        "qnn_exec.Part",
-        "qnn_exec.Binding.inputs",
-        "qnn_exec.Binding.outputs",
-        "qnn_exec.Context.graph_names",
-        "qnn_exec.Context.backend",
-        "qnn_exec.Context.closed",
-        "qnn_exec.QnnError.code_name",
         "qnn_exec.OutputReport.ok",
         "qnn_exec.VerifyReport.ok",
     ],
@@ -32,11 +25,8 @@ EXCEPTIONS = {
         "qnn_exec.OnnxModel",
         "qnn_exec.OutputReport",
         "qnn_exec.VerifyReport",
-        "qnn_exec.Part",
     ],
     "public types": [
-        "qnn_exec.Binding",
-        "qnn_exec.Graph",
         "qnn_exec.check",
         "qnn_exec.compile",
     ],

@@ -84,13 +84,13 @@ def outcome(graph, memory, seed):
 @pytest.mark.parametrize("backend", ["sim", "htp"])
 @pytest.mark.parametrize("allocate", [sm.empty, np.empty])
 def test_both_paths_give_the_same(backend, allocate, monkeypatch):
-    fast, careful = (qe.compile(doubler(count=2, shape=SHAPE), backend=backend).graph() for _ in range(2))
-    careful._fast, memory, declined = None, allocate(1024, "float32"), []
-    run_carefully = fast._run_carefully
-    monkeypatch.setattr(fast, "_run_carefully", lambda *given: declined.append(1) or run_carefully(*given))
+    fast, slow = (qe.compile(doubler(count=2, shape=SHAPE), backend=backend).graph() for _ in range(2))
+    slow._fast, memory, declined = None, allocate(1024, "float32"), []
+    run_in_python = fast._run_in_python
+    monkeypatch.setattr(fast, "_run_in_python", lambda *given: declined.append(1) or run_in_python(*given))
     cases = 400
     for seed in range(cases):
-        expected = outcome(careful, memory, seed)
+        expected = outcome(slow, memory, seed)
         # The first run may have to register.
         assert [outcome(fast, memory, seed), outcome(fast, memory, seed)] == [expected] * 2, seed
     assert cases // 4 < len(declined) < 2 * cases - cases // 4

@@ -2,11 +2,9 @@
 
 import asyncio
 import random
-from unittest.mock import Mock
 
 import numpy as np
 import onnx.parser
-import onnxruntime
 import pytest
 from graphs import adder, assert_close, noise, sim_library
 
@@ -82,14 +80,7 @@ def test_an_unwatched_split_binding_follows_its_inputs_and_stops_at_close(load):
         step.run()
 
 
-@pytest.mark.parametrize("is_public", [False, True])
-def test_a_cpu_parts_failure_is_named_and_the_binding_runs_again(load, monkeypatch, is_public):
-    if is_public:  # As if onnxruntime had renamed what we call past its wrapper.
-        real = onnxruntime.InferenceSession
-        public = [name for name in dir(real) if not name.startswith("_")]
-        monkeypatch.setattr(
-            onnxruntime, "InferenceSession", lambda *given, **more: Mock(public, wraps=real(*given, **more))
-        )
+def test_a_cpu_parts_failure_is_named_and_the_binding_runs_again(load):
     text = '<ir_version: 9, opset_import: ["": 17]> g (float[64] x, int64[64] i) => (float[64] y) { y = Gather(x, i) }'
     gather = CpuPart(onnx.parser.parse_model(text).SerializeToString(), {"x": "s", "i": "i"}, {"y": "y"}, ("pick",))
     step = load(specs("x") + specs("i", dtype="int64"), specs("y"), (add("x", "x", "s"), gather), specs("s")).bind()

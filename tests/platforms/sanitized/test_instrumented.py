@@ -11,12 +11,12 @@ def test_qnn_exec_is_instrumented():
         from qnn_exec._qnn import abi
 
         too_short = abi.ffi.new("char[]", 90)
-        context = _core.Context(0, _core.Gate(), None)
-        call = _core.Call(context, 0, abi.address(too_short), None, 1, (None,), False, None, None)
-        call.point_at([1])
+        handles = _core.Handles(0, _core.Lock(), None)
+        call = _core.NpuCall(handles, 0, abi.address(too_short), None, 1, (None,), False, None, None)
+        call.set_addresses([1])
 
     report = run_child(child, status=1).stderr
-    assert "heap-buffer-overflow" in report and "call_point_at" in report
+    assert "heap-buffer-overflow" in report and "call_set_addresses" in report
 
 
 def test_sharedmem_is_instrumented():

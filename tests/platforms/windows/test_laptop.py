@@ -93,7 +93,7 @@ def test_the_drivers_fd_reaches_qnn_and_nothing_else(with_driver, adder_file):
             return abi.MAPPING_FAILED
 
         htp, fds = backends.get("htp"), []
-        htp.api, htp.takes_handles = wrapped_api(htp.api, memRegister=register), True
+        htp.api, htp._takes_handles = wrapped_api(htp.api, memRegister=register), True
         with qe.load(model) as context:
             raises(qe.QnnError, context.register, a)
         assert set(fds) == {a.buffer.fd}

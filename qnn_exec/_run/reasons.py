@@ -5,7 +5,7 @@ from sharedmem.runtime import events
 NO_HANDLES = "a backend without handles"
 TURNED_OFF = "registration is turned off"
 REFUSED = "mapping refused"
-SAME_PLACE = "same place as another tensor"
+SAME_ADDRESS = "same place as another tensor"
 OVERLAP = "overlaps an input"
 DATA_DEPENDENT = "shape depends on the data"
 FLOAT_EDGE = "float edge of a quantized model"
@@ -15,7 +15,7 @@ events.add_reasons(
         NO_HANDLES: "run on a device's htp backend, or on sim to follow its code path",
         TURNED_OFF: "unset QNN_EXEC_REGISTER",
         REFUSED: "free some shared buffers and call sm.trim(), or run `qnn-exec doctor --selftest`",
-        SAME_PLACE: "start it at another offset: one place has one registered shape",
+        SAME_ADDRESS: "start it at another offset: an address has one registered shape",
         OVERLAP: "give the output memory of its own, or pass overlap=True if the graph is safe to run in place",
         DATA_DEPENDENT: "give the result a fixed shape in the model, as with TopK or padding, or accept this copy",
         FLOAT_EDGE: "compile with quantized_io=True and use the stored type, which the graph now converts at each run",

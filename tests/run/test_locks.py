@@ -1,4 +1,4 @@
-"""Contexts with gates of their own, as on a device.
+"""Contexts with locks of their own, as on a device.
 
 The backend is the device's class over sim. Its calls meet as they would on a device, and only then take turns
 in the emulator, which has one VTCM.
@@ -78,7 +78,7 @@ def test_the_runs_of_one_context_take_turns(device, adder_file):
     assert not device.runs_meet([qe.load(adder_file, "sim")] * 2, patience=0.5)
 
 
-def test_a_group_shares_a_gate_and_two_groups_do_not(device, adder_file, spilling):
+def test_a_group_shares_a_lock_and_two_groups_do_not(device, adder_file, spilling):
     first, second = (qe.load_group([adder_file, adder_file, spilling], "sim") for _ in range(2))
     assert not device.runs_meet(first[:2], patience=0.5)
     assert device.runs_meet([first[0], second[1]], patience=60)

@@ -1,4 +1,4 @@
-"""One context binary on a backend. Its handles belong to a C object, which frees them when it is dropped."""
+"""One context binary, loaded on a backend."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -7,19 +7,16 @@ from typing import Any, NoReturn
 from sharedmem.runtime import events
 
 from .. import _core
-from .._model.binary_info import BinaryInfo, Port
+from .._model.binary_info import BinaryInfo
 from .._storage.blob import Blob
 from . import abi
 from .abi import Structs, ffi
 from .backend import Backend, Group
 from .errors import check, failure
-from .memory import Form
+from .memory import type_of
 from .power import PowerClient, priority_options
+from .registrations import Record, Registrations
 from .tensors import describe_tensor
-
-
-def form_of(port: Port) -> Form:
-    return Form((port.contents or port.spec).shape, port.data_type, port.spec.nbytes)
 
 
 def _raise_failure(names: Sequence[str], status: int, port: int = 0, value: int = 0) -> NoReturn:
@@ -31,34 +28,40 @@ def _raise_failure(names: Sequence[str], status: int, port: int = 0, value: int 
     )
 
 
-class QnnContext:
-    """Every method needs the gate."""
+class LoadedBinary:
+    """A QNN context with its registrations. Every method needs the lock.
 
-    def __init__(self, backend: Backend, binary: Blob, info: BinaryInfo, names: Sequence[str], group: Group) -> None:
-        self.backend, self.info, self.gate = backend, info, group.gate
+    Its handles belong to a C object, which frees them in order when it is dropped.
+    """
+
+    def __init__(
+        self, backend: Backend, binary: Blob, info: BinaryInfo, names: Sequence[str], group: Group, record: Record
+    ) -> None:
+        self.backend, self.info, self.lock = backend, info, group.lock
         self._binary: Blob | None = binary
         self._names, self._graphs = list(names), ffi.new("handle[]", len(names))
         self._spill_fill_size, self._leader = group.spill_fill_size, group.leader
-        self.native = _core.Context(abi.address(backend.api), group.gate, group.leader)
-        self.power = PowerClient(backend, self.native)
+        self.handles = _core.Handles(abi.address(backend.api), group.lock, group.leader)
+        self.registrations = Registrations(self.handles, record, backend.name == "sim")
+        self.power = PowerClient(backend, self.handles)
         if group.spill_fill_size and group.leader is None:
-            group.leader = self.native
-        backend.contexts.add(self)
+            group.leader = self.handles
+        backend.binaries.add(self)
 
     def close(self) -> None:
-        self.native.close()
+        self.handles.close()
         self._binary = self._leader = None
 
     def load(self, contents: Blob | None = None) -> None:
-        """Does nothing if it is loaded. `contents` spares reading the binary again."""
-        if self.native.handle or self._binary is None:
+        """Create the context, unless it exists. `contents` saves reading the binary again."""
+        if self.handles.context or self._binary is None:
             return
         backend, info, structs = self.backend, self.info, Structs()
         names = structs.new("char *[]", [*map(structs.string, self._names), ffi.NULL])
         with ffi.from_buffer((contents or self._binary).contents()) as memory:
             device, options = abi.address(backend.device_for(info)), abi.address(self._options(structs, names))
             graphs = (abi.address(names), abi.address(self._graphs))
-            status, call = self.native.load(
+            status, call = self.handles.load(
                 abi.address(backend.handle), device, options, abi.address(memory), len(memory), *graphs
             )
         advice = (
@@ -72,17 +75,17 @@ class QnnContext:
         if len(self._names) < len(self.info.graphs) and self.backend.can(abi.CAN_ENABLE_GRAPHS):
             options.append(structs.new("config *", (abi.ENABLE_GRAPHS_OPTION, names)))
         if self._spill_fill_size:
-            first = ffi.cast("handle", self._leader.handle if self._leader else 0)
+            first = ffi.cast("handle", self._leader.context if self._leader else 0)
             choice = {"option": abi.HTP_GROUP_OPTION, "group": (first, self._spill_fill_size)}
             options.append(structs.custom_option("htp_context_option", choice))
         return structs.option_list(options)
 
     def graph_handle(self, name: str) -> Any:
-        """Points to where the handle is kept, since each load gives a new one."""
+        """Return a pointer to a graph's handle, which changes with each load."""
         return self._graphs + self._names.index(name)
 
-    def new_call(self, name: str, tensor_names: Sequence[str]) -> tuple[_core.Call, Any]:
-        """A graph's execute call, and the tensor structs that it passes. Errors use these names for its ports."""
+    def new_call(self, name: str, tensor_names: Sequence[str]) -> _core.NpuCall:
+        """Prepare a graph's execute call. Its errors use these names for the ports."""
         graph, structs = self.info.graphs[name], Structs()
         ports = (*graph.inputs, *graph.outputs)
         tensors = structs.new("tensor[]", len(ports))
@@ -90,27 +93,25 @@ class QnnContext:
             describe_tensor(tensor, port.contents or port.spec, port.role, port.data_type, structs)
             tensor.id, tensor.format, tensor.nbytes = port.id, port.layout, port.spec.nbytes
         structs.keep(self._graphs)
-        handle, forms = abi.address(self.graph_handle(name)), tuple(map(form_of, ports))
-        call = _core.Call(
-            self.native,
-            handle,
+        return _core.NpuCall(
+            self.handles,
+            abi.address(self.graph_handle(name)),
             abi.address(tensors),
             structs,
             len(graph.inputs),
-            forms,
+            tuple(map(type_of, ports)),
             self.backend.is_htp,
             events.now,
             functools.partial(_raise_failure, tensor_names),
         )
-        return call, tensors
 
     def profiler(self) -> int:
-        """The handle of QNN's own profiler."""
+        """Return the handle of QNN's own profiler, which is created at first use."""
         api = self.backend.api
-        address, is_empty = self.native.cell(_core.PROFILE_CELL, abi.address(api.profileFree))
+        address, is_empty = self.handles.cell(_core.PROFILE_CELL, abi.address(api.profileFree))
         cell = ffi.cast("handle *", address)
         if is_empty and (status := api.profileCreate(self.backend.handle, abi.BASIC_PROFILE, cell)):
-            self.native.release_cell(_core.PROFILE_CELL)
+            self.handles.release_cell(_core.PROFILE_CELL)
             check(status, "profileCreate")
         return abi.address(cell[0])
 
