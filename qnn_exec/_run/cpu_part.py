@@ -16,6 +16,14 @@ from .._model.onnx_nodes import listed
 from .._model.onnx_types import is_packed
 from .._model.plan import CpuPart, GraphPlan
 from .._model.specs import TensorSpec, has_fixed_shape
+from .._weak import WeakSet
+
+# Each onnxruntime session starts its own thread pool, and its one shared pool cannot be turned on without changing the
+# user's sessions too. So only a few parts in the process get a pool, and the others run on the calling thread.
+MAX_POOLS = 8
+# A part with fewer bytes of weights, inputs and outputs gains too little from threads to take a pool.
+MIN_POOLED_BYTES = 32 << 10
+_pooled: WeakSet["CpuSession"] = WeakSet()
 
 
 def _code_of(dtype: np.dtype[Any]) -> int:
@@ -56,7 +64,9 @@ def _as_given(value: Any, kind: str) -> Any:
 class CpuSession:
     """An ONNX model on onnxruntime's CPU provider. `what` names it in messages."""
 
-    def __init__(self, model: bytes | os.PathLike[str], what: str, is_optimized: bool = True) -> None:
+    def __init__(
+        self, model: bytes | os.PathLike[str], what: str, is_optimized: bool = True, has_pool: bool = True
+    ) -> None:
         try:
             import onnxruntime
         except ImportError as error:
@@ -67,6 +77,8 @@ class CpuSession:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Without it, products of 8-bit integers can saturate on x86.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        if not has_pool:
+            options.intra_op_num_threads = 1
         if not is_optimized:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
@@ -117,9 +129,22 @@ class CpuSession:
 
 
 def new_sessions(plan: GraphPlan) -> dict[int, CpuSession]:
-    """Make a session for each CPU part of a plan, by its position."""
-    parts = {position: part for position, part in enumerate(plan.parts) if isinstance(part, CpuPart)}
-    return {position: CpuSession(part.model, listed(part.nodes) or "a part") for position, part in parts.items()}
+    """Make a session for each CPU part of a plan, by its position. The largest parts get the thread pools."""
+    sizes = {name: array.nbytes for name, array in plan.constants.items()}
+    for spec in (*plan.inputs, *plan.outputs, *plan.intermediates):
+        sizes[spec.name] = spec.nbytes if has_fixed_shape(spec) else MIN_POOLED_BYTES
+    parts = [
+        (len(part.model) + sum(sizes[name] for name in (*part.inputs.values(), *part.outputs.values())), position, part)
+        for position, part in enumerate(plan.parts)
+        if isinstance(part, CpuPart)
+    ]
+    sessions = {}
+    for nbytes, position, part in sorted(parts, key=lambda row: -row[0]):
+        has_pool = nbytes >= MIN_POOLED_BYTES and len(list(_pooled)) < MAX_POOLS
+        sessions[position] = CpuSession(part.model, listed(part.nodes) or "a part", has_pool=has_pool)
+        if has_pool:
+            _pooled.add(sessions[position])
+    return sessions
 
 
 class CpuCall:
