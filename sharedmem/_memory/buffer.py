@@ -30,7 +30,7 @@ class SharedRegion:
     Its buffers all refer to this one object, so a message carries the fd once however many it holds.
     """
 
-    # Lets the ways of sending prepare themselves only in programs that have something to send.
+    # Lets multiprocessing be imported only by programs that have something to send.
     on_creation: ClassVar[list[Callable[[], None]]] = []
 
     def __init__(self, lease: _core.Lease) -> None:

@@ -7,6 +7,7 @@ from typing import NoReturn
 from .. import _core
 from .._interop.views import resolve_dtype as resolve_dtype
 from .._profiling import debug_mode, events
+from .._profiling.debug_mode import number_of_this_site as number_of_this_site
 from .._text import format_size
 from . import pins, settings
 from .buffer import Tensor
@@ -39,10 +40,6 @@ def refuse(nbytes: int, error: int) -> NoReturn:
         f"In use: {format_size(now.in_use_bytes)} in {now.live_buffers} buffers; "
         f"reserved: {format_size(now.reserved_bytes)} in {now.regions} regions"
     )
-
-
-def number_of_this_site() -> int:
-    return debug_mode.number_of(events.user_line())
 
 
 def notify() -> None:

@@ -49,10 +49,9 @@ def probe_provider(name: str) -> None:
     if name == "rpcmem":
         error = _core.set_provider(name, *_rpcmem_functions())
         subject = "libcdsprpc loads, but " + ("gives no fd" if error == errno.EBADF else "cannot allocate")
-    elif name == "dma_heap":
-        error, subject = _core.set_provider(name), _core.PROVIDER_HEAP_PATH
     else:
-        error, subject = _core.set_provider(name), system.HOST_PROVIDER_CALL
+        error = _core.set_provider(name)
+        subject = _core.PROVIDER_HEAP_PATH if name == "dma_heap" else system.HOST_PROVIDER_CALL
     if error:
         raise ProviderUnavailable(f"{subject}: {os.strerror(error)}")
 

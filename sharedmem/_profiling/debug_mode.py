@@ -5,11 +5,11 @@ import collections
 import struct
 import sys
 import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import _core
 from .._text import format_size
+from . import events
 
 _UNKNOWN_SITE = ("<allocated with debug mode off>", 0)
 _site_numbers = {_UNKNOWN_SITE: 0}
@@ -22,17 +22,15 @@ class RegionMap(NamedTuple):
     blocks: list[tuple[int, int, int]]  # offset, bytes, site number
 
 
-def regions() -> Iterator[RegionMap]:
-    region = None
+def regions() -> list[RegionMap]:
+    """Return each region with its live blocks. The core gives a row with no offset for a region, then its blocks."""
+    found: list[RegionMap] = []
     for fd, region_nbytes, offset, nbytes, site in struct.iter_unpack("5q", _core.walk()):
-        if region is not None and offset >= 0:
-            region.blocks.append((offset, nbytes, site))
-            continue
-        if region is not None:
-            yield region
-        region = RegionMap(fd, region_nbytes, [])
-    if region is not None:
-        yield region
+        if offset < 0:
+            found.append(RegionMap(fd, region_nbytes, []))
+        else:
+            found[-1].blocks.append((offset, nbytes, site))
+    return found
 
 
 def enable(enabled: bool) -> None:
@@ -41,8 +39,8 @@ def enable(enabled: bool) -> None:
     _core.set_debug(enabled)
 
 
-def number_of(site: tuple[str, int]) -> int:
-    return _site_numbers.setdefault(site, len(_site_numbers)) if _enabled else 0
+def number_of_this_site() -> int:
+    return _site_numbers.setdefault(events.user_line(), len(_site_numbers)) if _enabled else 0
 
 
 def _site_names() -> list[str]:

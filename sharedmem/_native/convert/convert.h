@@ -6,8 +6,7 @@
    line      what one call of a recipe covers: pixels along one axis, each of one item or a few
    tile      a piece of a line, small enough to stay in the first-level cache between kernels
    narrow    a type whose every value float32 holds. Arithmetic between narrow types is done in float32 */
-#ifndef SHAREDMEM_CONVERT_H
-#define SHAREDMEM_CONVERT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -83,5 +82,3 @@ item_type convert_working_type(formula wanted, item_type from, item_type to);
 
 /* Reorders the job's axes. `waived` has the doubts about overlap that the caller has settled. */
 int convert_run(const convert_path *path, convert_job *job, int waived);
-
-#endif

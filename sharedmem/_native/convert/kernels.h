@@ -1,6 +1,5 @@
 /* What the files of this folder share. */
-#ifndef SHAREDMEM_KERNELS_H
-#define SHAREDMEM_KERNELS_H
+#pragma once
 
 #include <string.h>
 
@@ -99,5 +98,3 @@ void axes_simplify(convert_job *job);
 bool axes_target_may_repeat(const convert_job *job);
 bool axes_are_in_place(const convert_job *job);
 bool axes_operands_may_overlap(const convert_job *job);
-
-#endif

@@ -81,15 +81,15 @@ static KERNEL(quantize, double, double, rint(x / COEFFICIENT(scale)) + COEFFICIE
 static KERNEL(dequantize, double, double, (x - COEFFICIENT(bias)) * COEFFICIENT(scale))
 /* For a narrow target, only the division is done in float64. */
 KERNEL(quantize_float64_narrowly, double, float, rintf((float)(x / COEFFICIENT(scale))) + (float)COEFFICIENT(bias))
-// clang-format on
 
 #define ROW(type, suffix) [type] = type##_##suffix
 #define ALL_BUT_INT64(suffix) \
     ROW(BOOL, suffix), ROW(U8, suffix), ROW(I8, suffix), ROW(U16, suffix), ROW(I16, suffix), ROW(U32, suffix), \
         ROW(I32, suffix), ROW(U64, suffix)
 
-        kernel *const to_float32[ITEM_TYPES] = {ROW(BOOL, to_float32), ROW(U32, to_float32), ROW(I32, to_float32),
-                                                ROW(U64, to_float32),  ROW(I64, to_float32), ROW(F64, to_float32)};
+kernel *const to_float32[ITEM_TYPES] = {ROW(BOOL, to_float32), ROW(U32, to_float32), ROW(I32, to_float32),
+                                        ROW(U64, to_float32),  ROW(I64, to_float32), ROW(F64, to_float32)};
+// clang-format on
 kernel *const to_float64[ITEM_TYPES] = {ALL_BUT_INT64(to_float64), ROW(I64, to_float64), ROW(F32, to_float64)};
 kernel *const from_float64[ITEM_TYPES] = {ALL_BUT_INT64(from_float64), ROW(I64, from_float64), [F32] = F64_to_float32};
 kernel *const to_int32[ITEM_TYPES] = {ROW(BOOL, to_int32), ROW(U8, to_int32), ROW(I8, to_int32), ROW(U16, to_int32),

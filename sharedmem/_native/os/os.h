@@ -1,6 +1,5 @@
 /* Every operating-system call of the core. Functions that can fail return 0 or an errno value. */
-#ifndef SHAREDMEM_OS_H
-#define SHAREDMEM_OS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -64,5 +63,3 @@ void os_watch_in_parent(os_watch *watch);
 bool os_watch_is_alive(const os_watch *watch);
 /* Closes the parent's end. A child keeps its own for life. */
 void os_watch_close(os_watch *watch);
-
-#endif

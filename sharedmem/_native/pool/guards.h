@@ -1,6 +1,5 @@
 /* Debug mode: guard bytes around a block, and poison in a freed one. Called without the mutex. */
-#ifndef SHAREDMEM_GUARDS_H
-#define SHAREDMEM_GUARDS_H
+#pragma once
 
 #include "pool.h"
 
@@ -18,5 +17,3 @@ bool guards_check(const block *dying);
 void guards_poison(const block *dying);
 
 bool guards_take_damage(guard_damage *out);
-
-#endif

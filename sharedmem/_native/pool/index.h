@@ -1,6 +1,5 @@
 /* From an address to its region and block. The pool calls all of this under the mutex. */
-#ifndef SHAREDMEM_INDEX_H
-#define SHAREDMEM_INDEX_H
+#pragma once
 
 #include "pool.h"
 
@@ -22,5 +21,3 @@ static inline block **index_entry(const region *home, const char *address) {
     if (home->kind != REGION_CHUNK) return home->starts;
     return home->starts + ((uintptr_t)address / TLSF_GRANULE - (uintptr_t)home->map.base / TLSF_GRANULE);
 }
-
-#endif

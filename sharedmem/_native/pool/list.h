@@ -1,6 +1,5 @@
 /* A circular list whose links lie inside its members. The head is a link that belongs to no member. */
-#ifndef SHAREDMEM_LIST_H
-#define SHAREDMEM_LIST_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -25,5 +24,3 @@ static inline void list_remove(list *link) {
     link->newer->older = link->older;
     link->older->newer = link->newer;
 }
-
-#endif

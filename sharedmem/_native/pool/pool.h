@@ -9,8 +9,7 @@
 
    Every function may be called from any thread, with or without the GIL, and after the interpreter has gone.
    There is one mutex. Nothing is mapped, unmapped or filled under it, and nothing calls out to Python. */
-#ifndef SHAREDMEM_POOL_H
-#define SHAREDMEM_POOL_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -142,5 +141,3 @@ bool pool_is_valid(void);
 
 /* Calls `visit` under the mutex for each region (with no block) and then for each of its blocks. */
 void pool_walk(void (*visit)(void *state, const region *home, const block *live), void *state);
-
-#endif

@@ -1,6 +1,5 @@
 /* A short stack of freed records of one size, so that the hot path stays out of malloc. */
-#ifndef SHAREDMEM_RECORD_CACHE_H
-#define SHAREDMEM_RECORD_CACHE_H
+#pragma once
 
 #include <stdlib.h>
 
@@ -24,5 +23,3 @@ static inline void record_cache_give(record_cache *stack, void *record) {
     if (RECORDS_KEPT && stack->count < RECORDS_KEPT) stack->records[stack->count++] = record;
     else free(record);
 }
-
-#endif

@@ -2,8 +2,7 @@
    does: for them, locking the mutex twice would be most of the cost. The pool counts a cached block as
    live, so whoever reads the pool's state or pins a block flushes first.
    Safe from any thread; call it without the mutex. */
-#ifndef SHAREDMEM_SMALL_CACHE_H
-#define SHAREDMEM_SMALL_CACHE_H
+#pragma once
 
 #include "pool.h"
 
@@ -17,5 +16,3 @@ void small_cache_flush(void);
 
 void small_cache_before_fork(void);
 void small_cache_after_fork(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The pool's state, shared by its own files. Unless it says otherwise, a function here is called under the mutex. */
-#ifndef SHAREDMEM_STATE_H
-#define SHAREDMEM_STATE_H
+#pragma once
 
 #include "pool.h"
 
@@ -113,5 +112,3 @@ void forks_defer_free(const block *dying);
 /* Forgets the children that have gone, and frees the spans that only they could use. */
 void forks_collect(void);
 void forks_forget_region(region *home);
-
-#endif

@@ -1,8 +1,7 @@
 /* Two-level segregated fit over address ranges: constant-time allocation and free, with coalescing.
    It never touches the memory that it manages, so a late write by a device cannot corrupt it.
    Not thread-safe: the pool calls it under the mutex. */
-#ifndef SHAREDMEM_TLSF_H
-#define SHAREDMEM_TLSF_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -39,5 +38,3 @@ span *tlsf_allocate(tlsf *heap, size_t size, size_t alignment);
 void tlsf_free(tlsf *heap, span *allocated);
 
 bool tlsf_range_is_valid(const tlsf *heap, const span *lowest);
-
-#endif

@@ -1,7 +1,6 @@
 /* Where regions come from. A provider makes and releases whole regions and knows nothing of the pool.
    Its functions may be called from several threads at once, and it lives as long as the process. */
-#ifndef SHAREDMEM_PROVIDER_H
-#define SHAREDMEM_PROVIDER_H
+#pragma once
 
 #include "../os/os.h"
 
@@ -29,5 +28,3 @@ typedef struct {
 
 /* NULL if no record can be had. */
 const provider *provider_over_rpcmem(rpcmem_functions functions);
-
-#endif

@@ -1,6 +1,5 @@
 /* The part of the DLPack ABI that we use. A test compares it with the official header. */
-#ifndef SHAREDMEM_DLPACK_ABI_H
-#define SHAREDMEM_DLPACK_ABI_H
+#pragma once
 
 #include <stdint.h>
 
@@ -31,5 +30,3 @@ typedef struct dl_versioned {
     uint64_t flags;
     dl_tensor tensor;
 } dl_versioned;
-
-#endif

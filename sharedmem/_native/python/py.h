@@ -1,6 +1,5 @@
 /* What the Python-facing files share. Unless it says otherwise, a function needs the GIL. */
-#ifndef SHAREDMEM_PY_H
-#define SHAREDMEM_PY_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -158,5 +157,3 @@ static inline void py_free_instance(PyObject *self) {
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
 }
-
-#endif
