@@ -185,7 +185,7 @@ def flush() -> None:
             batch, _queue[:count] = _queue[:count], []
             for listener in tuple(listeners):
                 listener._take(batch)
-        _configure_core()
+            _configure_core()
 
 
 def _configure_core() -> None:
