@@ -17,7 +17,7 @@ enum { THREADS = 8, STEPS = 6000, SHELVES = 64, LIMIT = 1 << 30 };
 
 /* Blocks wait here, so that one thread frees what another allocated. */
 static _Atomic(block *) shelves[SHELVES];
-static _Atomic(place *) pins[SHELVES];
+static _Atomic(pinned_range *) pins[SHELVES];
 static _Atomic(char *) recent_address;
 
 static unsigned next(unsigned *state) { return (*state = *state * 1103515245u + 12345u) >> 8; }
@@ -25,7 +25,7 @@ static unsigned next(unsigned *state) { return (*state = *state * 1103515245u + 
 static void check_and_release(block *held) {
     if (!held) return;
     REQUIRE(held->address[0] == (char)held->serial && held->address[held->nbytes - 1] == (char)held->serial);
-    place *pinned = held->serial % 5 ? NULL : pool_pin(held);
+    pinned_range *pinned = held->serial % 5 ? NULL : pool_pin(held);
     size_t shelf = held->serial % SHELVES;
     pool_release(held);
     if (pinned && (pinned = atomic_exchange(&pins[shelf], pinned))) pool_unpin(pinned);
