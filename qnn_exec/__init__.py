@@ -1,4 +1,8 @@
-"""Compile, load and run QNN graphs on `sharedmem` buffers."""
+"""Compile, load and run QNN graphs on `sharedmem` buffers.
+
+A bad argument, a truncated or foreign file, or a closed context is a `ValueError` or a `TypeError`. A failure in QNN
+is a `QnnError`. Using a context in a forked child, or from a signal handler during its own call, is a `RuntimeError`.
+"""
 
 import sys as _sys
 

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 _Report: TypeAlias = Callable[[int, int], object] | None
+_Calls: TypeAlias = tuple[NpuCall | Callable[[], None], ...]
 
 LOG_CALLBACK: int
 PROFILE_CELL: int
@@ -59,13 +60,6 @@ class NpuCall:
     def execute(self, profile: int, /) -> None: ...
 
 @final
-class BoundRun:
-    def __new__(
-        cls, lock: Lock, calls: tuple[tuple[NpuCall | Callable[[], None], ...], ...], state: object, /
-    ) -> Self: ...
-    def run(self, report: _Report, /) -> bool: ...
-
-@final
 class FastRun:
     def __new__(
         cls,
@@ -83,6 +77,7 @@ class FastRun:
         self, inputs: object, out: object, needs_shared: bool, in_place: bool, report: _Report, /
     ) -> dict[str, NDArray[Any]] | None: ...
 
+def run_bound(lock: Lock, calls: tuple[_Calls, ...], state: object, report: _Report, /) -> bool: ...
 def claim_qnn() -> bool: ...
 def leak_if_forked(value: object, /) -> object: ...
 def shut_down(close_contexts: Callable[[], object], /) -> None: ...

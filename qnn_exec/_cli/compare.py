@@ -11,7 +11,6 @@ from sharedmem._text import columns, format_seconds, format_size
 from .._qnn import power
 from .._run.arguments import Argument
 from .._run.binding import Binding
-from .._run.copying import transfer
 from . import common, run
 
 
@@ -57,7 +56,7 @@ def compare(arguments: argparse.Namespace) -> int:
         if arguments.inputs:
             files = run.files_of(arguments.inputs, graph.inputs)
             for name, array in run.read_inputs(files, graph, arguments.raw).items():
-                transfer(Argument(graph.inputs[name], False, array), registered.inputs[name])
+                Argument(graph.inputs[name], False, array).transfer(registered.inputs[name])
         ordinary = graph.bind(
             *({name: a.copy() for name, a in side.items()} for side in (registered.inputs, registered.outputs))
         )

@@ -33,7 +33,6 @@ static void finalize(PyObject *self) {
 
 static PyType_Slot slots[] = {{Py_tp_finalize, finalize}, {0}};
 
-static PyType_Spec spec = {"qnn_exec._core.Finalized", sizeof(PyObject), 0,
-                           Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_BASETYPE, slots};
-
-int callbacks_start(PyObject *module) { return !add_type(module, &spec); }
+int callbacks_start(PyObject *module) {
+    return !add_type(module, "qnn_exec._core.Finalized", sizeof(PyObject), Py_TPFLAGS_BASETYPE, slots);
+}

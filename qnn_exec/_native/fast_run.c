@@ -211,7 +211,7 @@ static PyType_Slot fast_run_slots[] = {
     {0},
 };
 
-static PyType_Spec fast_run_spec = {"qnn_exec._core.FastRun", sizeof(FastRun), 0, Py_TPFLAGS_IMMUTABLETYPE,
-                                    fast_run_slots};
-
-int fast_run_start(PyObject *module) { return PyArray_ImportNumPyAPI() < 0 || !add_type(module, &fast_run_spec); }
+int fast_run_start(PyObject *module) {
+    return PyArray_ImportNumPyAPI() < 0 ||
+           !add_type(module, "qnn_exec._core.FastRun", sizeof(FastRun), 0, fast_run_slots);
+}

@@ -201,10 +201,7 @@ static PyType_Slot handles_slots[] = {
     {0},
 };
 
-static PyType_Spec handles_spec = {"qnn_exec._core.Handles", sizeof(Handles), 0, Py_TPFLAGS_IMMUTABLETYPE,
-                                   handles_slots};
-
 int handles_start(PyObject *module) {
-    Handles_Type = add_type(module, &handles_spec);
+    Handles_Type = add_type(module, "qnn_exec._core.Handles", sizeof(Handles), 0, handles_slots);
     return !Handles_Type || PyModule_AddIntMacro(module, PROFILE_CELL) || PyModule_AddIntMacro(module, POWER_CELL);
 }

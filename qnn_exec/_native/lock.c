@@ -151,8 +151,6 @@ static PyType_Slot lock_slots[] = {
     {0},
 };
 
-static PyType_Spec lock_spec = {"qnn_exec._core.Lock", sizeof(Lock), 0, Py_TPFLAGS_IMMUTABLETYPE, lock_slots};
-
 static void advance_library(library_state state) {
     if (!library_lock_acquire_for_teardown()) return;
     library = state;
@@ -170,7 +168,7 @@ static PyObject *shut_down(PyObject *module, PyObject *close_contexts) {
 static PyMethodDef functions[] = {{"shut_down", shut_down, METH_O, NULL}, {0}};
 
 int lock_start(PyObject *module) {
-    Lock_Type = add_type(module, &lock_spec);
+    Lock_Type = add_type(module, "qnn_exec._core.Lock", sizeof(Lock), 0, lock_slots);
     library_lock = Lock_Type ? (Lock *)lock_new(Lock_Type, NULL, NULL) : NULL;
     return PyModule_AddObjectRef(module, "library_lock", (PyObject *)library_lock) ||
            PyModule_AddFunctions(module, functions);

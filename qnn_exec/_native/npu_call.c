@@ -115,7 +115,6 @@ static PyObject *execute(NpuCall *self, PyObject *profile) {
 }
 
 static PyObject *get_is_current(NpuCall *self, void *unused) { return PyBool_FromLong(call_is_current(self)); }
-
 static PyObject *get_tensors(NpuCall *self, void *unused) { return PyLong_FromVoidPtr(self->tensors); }
 
 static PyGetSetDef call_attributes[] = {
@@ -138,6 +137,6 @@ static PyType_Slot call_slots[] = {
     {0},
 };
 
-static PyType_Spec call_spec = {"qnn_exec._core.NpuCall", sizeof(NpuCall), 0, Py_TPFLAGS_IMMUTABLETYPE, call_slots};
-
-int call_start(PyObject *module) { return !(NpuCall_Type = add_type(module, &call_spec)); }
+int call_start(PyObject *module) {
+    return !(NpuCall_Type = add_type(module, "qnn_exec._core.NpuCall", sizeof(NpuCall), 0, call_slots));
+}

@@ -108,8 +108,9 @@ void call_despite_interrupts(PyObject *work);
 int callbacks_start(PyObject *module);
 
 /* Returns a reference that lives as long as the process. */
-static inline PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
-    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+static inline PyTypeObject *add_type(PyObject *module, const char *name, int size, int flags, PyType_Slot *slots) {
+    PyType_Spec spec = {name, size, 0, Py_TPFLAGS_IMMUTABLETYPE | flags, slots};
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(&spec);
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 

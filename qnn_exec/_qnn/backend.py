@@ -11,9 +11,10 @@ from .._log import warn_user
 from .._model.binary_info import BinaryInfo
 from .._storage.blob import Blob
 from .._weak import WeakSet
-from . import abi, fastrpc, memory, socs
+from . import abi, fastrpc, socs
 from .abi import Structs, ffi
 from .errors import QnnError, check, failure, forward_log, warn_on_failure
+from .registrations import register, shared_tensor
 
 # As a flag, its first byte is true. As a device's number, it names none.
 _TRUE_OR_NO_DEVICE = 0x7FFFFF01
@@ -102,13 +103,13 @@ class Backend:
             return True
         if not self.can(abi.CAN_TAKE_CUSTOM_MEMORY):
             return False
-        lock, tensor = self.new_lock(), sm.Tensor(4, "uint8")
+        lock, tensor = self.new_group().lock, sm.Tensor(4, "uint8")
         return lock.call(self._registers, _core.Handles(abi.address(self.api), lock, None), tensor)
 
     def _registers(self, handles: _core.Handles, tensor: sm.Tensor) -> bool:
         try:
             status, _ = handles.load(abi.address(self.handle), abi.address(self.device(0)), 0, 0, 0, 0, 0)
-            return not status and not memory.register(handles, [memory.shared_tensor(tensor.numpy())])
+            return not status and not register(handles, [shared_tensor(tensor.numpy())])
         finally:
             handles.close()
 
@@ -179,11 +180,7 @@ class Backend:
         )
 
     def new_group(self, spill_fill_size: int = 0) -> Group:
-        return Group(self.new_lock(), spill_fill_size)
-
-    def new_lock(self) -> _core.Lock:
-        """Return the lock for a new context, or for a group of them."""
-        return _core.Lock()
+        return Group(_core.Lock(), spill_fill_size)
 
     def device_for(self, info: BinaryInfo) -> Any:
         """Prepare to load a binary, and return the device to load it on. Needs the context's lock."""

@@ -13,9 +13,8 @@ from . import abi
 from .abi import Structs, ffi
 from .backend import Backend, Group
 from .errors import check, failure
-from .memory import type_of
 from .power import PowerClient, priority_options
-from .registrations import Record, Registrations
+from .registrations import Record, Registrations, type_of
 from .tensors import describe_tensor
 
 

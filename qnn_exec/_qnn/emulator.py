@@ -15,7 +15,7 @@ from .._model.binary_info import BinaryInfo
 from .._storage.blob import Blob
 from .._storage.cache import cached, look_up
 from .._weak import WeakSet
-from .backend import Backend
+from .backend import Backend, Group
 from .errors import QnnError
 from .system import read_info
 
@@ -52,8 +52,8 @@ class Emulator(Backend):
     def own_soc(self) -> None:
         return None  # The library would make one up.
 
-    def new_lock(self) -> _core.Lock:
-        return _lock
+    def new_group(self, spill_fill_size: int = 0) -> Group:
+        return Group(_lock, spill_fill_size)
 
     def device_for(self, info: BinaryInfo) -> Any:
         sizes = _vtcm_sizes(info)

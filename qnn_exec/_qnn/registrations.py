@@ -1,28 +1,77 @@
-"""Which tensors a loaded binary keeps registered. Everything here needs the context's lock.
-
-The table in C says what is registered. The indexes here only say what to drop and when. An entry is added before its
-registration and removed after it, so an interrupt can leave a stale one, which does no harm.
-"""
+"""Registering shared memory with QNN."""
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from sharedmem import runtime
 from sharedmem._text import format_size
 from sharedmem.runtime import events
 
 from .. import _core
-from . import abi, memory
+from .._model.binary_info import Port
+from .._model.specs import PLAIN_TYPES
+from . import abi
+from .abi import Structs, ffi
 from .errors import QnnError, failure
-from .memory import SharedTensor
 
 # A run registers into a cache, which evicts its oldest entry. Persistent registrations are never evicted.
 MAX_CACHED = 4096
 MAX_PERSISTENT = 65536
 
+
+class TensorType(NamedTuple):
+    """The shape and QNN data type that an address is registered with. Its handle serves no other."""
+
+    shape: tuple[int, ...]
+    data_type: int
+    nbytes: int
+
+
+class SharedTensor(NamedTuple):
+    """An array to register, with a lease on exactly its bytes."""
+
+    type: TensorType
+    lease: runtime.Lease
+    array: NDArray[Any]
+
+
 ByAddress = dict[int, SharedTensor]
 Record = Callable[[str, int, int, int], None]  # takes an event's kind, start, bytes and count
+
+
+def type_of(port: Port) -> TensorType:
+    return TensorType((port.contents or port.spec).shape, port.data_type, port.spec.nbytes)
+
+
+def shared_tensor(array: NDArray[Any]) -> SharedTensor:
+    """Describe an array as an unquantized tensor, or raise if it cannot be registered."""
+    what = f"a {array.dtype}{list(array.shape)} tensor"
+    if not 0 < array.nbytes < 2**32 or array.dtype.name not in PLAIN_TYPES or not array.dtype.isnative:
+        raise ValueError(f"QNN cannot hold {what}")
+    if not array.flags.c_contiguous:
+        raise events.copy_error(what, array.nbytes, events.LAYOUT)
+    if (lease := runtime.lease_of(array, what)) is None:
+        raise events.copy_error(what, array.nbytes, events.ORDINARY)
+    return SharedTensor(TensorType(array.shape, PLAIN_TYPES[array.dtype.name], array.nbytes), lease, array)
+
+
+def register(handles: _core.Handles, tensors: Sequence[SharedTensor], allows_partial: bool = False) -> int:
+    """Register tensors, and return QNN's status. If it refuses one, none is registered, unless `allows_partial`."""
+    structs = Structs()
+    entries = tuple((tensor.lease.address, tensor.type, runtime.Pin(tensor.lease)) for tensor in tensors)
+    descriptors = ffi.new("memory_descriptor[]", len(entries))
+    for descriptor, (address, tensor_type, region) in zip(descriptors, entries, strict=True):
+        shape = tensor_type.shape or (1,)
+        descriptor.rank, descriptor.dimensions = len(shape), structs.new("uint32_t[]", shape)
+        descriptor.data_type, descriptor.memory_type = tensor_type.data_type, abi.CUSTOM_DESCRIPTOR
+        # The size is the whole region's, and must be the same in every registration of the fd.
+        where = (abi.HTP_SHARED_BUFFER, region.nbytes, region.fd, address - region.region_address)
+        descriptor.custom = structs.new("htp_memory *", where)
+    return handles.register(entries, abi.address(descriptors), allows_partial)
 
 
 def keep_largest(tensors: ByAddress, tensor: SharedTensor) -> None:
@@ -38,6 +87,12 @@ def _amount(pins: Iterable[runtime.Pin]) -> str:
 
 
 class Registrations:
+    """The tensors that a loaded binary keeps registered. Its methods need the context's lock.
+
+    The table in C says what is registered, and the indexes here only what to drop and when. An entry is added before
+    its registration and removed after it, so an interrupt can leave a stale one, which does no harm.
+    """
+
     def __init__(self, handles: _core.Handles, record: Record, is_sim: bool) -> None:
         self._handles, self._table = handles, handles.registrations
         self._record, self._is_sim = record, is_sim
@@ -97,7 +152,7 @@ class Registrations:
             self._by_region.setdefault(tensor.lease.region_address, set()).add(address)
             self._evictable[address] = None
         start = events.now()
-        status = memory.register(self._handles, list(tensors.values()), allows_partial)
+        status = register(self._handles, list(tensors.values()), allows_partial)
         sizes = [tensor.type.nbytes for address, tensor in tensors.items() if address in self._table]
         if sizes:
             self._record("register", start, sum(sizes), len(sizes))

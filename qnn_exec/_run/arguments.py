@@ -1,4 +1,4 @@
-"""Checking what the user gives for a graph's inputs and outputs."""
+"""What the user gives for a graph's inputs and outputs: checking it, and copying what cannot be used in place."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ import sharedmem as sm
 from sharedmem import runtime
 from sharedmem.runtime import events
 
-from .._model.quantization import QUANTIZATION
+from .._model.quantization import QUANTIZATION, dequantize_into, quantize_into
 from .._model.specs import TensorSpec, has_fixed_shape, is_float, is_number
 
 
@@ -52,6 +52,36 @@ class Argument:
             raise events.copy_error(f"{self}{dtypes}", spec.nbytes, self.reason)
         if also_ordinary and not self.is_shared:
             raise events.copy_error(str(self), spec.nbytes, events.ORDINARY)
+
+    def transfer(self, staging: NDArray[Any]) -> None:
+        """Convert an input into its staging buffer, or an output out of it."""
+        spec = self.spec
+        target, source = (self.given, staging) if self.is_output else (staging, self.given)
+        if self.reason != QUANTIZATION:
+            self._check_range(source, target.dtype)
+            runtime.cast_into(target, source)
+        elif self.is_output:
+            dequantize_into(target, source, spec.dtype, spec.quantization)
+        else:
+            quantize_into(target, source, spec.quantization, spec.name)
+
+    def _check_range(self, source: NDArray[Any], target: np.dtype[Any]) -> None:
+        if source.dtype.kind not in "iu" or np.can_cast(source.dtype, target) or not source.size:
+            return
+        if target.kind in "iu":
+            lowest, highest = np.iinfo(target).min, np.iinfo(target).max
+        elif target.kind == "b":
+            lowest, highest = 0, 1
+        elif target == np.float16:
+            lowest, highest = -65504, 65504
+        else:
+            return
+        least, most = int(source.min()), int(source.max())
+        if least < lowest or most > highest:
+            raise ValueError(
+                f"{self} has values from {least} to {most}, out of range for {target} ({lowest} to {highest}): "
+                "clip them"
+            )
 
     def _as_array(self, value: Any) -> tuple[NDArray[Any], bool]:
         spec = self.spec

@@ -103,7 +103,8 @@ class Binding:
             self._inputs = _LiveMapping(lambda: arrays[state.parity])
             self._outputs = _LiveMapping(lambda: arguments[1 - state.parity if state.runs else 0].outputs)
         calls = tuple(each.calls_for_c() for each in self._runners)
-        self._bound = _core.BoundRun(self._model.lock, calls, state or None) if calls[0] else None
+        self._calls = calls if calls[0] else ()  # empty if the run needs Python
+        self._lock, self._state_if_any = self._model.lock, state or None
         # C can report only a run that is one call.
         self._is_one_call = not state and runner.only_call() is not None
         return self
@@ -129,7 +130,7 @@ class Binding:
             self._check_unmoved()
         if events.watchers or self._model.tracer is not None:
             self._run_watched()
-        elif self._bound is None or not self._bound.run(None):
+        elif not self._calls or not _core.run_bound(self._lock, self._calls, self._state_if_any, None):
             self._run_in_python()
         return self._outputs
 
@@ -186,9 +187,9 @@ class Binding:
             for argument in self._arguments[0].fixed:
                 argument.refuse_copy(also_ordinary=True)
             warn_once(self._warned, "bind", [], self._arguments[0].fixed if model.takes_handles else ())
-        if self._bound is not None and self._is_one_call and not events.wants_backend_events(model.tracer):
+        if self._calls and self._is_one_call and not events.wants_backend_events(model.tracer):
             model.send_events()
-            if self._bound.run(self._report if model.has_listeners else None):
+            if _core.run_bound(self._lock, self._calls, None, self._report if model.has_listeners else None):
                 return
         self._run_in_python()
 

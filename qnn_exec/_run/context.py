@@ -17,7 +17,7 @@ from .._model.plan import Model, chosen_graphs
 from .._qnn import power, socs
 from .._qnn.backend import Backend, Group
 from .._qnn.errors import QnnError
-from .._qnn.memory import shared_tensor
+from .._qnn.registrations import shared_tensor
 from .graph import Graph
 from .loaded import LoadedModel, array_of
 
@@ -25,8 +25,8 @@ from .loaded import LoadedModel, array_of
 class Context:
     """A model's graphs, loaded on a backend. It comes from `load`, `compile` or the like.
 
-    Leaving a `with` block closes it, and so does dropping it with its graphs and bindings. It cannot be pickled or
-    copied. Using it in a forked child, or from a signal handler during one of its own calls, is a `RuntimeError`.
+    Leaving a `with` block closes it, and so does dropping it with its graphs and bindings. It cannot be pickled,
+    copied, or used in a forked child.
     """
 
     def __init__(self) -> None:

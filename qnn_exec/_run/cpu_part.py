@@ -89,15 +89,12 @@ class CpuSession:
             raise ValueError(f"onnxruntime cannot run {what} on the CPU: {error}") from None
         # Freeing a session waits for its threads, which a forked child lacks.
         self._keeper = _core.leak_if_forked(self._session)
-        self._what = what
+        self._what, self.new_binding = what, self._session.io_binding
         self._inputs = {value.name: value.type for value in self._session.get_inputs()}
         self._outputs = {value.name: value.type for value in self._session.get_outputs()}
         kinds = (*self._inputs.values(), *self._outputs.values())
         # Strings, sequences, maps and optional values cannot be bound.
         self.can_bind = all(kind.startswith("tensor(") and kind != "tensor(string)" for kind in kinds)
-
-    def new_binding(self) -> Any:
-        return self._session.io_binding()
 
     def _raise_failure(self, error: Exception) -> NoReturn:
         raise ValueError(f"onnxruntime failed in {self._what}: {error}") from None

@@ -21,8 +21,15 @@ from .._model.plan import Model, NpuPart, chosen_graphs
 from .._model.specs import TensorSpec
 from .._qnn.backend import Backend, Group
 from .._qnn.binary import LoadedBinary
-from .._qnn.memory import SharedTensor, TensorType, shared_tensor, type_of
-from .._qnn.registrations import MAX_PERSISTENT, ByAddress, keep_largest
+from .._qnn.registrations import (
+    MAX_PERSISTENT,
+    ByAddress,
+    SharedTensor,
+    TensorType,
+    keep_largest,
+    shared_tensor,
+    type_of,
+)
 from .._qnn.system import read_info
 from .._storage.blob import Blob
 from .._weak import WeakSet
@@ -70,8 +77,6 @@ class LoadedModel(_core.Finalized):
         self.description, self.tracer = backend.description, init.tracer
         # Listeners are the user's code, so events wait here until the lock is released.
         self._unsent: collections.deque[sm.Event] = collections.deque()
-        # Not a method, which would make a cycle through the binaries.
-        self._record = functools.partial(_record, self._unsent, self.description, self.tracer)
         self._allocator = init.allocator or sm.Buffer
         self._descriptions_seen = 0
         # The block's serial for each address and size that the user asked to have registered, handle or not.
@@ -97,6 +102,14 @@ class LoadedModel(_core.Finalized):
             raise
 
     def _load(self, read: Sequence[tuple[Blob, Blob, BinaryInfo]], group: Group, start: int) -> None:
+        unsent, description, tracer = self._unsent, self.description, self.tracer
+
+        # The binaries keep this function, so it must not refer to the model.
+        def record(kind: str, start_ns: int, nbytes: int, count: int, name: str = "") -> None:
+            if tracer is not None or events.listeners:
+                duration, line = events.now() - start_ns, events.user_line()
+                unsent.append(sm.Event(kind, start_ns, duration, nbytes, *line, name, count=count, backend=description))
+
         for position, (binary, contents, info) in enumerate(read):
             parts = [
                 (plan, part)
@@ -107,14 +120,14 @@ class LoadedModel(_core.Finalized):
             if not parts:
                 continue
             names = list(dict.fromkeys(part.graph for _, part in parts))
-            loaded = self.binaries[position] = LoadedBinary(self.backend, binary, info, names, group, self._record)
+            loaded = self.binaries[position] = LoadedBinary(self.backend, binary, info, names, group, record)
             loaded.load(contents)
             for plan, part in parts:
                 specs = {spec.name: spec for spec in (*plan.inputs, *plan.outputs)}
                 for name, port in part.ports(info):
                     if spec := specs.get(name):
                         self._types[loaded, spec.shape, spec.dtype] = type_of(port)
-            self._record("load", start, binary.nbytes, 1, binary.label)
+            record("load", start, binary.nbytes, 1, binary.label)
         self.register_described_tensors()
 
     @property
@@ -231,21 +244,6 @@ class LoadedModel(_core.Finalized):
                 self.lock.call_when_free(functools.partial(_drop_retired, binary))
             if self.lock.can_wait:
                 self.send_events()
-
-
-def _record(
-    unsent: collections.deque[sm.Event],
-    backend: str,
-    tracer: events.Listener | None,
-    kind: str,
-    start_ns: int,
-    nbytes: int,
-    count: int,
-    name: str = "",
-) -> None:
-    if tracer is not None or events.listeners:
-        duration, line = events.now() - start_ns, events.user_line()
-        unsent.append(sm.Event(kind, start_ns, duration, nbytes, *line, name, count=count, backend=backend))
 
 
 def array_of(info: sm.CustomMemTensorInfo) -> NDArray[Any]:

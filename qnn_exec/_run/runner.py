@@ -17,11 +17,9 @@ from .._model.plan import GraphPlan, NpuPart, summary_of
 from .._model.specs import has_fixed_shape
 from .._qnn import abi
 from .._qnn.binary import LoadedBinary
-from .._qnn.memory import SharedTensor, TensorType, type_of
-from .._qnn.registrations import ByAddress, keep_largest
+from .._qnn.registrations import ByAddress, SharedTensor, TensorType, keep_largest, type_of
 from . import reasons
 from .arguments import Arguments
-from .copying import transfer
 from .cpu_part import CpuCall, CpuSession
 from .loaded import LoadedModel
 
@@ -172,7 +170,7 @@ class Runner:
         for argument in arguments.staged:
             if argument.is_output == outputs:
                 start = events.now()
-                transfer(argument, argument.array)
+                argument.transfer(argument.array)
                 if found is not None:
                     found.append(self._copy_event(start, argument.spec.name, argument.array.nbytes, argument.reason))
 

@@ -54,10 +54,10 @@ def written_by(parity: int, state: list[DoubleBuffer]) -> dict[str, NDArray[Any]
     return {each.output: each.buffers[1 - parity] for each in state}
 
 
-def _reset(each: DoubleBuffer, parity: int) -> None:
-    buffer, quantization = each.buffers[parity], each.input.quantization
-    if each.initial is not None:
-        buffer[...] = each.initial.reshape(buffer.shape)
+def _reset(pair: DoubleBuffer, parity: int) -> None:
+    buffer, quantization = pair.buffers[parity], pair.input.quantization
+    if pair.initial is not None:
+        buffer[...] = pair.initial.reshape(buffer.shape)
     else:
         buffer[...] = quantization._broadcast(buffer.ndim, np.int64)[1] if quantization else 0
 
