@@ -1,4 +1,4 @@
-"""The ways to a `Context`: load, compile and compile_onnx. And `check`, for when compiling would fail."""
+"""The functions that load, compile and check models."""
 
 import contextlib
 import dataclasses
@@ -7,18 +7,17 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ._compiler import jobs
-from ._compiler.options import CompileOptions
-from ._compiler.programs import program_binary
-from ._formats import onnx, table
-from ._formats.format import Request
-from ._formats.program import model_of, open_program
+from ._compiler import programs
+from ._compiler.request import Request
+from ._formats import table
+from ._formats.program import open_program
 from ._model.builder import Definition
 from ._model.init_context import InitContext
 from ._model.onnx_model import OnnxModel
+from ._model.options import CompileOptions
 from ._model.plan import Model, chosen_graphs
 from ._model.program import GraphSource, Program, definitions_in
-from ._qnn import abi, backends
+from ._qnn import abi
 from ._qnn.errors import QnnError
 from ._qnn.system import read_info
 from ._run.context import Context, open_context
@@ -30,7 +29,15 @@ Source = PathLike | bytes | bytearray | memoryview | Program
 
 @dataclasses.dataclass(frozen=True)
 class NodeSupport:
-    """The backend's verdict on one node, which is named after its first result."""
+    """The backend's verdict on one node, as `check` returns it.
+
+    Attributes:
+        graph: The name of the node's graph.
+        name: The name of its first result.
+        op: Its op type.
+        supported: Whether the backend takes it.
+        reason: Why not, or "".
+    """
 
     graph: str
     name: str
@@ -61,12 +68,17 @@ def load(
     soc: str | int | None = None,
     cache: bool = True,
 ) -> Context:
-    """Load a context binary, an EPContext ONNX file, a program, a DLC, a .pte or a .tflite, from a path or bytes.
+    """Load a model file, compiling what it does not hold ready.
 
-    What the file does not hold ready-made is compiled for `soc`, through the cache. `backend` is "htp", "sim",
-    "cpu", "gpu" or a library's path.
+    Args:
+        source: A `Program`, or the path or bytes of a context binary, an EPContext model, a program, a DLC, a .pte or
+            a .tflite file.
+        backend: "htp", "sim", "cpu", "gpu" or a library's path.
+        init: The allocator, tracer, graph and named data to use.
+        soc: As for `compile`. It has no effect on a file that is compiled already.
+        cache: As for `compile`.
     """
-    request = Request(backend, _checked(init), soc, options={"cache": cache})
+    request = Request(backend, _checked(init), soc, CompileOptions(cache=cache))
     return open_context(request.backend, _open(source, request), request.init)
 
 
@@ -77,7 +89,14 @@ def load_group(
     init: InitContext | None = None,
     soc: str | int | None = None,
 ) -> list[Context]:
-    """Load several models over one spill-fill buffer, of the largest size among them. They run one at a time."""
+    """Load several models over one spill-fill buffer, of the largest size among them. They run one at a time.
+
+    Args:
+        sources: The models, each as for `load`.
+        backend: As for `load`.
+        init: As for `load`.
+        soc: As for `load`.
+    """
     if isinstance(sources, str | bytes | os.PathLike):
         raise TypeError("load_group takes a list of models")
     request = Request(backend, _checked(init), soc)
@@ -129,35 +148,37 @@ def compile(
 ) -> Context:
     """Compile builders, programs, program files and `OnnxModel`s, in any mix, into one context.
 
-    soc: a name or QNN's number; by default the device's own, and SM8650 on a host.
-    vtcm_mb, optimization: the on-chip memory to use, and the effort from 1 to 3; by default QNN's choice.
-    io_handles: mark inputs and outputs as registered memory, so that a device reserves no staging for them.
-    weight_sharing: store equal weights once; by default on from HTP v73, when graphs have 64 KiB in common.
-    dump: names of intermediate tensors to return as further outputs, or True for all.
+    Args:
+        graphs: One of those, or an iterable of them.
+        soc: The SoC to compile for, by name or by QNN's number. By default the device's own, and SM8650 on a host.
+        backend: As for `load`.
+        init: As for `load`.
+        vtcm_mb: The on-chip memory to use. By default QNN's choice.
+        optimization: The compiler's effort, from 1 to 3. By default QNN's choice.
+        io_handles: Mark inputs and outputs as registered memory, so that a device reserves no staging for them.
+        weight_sharing: Store equal weights once. By default on from HTP v73, when graphs have 64 KiB in common.
+        dump: The names of intermediate tensors to return as further outputs, or True for all.
+        cache: Whether to use the cache of compiled binaries on disk.
     """
-    options = {
-        "vtcm_mb": vtcm_mb,
-        "optimization": optimization,
-        "io_handles": io_handles,
-        "weight_sharing": weight_sharing,
-        "dump": dump,
-        "cache": cache,
-    }
-    sources, request = list(_graphs_in(graphs)), Request(backend, _checked(init), soc, options=options)
+    request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))
+    sources = list(_graphs_in(graphs))
     built = [source for source in sources if not isinstance(source, OnnxModel)]
     if len(built) == len(sources):
         program = Program(built)
         chosen_graphs(program.graph_names, request.init.method_name)
-        model = model_of(program, program_binary(program, request.backend, request.init, soc, **request.options))
-        return open_context(request.backend, model, request.init)
+        return open_context(request.backend, programs.compile_program(program, request), request.init)
 
-    from_onnx = onnx.read_graphs([source for source in sources if isinstance(source, OnnxModel)])
+    from ._compiler import onnx_models
+
+    from_onnx = onnx_models.read_graphs(
+        [source for source in sources if isinstance(source, OnnxModel)], request.options
+    )
     in_turn = iter(from_onnx)
     names = [(next(in_turn) if isinstance(source, OnnxModel) else source).name for source in sources]
     if repeated := [name for position, name in enumerate(names) if name in names[:position]]:
         raise ValueError(f"two graphs are named {repeated[0]!r}: give each OnnxModel its own name")
     chosen_graphs(names, request.init.method_name)
-    model = onnx.compile_graphs(from_onnx, Program(built) if built else None, names, request)
+    model = onnx_models.compile_graphs(from_onnx, Program(built) if built else None, names, request)
     return open_context(request.backend, model, request.init)
 
 
@@ -175,30 +196,37 @@ def compile_onnx(
     quantized_io: bool = False,
     cache: bool = True,
 ) -> Context:
-    """Compile an ONNX model, given as a path, bytes or a `ModelProto`, into one graph with the same interface.
+    """Compile an ONNX model into one graph with the same inputs and outputs.
 
-    shapes: fixes dynamic inputs, by inputs' names with shapes and by dimensions' names with sizes.
-    cpu_fallback: run the nodes that QNN cannot on onnxruntime's CPU provider, in place of refusing the model.
-    quantized_io: give a quantized model's float inputs and outputs their stored type.
-    The other options are those of `compile`.
+    Args:
+        path: The model, as a path, bytes or a `ModelProto`.
+        soc: As for `compile`.
+        shapes: Fixes dynamic inputs, by inputs' names with shapes and by dimensions' names with sizes.
+        backend: As for `load`.
+        init: As for `load`.
+        vtcm_mb: As for `compile`.
+        optimization: As for `compile`.
+        io_handles: As for `compile`.
+        cpu_fallback: Run the nodes that QNN cannot on onnxruntime's CPU provider, in place of refusing the model.
+        quantized_io: Give a quantized model's float inputs and outputs their stored type.
+        cache: As for `compile`.
     """
-    options = {
-        "vtcm_mb": vtcm_mb,
-        "optimization": optimization,
-        "io_handles": io_handles,
-        "cpu_fallback": cpu_fallback,
-        "quantized_io": quantized_io,
-        "cache": cache,
-    }
-    request, source = Request(backend, _checked(init), soc, shapes, options), onnx.blob_of(path)
-    return open_context(request.backend, onnx.compile_model(source, onnx.read_source(source), request), request.init)
+    request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))
+    from ._compiler import onnx_models
+    from ._onnx import files
+
+    return open_context(request.backend, onnx_models.compile_model(files.read_source(path), request), request.init)
 
 
 def check(
     graphs: GraphSource | Iterable[GraphSource], soc: str | int | None = None, backend: PathLike = "htp"
 ) -> list[NodeSupport]:
-    """Ask the backend about each node. A graph of supported nodes can still fail to finalize."""
-    definitions, library = list(definitions_in(graphs)), backends.get(backend)
-    options = CompileOptions(library.target_soc(soc))
-    rows = jobs.run("check", library.path, options, definitions) if definitions else []
+    """Ask the backend about each node. A graph of supported nodes can still fail to finalize.
+
+    Args:
+        graphs: Builders, programs and program files, as for `compile`.
+        soc: As for `compile`.
+        backend: As for `load`.
+    """
+    rows = programs.check_graphs(list(definitions_in(graphs)), Request(backend, soc=soc))
     return [NodeSupport(graph, name, op, not reason, reason) for graph, name, op, reason in rows]

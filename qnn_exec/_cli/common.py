@@ -5,15 +5,17 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from .._formats import onnx, table
-from .._formats.format import Request
+from .._compiler.request import Request
+from .._formats import table
 from .._model.init_context import InitContext
+from .._model.options import CompileOptions
 from .._model.plan import Model
 from .._model.specs import TensorSpec
 from .._qnn import backends
 from .._qnn.backend import Backend
 from .._run.context import Context, open_context
 from .._storage.blob import Blob
+from .._storage.kinds import Kind, kind_of
 
 MODEL_HELP = "a context binary, a program, or an ONNX, DLC, .pte or .tflite file"
 SOC_HELP = "the SoC to compile for, by name or number (default: this device's, or SM8650)"
@@ -77,16 +79,18 @@ def backend_of(arguments: argparse.Namespace) -> Backend:
     return htp if htp.takes_handles else backends.get("sim")
 
 
-def model_of(arguments: argparse.Namespace, **options: Any) -> Model:
+def model_of(arguments: argparse.Namespace) -> Model:
     init = InitContext(method_name=arguments.graph, named_data=arguments.named_data)
     file = Blob.open(arguments.model)
-    if for_onnx := {name: True for name in ("cpu_fallback", "quantized_io") if getattr(arguments, name)}:
-        if table.recognise(file) is not onnx.FORMAT:
-            raise ValueError(f"--cpu-fallback and --quantized-io are for ONNX models, which {file.label} is not")
-        if arguments.quantized_io:
-            onnx.read_source(file)  # Refuses one that is compiled already, whose interface is settled.
-    request = Request(backend_of(arguments).path, init, arguments.soc, dict(arguments.shape), options | for_onnx)
-    return table.open_model(file, request)
+    options = CompileOptions(shapes=dict(arguments.shape)).updated(vars(arguments))
+    if (options.cpu_fallback or options.quantized_io) and kind_of(file) is not Kind.ONNX:
+        raise ValueError(f"--cpu-fallback and --quantized-io are for ONNX models, which {file.label} is not")
+    model = table.open_model(
+        file, Request(backend_of(arguments).path, init, arguments.soc, options, compiles_onnx=True)
+    )
+    if options.quantized_io and not model.is_compiled_here:
+        raise ValueError(f"{file.label} is compiled already, so --quantized-io cannot change its inputs and outputs")
+    return model
 
 
 def context_of(arguments: argparse.Namespace) -> Context:

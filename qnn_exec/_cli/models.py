@@ -7,10 +7,10 @@ from typing import Any
 
 from sharedmem._text import columns, format_size, printable
 
+from .._compiler.request import Request
 from .._formats import saving, table
 from .._formats.descriptions import describe_infos
-from .._formats.format import Request
-from .._model.onnx_nodes import listed
+from .._log import listed
 from .._qnn.system import read_info
 from .._storage.blob import Blob
 from . import common
@@ -64,15 +64,16 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vtcm-mb", type=common.positive, help="the on-chip memory (VTCM) to use, in MB")
     parser.add_argument("--optimization", type=int, choices=(1, 2, 3), help="the compiler's optimization level")
     parser.add_argument("--io-handles", action="store_true", help="mark inputs and outputs as registered memory")
-    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
+    parser.add_argument(
+        "--no-cache", dest="cache", action="store_false", help="neither read nor write the compile cache"
+    )
 
 
 def compile(arguments: argparse.Namespace) -> int:
     """Compile a program, an ONNX model or a DLC into a context binary or an EPContext model."""
     if os.path.exists(arguments.output) and os.path.samefile(arguments.model, arguments.output):
         raise ValueError("the output would replace the model: choose another name")
-    options = {name: getattr(arguments, name) for name in ("vtcm_mb", "optimization", "io_handles")}
-    model = common.model_of(arguments, cache=not arguments.no_cache, **options)
+    model = common.model_of(arguments)
     if not model.is_compiled_here:
         raise ValueError(f"{arguments.model} is compiled already, or is neither a program nor an ONNX model")
     infos = [read_info(binary, common.backend_of(arguments).path) for binary in model.binaries]

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import onnx
-from .._model import onnx_files, onnx_types
 from .._model.specs import make_spec
 from .._storage.blob import Blob
 from .._verify.verify import verify as verify_model
@@ -44,14 +42,17 @@ def _shape_in(path: Path, name: str) -> tuple[int, ...] | None:
     return None
 
 
-def _read_inputs(model: Any, shapes: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
-    """The files' own shapes fix the model's dynamic ones."""
-    types = {value.name: value.type for value in onnx_files.inputs_of(model.graph)}
-    files = run.files_of(arguments.inputs, types)
-    found = {name: _shape_in(path, name) for name, path in files.items()}
-    fixed = onnx_files.fixed_shapes(model, {name: shape for name, shape in found.items() if shape is not None} | shapes)
-    specs = (make_spec(name, tuple(shape), onnx_types.dtype_of(types[name]), None) for name, shape in fixed.items())
-    return {spec.name: input_files.read(files[spec.name], spec, arguments.raw, len(files) == 1) for spec in specs}
+def _read_inputs(source: Blob, shapes: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    """Read the input files, whose own shapes fix the model's dynamic ones."""
+    from .._onnx import files, interface
+
+    model = files.read_source(source)
+    declared = interface.inputs(model)
+    paths = run.files_of(arguments.inputs, declared)
+    found = {name: _shape_in(path, name) for name, path in paths.items()}
+    fixed = interface.fixed_shapes(model, {name: shape for name, shape in found.items() if shape is not None} | shapes)
+    specs = (make_spec(name, tuple(shape), declared[name].dtype, None) for name, shape in fixed.items())
+    return {spec.name: input_files.read(paths[spec.name], spec, arguments.raw, len(paths) == 1) for spec in specs}
 
 
 def _for_json(value: Any) -> Any:
@@ -65,7 +66,7 @@ def _for_json(value: Any) -> Any:
 def verify(arguments: argparse.Namespace) -> int:
     """Compare an ONNX model's outputs with those of onnxruntime's CPU provider, and name the node that diverges."""
     source, shapes = Blob.open(arguments.model), dict(arguments.shape)
-    inputs = _read_inputs(onnx.read_source(source).model, shapes, arguments) if arguments.inputs else None
+    inputs = _read_inputs(source, shapes, arguments) if arguments.inputs else None
     options = {"tolerance": arguments.tolerance, "seed": arguments.seed}
     report = verify_model(source, inputs, arguments.soc, shapes, arguments.backend, **options)
     common.show(arguments, {"ok": report.ok, **_for_json(dataclasses.asdict(report))}, [str(report)])

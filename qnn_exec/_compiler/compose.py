@@ -1,4 +1,4 @@
-"""Hands graphs to QNN's compiler. Runs in the worker process, which ends straight after."""
+"""Hands graphs to QNN's compiler. Runs in the worker process."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +15,6 @@ from .._qnn.errors import check, code_name, complaints, forward_log
 from .._qnn.tensors import describe_tensor, type_code
 from .context_writer import ContextWriter
 from .lowering import Lowering
-from .options import CompileOptions
 
 
 class _Composer:
@@ -50,12 +49,12 @@ class _Composer:
         return self._values[node.outputs[0]].name
 
     def float_advice(self, node: Node, soc: int) -> str:
-        """For a node that was refused, if its floats explain that."""
+        """Return advice for a refused node, if its floats explain the refusal."""
         has_floats = any(is_float(self._values[i].dtype) for i in (*node.inputs, *node.outputs) if i is not None)
         return socs.quantized_model_advice(soc, is_onnx=False) if has_floats and socs.lacks_floats(soc) else ""
 
     def op_configs(self, node: Node) -> list[Any]:
-        """What QNN is given for one of the graph's nodes."""
+        """Return what QNN is given for one of the graph's nodes."""
         return [self._op_config(lowered) for lowered in self._lowered[node.outputs]]
 
     def _op_config(self, node: Node) -> Any:
@@ -83,11 +82,9 @@ class _Composer:
         return config[0]
 
 
-def verdicts(
-    backend: Backend, graphs: list[Definition], options: CompileOptions
-) -> Iterator[tuple[str, str, str, str]]:
-    """Each node's graph, name, op, and the reason for refusing it or ''."""
-    ContextWriter(backend, options)
+def verdicts(context: ContextWriter, graphs: list[Definition]) -> Iterator[tuple[str, str, str, str]]:
+    """Yield each node's graph, name and op, with the reason for refusing it or ''."""
+    backend = context.backend
     for graph in graphs:
         composer = _Composer(backend, graph)
         for node in graph.nodes:
@@ -95,7 +92,7 @@ def verdicts(
             statuses = (backend.api.backendValidateOpConfig(backend.handle, op) for op in composer.op_configs(node))
             reason = ""
             if code := next(filter(None, statuses), 0) & 0xFFFF:
-                advice = composer.float_advice(node, options.soc) if backend.is_htp else ""
+                advice = composer.float_advice(node, context.soc) if backend.is_htp else ""
                 reason = "; ".join(filter(None, [f"{code} ({code_name(code)})", advice, *complaints(forward_log())]))
             yield graph.name, composer.name_of(node), node.op, reason
 
@@ -107,7 +104,7 @@ def add_graphs(context: ContextWriter, graphs: list[Definition], report: Callabl
         handle = context.create_graph(graph.name)
         composer = context.keep(_Composer(backend, graph, context.options.io_handles, handle))
         for node in graph.nodes:
-            floats = composer.float_advice(node, context.options.soc) if backend.is_htp else ""
+            floats = composer.float_advice(node, context.soc) if backend.is_htp else ""
             advice = f"The node is {composer.name_of(node)!r} ({node.op}) in graph {graph.name!r}"
             advice += f". {floats}" if floats else ": qe.check lists every refusal"
             for config in composer.op_configs(node):

@@ -1,4 +1,4 @@
-"""One QNN context, from its first graph to its binary. Runs in the worker process, which ends straight after.
+"""Builds one QNN context, from its first graph to its binary. Runs in the worker process.
 
 Builders, DLCs and onnxruntime's converter all put their graphs here, so that every option means the same for
 each, and so that they can share weights.
@@ -8,30 +8,30 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._model.options import CompileOptions
 from .._qnn import abi, socs
 from .._qnn.abi import Structs, ffi
 from .._qnn.backend import Backend
 from .._qnn.errors import check, complaints, forward_log, warn_on_failure
-from .options import CompileOptions
 
 
 class ContextWriter:
-    def __init__(self, backend: Backend, options: CompileOptions) -> None:
-        self.backend, self.options = backend, options
+    def __init__(self, backend: Backend, soc: int, options: CompileOptions) -> None:
+        self.backend, self.soc, self.options = backend, soc, options
         self._structs = structs = Structs()
         sharing = structs.custom_option("htp_context_option", {"option": abi.HTP_WEIGHT_SHARING_OPTION, "enabled": 1})
         listed = structs.option_list([sharing] if options.weight_sharing and backend.is_htp else [])
         context = ffi.new("handle *")
-        status = backend.api.contextCreate(backend.handle, backend.device(options.soc), listed, context)
-        check(status, "contextCreate", f"The SoC is {self._soc}, and weight_sharing is {options.weight_sharing}")
+        status = backend.api.contextCreate(backend.handle, backend.device(soc), listed, context)
+        check(status, "contextCreate", f"The SoC is {self._soc_name}, and weight_sharing is {options.weight_sharing}")
         self.handle, self.has_graphs = context[0], False
 
     @property
-    def _soc(self) -> str:
-        return socs.name_of(self.options.soc)
+    def _soc_name(self) -> str:
+        return socs.name_of(self.soc)
 
     def keep(self, value: Any) -> Any:
-        """For what QNN may still point to when it writes the binary."""
+        """Keep alive what QNN may still point to when it writes the binary."""
         return self._structs.keep(value)
 
     def create_graph(self, name: str, other_options: Any = ffi.NULL) -> Any:
@@ -47,18 +47,20 @@ class ContextWriter:
             listed.append(other_options[len(listed)])
         listed += [structs.custom_option("htp_graph_option", choice) for choice in choices]
         status = self.backend.api.graphCreate(self.handle, structs.string(name), structs.option_list(listed), graph)
-        check(status, "graphCreate", f"Check that SoC {self._soc} has an HTP, and room for vtcm_mb={options.vtcm_mb}")
+        check(
+            status, "graphCreate", f"Check that SoC {self._soc_name} has an HTP, and room for vtcm_mb={options.vtcm_mb}"
+        )
         self.has_graphs = True
         return graph[0]
 
     def check_vtcm(self) -> None:
-        """QNN only logs this when it finalizes a graph, and writes a binary that the device would refuse."""
+        """Raise if vtcm_mb is too large. QNN only logs that, and writes a binary that the device would refuse."""
         if any("too big for hardware" in line for line in complaints(forward_log())):
-            raise ValueError(f"SoC {self._soc} has less VTCM than vtcm_mb={self.options.vtcm_mb}")
+            raise ValueError(f"SoC {self._soc_name} has less VTCM than vtcm_mb={self.options.vtcm_mb}")
 
     def finalize(self, graph: Any, name: str) -> None:
         status = self.backend.api.graphFinalize(graph, ffi.NULL, ffi.NULL)
-        advice = f"The graph is {name!r}, for SoC {self._soc}"
+        advice = f"The graph is {name!r}, for SoC {self._soc_name}"
         if status & 0xFFFF == abi.OUT_OF_MEMORY:
             advice += (
                 ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
@@ -71,10 +73,11 @@ class ContextWriter:
     def free(self) -> None:
         warn_on_failure(self.backend.api.contextFree(self.handle, ffi.NULL), "contextFree")
 
-    def write(self, output: Path, report: Callable[[str], None]) -> None:
+    def write(self, output: Path, report: Callable[[str], None]) -> Path:
         report("writing the binary")
         api, size = self.backend.api, ffi.new("uint64_t *")
         check(api.contextGetBinarySize(self.handle, size), "contextGetBinarySize")
         binary = ffi.new("char[]", size[0])
         check(api.contextGetBinary(self.handle, binary, size[0], size), "contextGetBinary")
         output.write_bytes(ffi.buffer(binary, size[0]))
+        return output

@@ -4,51 +4,107 @@ It may abort on an odd graph, cannot be interrupted, keeps the SoC as global sta
 output. In a child, none of that reaches the user's process.
 """
 
+import abc
+import contextlib
 import dataclasses
-import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 from .._log import logger
-from .._model import program_file
-from .._model.builder import Definition
+from .._model.options import CompileOptions
 from .._os import system
+from .._qnn import backends
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
 from . import scratch
-from .options import CompileOptions
+from .context_writer import ContextWriter
 
-JOB, PROGRAM, STAGE, OUTPUT, RESULT, BINARY = "job.json", "program", "stage", "output", "result.json", "model.bin"
-INPUTS = "inputs"
-CRASHED = "QNN's compiler crashed"
-PASSED_ON = (ValueError, MemoryError, OSError, ImportError)
+Result = TypeVar("Result")
+
+JOB, STAGE, OUTPUT, OUTCOME, BINARY, INPUTS = "job", "stage", "output", "outcome", "model.bin", "inputs"
 
 _QUIET_SECONDS = 1.0
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.1
 
 
-def _wait(worker: "subprocess.Popen[bytes]", stage_file: Path) -> None:
-    start, shown = time.monotonic(), ""
-    if not (sys.stderr and sys.stderr.isatty()):
-        system.wait_for(worker)
-    try:
+@dataclasses.dataclass(frozen=True)
+class JobFolder:
+    """The folder through which the caller and the worker talk."""
+
+    path: Path
+
+    def input(self, name: str) -> Path:
+        """Return the worker's copy of a file that the caller gave under this name."""
+        return self.path / INPUTS / name
+
+    def report(self, stage: str) -> None:
+        """Say what the worker is doing, for the progress line and for the message of a crash."""
+        (self.path / STAGE).write_text(stage, "utf-8")
+
+    @property
+    def stage(self) -> str:
+        return (self.path / STAGE).read_text("utf-8", "replace")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(abc.ABC, Generic[Result]):
+    """Work for the worker process. It and its result travel as pickles."""
+
+    backend_path: str
+    soc: int
+    options: CompileOptions
+
+    @abc.abstractmethod
+    def run(self, folder: JobFolder) -> Result:
+        """Do the work, in the worker."""
+
+    def new_context(self) -> ContextWriter:
+        return ContextWriter(backends.get(self.backend_path), self.soc, self.options)
+
+
+@dataclasses.dataclass
+class Outcome(Generic[Result]):
+    """What the worker leaves behind: its result or else its error, and what it logged."""
+
+    result: Result | Exception
+    log: list[tuple[int, str]]
+    traceback: str = ""
+
+
+class CompilerCrash(QnnError):
+    """The worker died. `stage` is the last thing that it reported."""
+
+    stage = ""
+
+
+class WorkerTraceback(Exception):
+    """Where in the worker an error arose. It is that error's cause."""
+
+
+def _wait_with_progress(worker: "subprocess.Popen[bytes]", folder: JobFolder) -> None:
+    from tqdm import tqdm
+
+    class Progress(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # It would leave a thread behind.
+
+    Progress.set_lock(threading.RLock())  # Its own lock would fix multiprocessing's start method.
+    columns, rows = shutil.get_terminal_size()  # tqdm would show nothing on a terminal that gives no size.
+    form = "compiling, {elapsed}: {desc}"
+    with Progress(
+        bar_format=form, ncols=columns - 1, nrows=rows, delay=_QUIET_SECONDS, leave=False, miniters=0
+    ) as line:
         while worker.poll() is None:
-            time.sleep(_POLL_SECONDS)
-            elapsed = time.monotonic() - start
-            stage = stage_file.read_text("utf-8", "replace")
-            line = f"compiling, {elapsed:.0f} s: {stage}"[: shutil.get_terminal_size().columns - 1]
-            if elapsed >= _QUIET_SECONDS and line != shown:
-                print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-                shown = line
-    finally:
-        if shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            line.set_description_str(folder.stage, refresh=False)
+            line.update(0)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.wait(_POLL_SECONDS)
 
 
 def _run_worker(folder: Path) -> int:
@@ -68,56 +124,58 @@ def _run_worker(folder: Path) -> int:
         ) as worker,
     ):
         try:
-            _wait(worker, folder / STAGE)
+            if sys.stderr and sys.stderr.isatty():
+                _wait_with_progress(worker, JobFolder(folder))
+            system.wait_for(worker)
         finally:
             worker.kill()
     return worker.returncode
 
 
-def _copy_in(files: Mapping[str, Blob], folder: Path) -> None:
-    """The worker gets copies, so that it compiles the very bytes that the cache's key covers."""
+def _copy_in(files: Mapping[str, Blob], folder: JobFolder) -> None:
+    """Give the worker copies, so that it compiles the very bytes that the cache's key covers."""
     for name, file in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("wb") as copy:
+        (path := folder.input(name)).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as copy:
             copy.writelines(file.chunks())
-        if Blob.open(folder / name).signature != file.signature:
+        if Blob.open(path).signature != file.signature:
             raise OSError(f"{file.label} was written to while it was being compiled: compile it again")
 
 
-def make(*arguments: Any, **details: Any) -> Blob:
-    """`run`, for a task that writes a binary."""
-    binary: Blob = run(*arguments, **details)
-    return binary
+@contextlib.contextmanager
+def _finished(job: Job[Result], files: Mapping[str, Blob]) -> Iterator[Result]:
+    """Yield a job's result while its folder still exists."""
+    with scratch.folder() as path:
+        folder = JobFolder(path)
+        folder.report("starting")
+        with (path / JOB).open("wb") as file:
+            pickle.dump(job, file, pickle.HIGHEST_PROTOCOL)
+        _copy_in(files, folder)
+        status = _run_worker(path)
 
-
-def run(
-    task: str,
-    backend: str,
-    options: CompileOptions,
-    graphs: Sequence[Definition] = (),
-    files: Mapping[str, Blob] | None = None,
-    **details: Any,
-) -> Any:
-    """The task's result: a `Blob` if it wrote a binary. The worker finds `files` under INPUTS."""
-    with scratch.folder() as folder:
-        job = {"task": task, "backend": backend, "options": dataclasses.asdict(options), **details}
-        (folder / JOB).write_text(json.dumps(job))
-        (folder / STAGE).write_text("starting")
-        if graphs:
-            program_file.write(graphs, folder / PROGRAM)
-        _copy_in(files or {}, folder / INPUTS)
-        status = _run_worker(folder)
-
-        printed = [line for line in (folder / OUTPUT).read_text("utf-8", "replace").splitlines() if line.strip()]
+        printed = [line for line in (path / OUTPUT).read_text("utf-8", "replace").splitlines() if line.strip()]
         for line in printed:
             logger.debug("%s", line)
-        if status or not (folder / RESULT).exists():
-            ending = system.describe_ending(status)
-            stage = (folder / STAGE).read_text("utf-8", "replace")
-            raise QnnError("\n  ".join([f"{CRASHED} ({ending}) at: {stage}", *printed[-4:]]), task, 0, printed)
-        result = json.loads((folder / RESULT).read_text())
-        for level, line in result["log"]:
+        if status or not (path / OUTCOME).exists():
+            message = f"QNN's compiler crashed ({system.describe_ending(status)}) at: {folder.stage}"
+            crash = CompilerCrash("\n  ".join([message, *printed[-4:]]), "compile", 0, printed)
+            crash.stage = folder.stage
+            raise crash
+        outcome: Outcome[Result] = pickle.loads((path / OUTCOME).read_bytes())
+        for level, line in outcome.log:
             logger.log(level, "%s", line)
-        if "error" in result:
-            raise {kind.__name__: kind for kind in (QnnError, *PASSED_ON)}[result["error"]](*result["arguments"])
-        return scratch.take(folder / BINARY, "the compiled model") if (folder / BINARY).exists() else result["value"]
+        if isinstance(outcome.result, Exception):
+            raise outcome.result from WorkerTraceback(f"in the compiler's process\n{outcome.traceback}")
+        yield outcome.result
+
+
+def run(job: Job[Result], files: Mapping[str, Blob]) -> Result:
+    """Run a job in a new worker, which gets copies of `files`, and return its result."""
+    with _finished(job, files) as result:
+        return result
+
+
+def compile(job: Job[Path], files: Mapping[str, Blob]) -> Blob:
+    """Run a job that writes a file, and return that file."""
+    with _finished(job, files) as path:
+        return scratch.take(path, "the compiled model")

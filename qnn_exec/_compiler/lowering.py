@@ -13,7 +13,7 @@ _SLICE_MASKS = ("begin_mask", "end_mask", "shrink_axes", "new_axes_mask")
 
 
 class Lowering:
-    """`values` are the graph's own, in their places, and then the new ones. `nodes_for` adds to them."""
+    """Lowers one graph, node by node. `values` are the graph's own, and then those that `nodes_for` adds."""
 
     def __init__(self, graph: Definition, is_htp: bool) -> None:
         self._graph, self._is_htp = graph, is_htp
@@ -37,7 +37,7 @@ class Lowering:
         return self._made or [node]
 
     def _new(self, like: int, shape: Sequence[int] | None = None, dtype: Any = None) -> int:
-        """A tensor like another. With a new dtype it is not quantized."""
+        """Add a tensor like another. With a new dtype it is not quantized."""
         spec = self.values[like].spec
         name = f"{spec.name}::{len(self.values)}"
         while name in self._names:
@@ -82,7 +82,7 @@ class Lowering:
         return self._op("Reshape", [index], self._new(index, (1, *self.values[index].shape)))
 
     def _keep_ranks(self, node: Node, inputs: list[int]) -> None:
-        """Most ops take one element for a scalar. These count axes, and would find one too many or too few."""
+        """Rewrite an op on scalars that counts axes, and would find one too many or too few in a vector of one."""
         op, parameters, result = node.op, dict(node.parameters), node.outputs[0]
         shapes = [self._graph.values[index].shape for index in inputs]
         if op in ("ExpandDims", "Squeeze") or (op in ("Pack", "UnPack") and len(inputs) == len(node.outputs) == 1):

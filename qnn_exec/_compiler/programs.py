@@ -1,32 +1,63 @@
-"""From a program to a context binary."""
+"""Compiles and checks built graphs."""
 
+import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
+from pathlib import Path
 
-from .._model.init_context import InitContext
+from .._model.binary_info import BinaryInfo
+from .._model.builder import Definition
+from .._model.plan import GraphPlan, Model, plans_of
 from .._model.program import Program, with_named_data
-from .._qnn.backend import Backend
-from .._storage.blob import Blob
-from . import jobs
-from .options import CompileOptions
-from .sharing import Compilation, weights_of
+from .._model.specs import TensorSpec
+from . import compose, jobs
+from .compilation import Compilation, weights_of
+from .request import Request
+
+# A node's graph, name and op, and the reason for refusing it or ''.
+Verdict = tuple[str, str, str, str]
 
 
-def program_binary(
-    program: Program,
-    backend: Backend,
-    init: InitContext,
-    soc: str | int | None = None,
-    *,
-    vtcm_mb: int | None = None,
-    optimization: int | None = None,
-    io_handles: bool = False,
-    weight_sharing: bool | None = None,
-    dump: bool | Iterable[str] = False,
-    cache: bool = True,
-) -> Blob:
-    options = CompileOptions(backend.target_soc(soc), vtcm_mb, optimization, bool(io_handles))
-    graphs = with_named_data(program._dumping(dump)._graphs.values(), init.named_data)
-    make = functools.partial(jobs.make, "compile", backend.path, graphs=graphs)
-    compilation = Compilation(make, options, weight_sharing, list(map(weights_of, graphs)), backend, init, cache)
-    return compilation.with_twin(compilation.result([Program(graphs).signature]))
+@dataclasses.dataclass(frozen=True)
+class CompileProgram(jobs.Job[Path]):
+    graphs: list[Definition]
+
+    def run(self, folder: jobs.JobFolder) -> Path:
+        context = self.new_context()
+        compose.add_graphs(context, self.graphs, folder.report)
+        return context.write(folder.path / jobs.BINARY, folder.report)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckProgram(jobs.Job[list[Verdict]]):
+    graphs: list[Definition]
+
+    def run(self, folder: jobs.JobFolder) -> list[Verdict]:
+        return list(compose.verdicts(self.new_context(), self.graphs))
+
+
+def program_plans(program: Program, infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
+    """Return a compiled program's plans, whose scalars have their shape back: its binary holds each as a vector."""
+    scalars = {(graph.name, v.name) for graph in program._graphs.values() for v in graph.values if not v.shape}
+
+    def as_built(graph: str, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+        return tuple(dataclasses.replace(spec, shape=()) if (graph, spec.name) in scalars else spec for spec in specs)
+
+    return [
+        dataclasses.replace(plan, inputs=as_built(plan.name, plan.inputs), outputs=as_built(plan.name, plan.outputs))
+        for plan in plans_of(infos)
+    ]
+
+
+def compile_program(program: Program, request: Request) -> Model:
+    soc = request.target_soc
+    graphs = with_named_data(program._dumping(request.options.dump)._graphs.values(), request.init.named_data)
+    job = CompileProgram(request.backend.path, soc, request.options, graphs)
+    compilation = Compilation(request, job, weights=list(map(weights_of, graphs)))
+    binary = compilation.loadable(compilation.result(lambda: Program(graphs).signature))
+    return Model((binary,), functools.partial(program_plans, program), is_compiled_here=True)
+
+
+def check_graphs(graphs: list[Definition], request: Request) -> list[Verdict]:
+    job = CheckProgram(request.backend.path, request.target_soc, request.options, graphs)
+    return jobs.run(job, {}) if graphs else []

@@ -1,4 +1,4 @@
-"""A backend's functions as we hand them to other composers, so that their graphs land in our context."""
+"""Hands a backend's functions to other composers, so that their graphs land in our context."""
 
 import dataclasses
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class RelayedGraph:
 
 
 class Relay:
-    """`table` is the backend's, but for a few functions. `graphs` has those made so far, by the composer's names."""
+    """The backend's `table` with a few functions replaced. `graphs` has those made so far, by the composer's names."""
 
     def __init__(self, context: ContextWriter, rename: Callable[[str], str] = str) -> None:
         self.graphs: dict[str, RelayedGraph] = {}
@@ -60,7 +60,7 @@ class Relay:
         setattr(self.table.known, name, self._callbacks[-1])
 
     def raise_own_error(self) -> None:
-        """The composer sees only a code when one of our functions fails."""
+        """Raise what one of our functions raised, of which the composer saw only a code."""
         if self._error:
             raise self._error
 
@@ -79,7 +79,7 @@ class Relay:
         return int(self._api.tensorCreateGraphTensor(graph, tensor))
 
     def as_library(self, folder: Path) -> str:
-        """A path at which a QNN library offers `table`. libQnnSystem lies beside it, where the converter looks."""
+        """Return a path at which a QNN library offers `table`. The converter finds libQnnSystem beside it."""
         relay = libraries.find_relay()
         _offered.append(self)
         targets = {libraries.HTP: relay, libraries.SYSTEM: libraries.find(libraries.SYSTEM, self._context.backend.path)}

@@ -1,24 +1,21 @@
 """The compiler's process: `python -m qnn_exec._compiler.worker FOLDER`. `jobs.py` is the other side."""
 
-import json
 import logging
+import pickle
 import shutil
 import sys
 import threading
+import traceback
 from pathlib import Path
-from typing import Any
 
 from .._log import logger
-from .._model import program_file
 from .._os import system
-from .._qnn import backends
 from .._qnn.errors import QnnError
-from .._storage.blob import Blob
-from . import compose, dlc_compose, jobs
-from .context_writer import ContextWriter
-from .options import CompileOptions
+from . import jobs
 
 _ATTEMPTS_TO_CLEAN_UP = 5
+# These say what is wrong with the input or the machine. Any other error is a bug of ours.
+_EXPECTED = (ValueError, MemoryError, OSError, ImportError)
 
 
 class _LogKeeper(logging.Handler):
@@ -30,29 +27,13 @@ class _LogKeeper(logging.Handler):
         self.lines.append((record.levelno, record.getMessage()))
 
 
-def _work(folder: Path, job: dict[str, Any]) -> Any:
-    def report(stage: str) -> None:
-        (folder / jobs.STAGE).write_text(stage, "utf-8")
-
-    options = CompileOptions(**job["options"])
-    backend = backends.get(job["backend"])
-    if job["task"] in ("dlc", "list dlc"):
-        context, path = ContextWriter(backend, options), folder / jobs.INPUTS / job["model"]
-        if job["task"] == "list dlc":
-            return dlc_compose.list_graphs(context, path, job["label"], report)
-        dlc_compose.add_graphs(context, path, job["label"], report)
-        return context.write(folder / jobs.BINARY, report)
-    program = folder / jobs.PROGRAM
-    graphs = program_file.read(Blob.open(program, "the program")) if program.exists() else []
-    if job["task"] == "onnx":
-        from .onnx.together import compile_models
-
-        return compile_models(job["models"], graphs, backend, options, folder, report)
-    if job["task"] == "check":
-        return list(compose.verdicts(backend, graphs, options))
-    context = ContextWriter(backend, options)
-    compose.add_graphs(context, graphs, report)
-    return context.write(folder / jobs.BINARY, report)
+def _for_the_caller(error: Exception) -> Exception:
+    """Return an error of a type that the caller can unpickle, and that the API documents."""
+    if isinstance(error, QnnError):
+        return QnnError(str(error), error.call, error.code, error.log)
+    if kind := next((kind for kind in _EXPECTED if isinstance(error, kind)), None):
+        return kind(str(error))
+    return QnnError(f"a bug in qnn_exec ended the compile with {error!r}: please report it, with this traceback")
 
 
 def _end_with_parent(folder: Path, ending: threading.Lock) -> None:
@@ -64,22 +45,26 @@ def _end_with_parent(folder: Path, ending: threading.Lock) -> None:
     system.exit_at_once(1)
 
 
-def main() -> None:
-    folder, keeper, ending = Path(sys.argv[1]), _LogKeeper(), threading.Lock()
-    threading.Thread(target=_end_with_parent, args=(folder, ending), daemon=True).start()
-    logger.addHandler(keeper)
+def work(folder: Path) -> bytes:
+    """Do the job in this folder, and return its pickled outcome."""
+    logger.addHandler(keeper := _LogKeeper())
     logger.setLevel(logging.DEBUG)
-    result: dict[str, Any]
     try:
-        result = {"value": _work(folder, json.loads((folder / jobs.JOB).read_text()))}
-    except QnnError as error:
-        result = {"error": "QnnError", "arguments": [str(error), error.call, error.code, error.log]}
-    except jobs.PASSED_ON as error:
-        kind = next(kind for kind in jobs.PASSED_ON if isinstance(error, kind))
-        result = {"error": kind.__name__, "arguments": [str(error)]}
+        with (folder / jobs.JOB).open("rb") as file:
+            job: jobs.Job[object] = pickle.load(file)
+        return pickle.dumps(jobs.Outcome(job.run(jobs.JobFolder(folder)), keeper.lines))
+    except Exception as error:
+        return pickle.dumps(jobs.Outcome(_for_the_caller(error), keeper.lines, traceback.format_exc()))
     finally:
-        ending.acquire()  # A clean-up that has begun must not be cut short.
-    (folder / jobs.RESULT).write_text(json.dumps({**result, "log": keeper.lines}))
+        logger.removeHandler(keeper)
+
+
+def main() -> None:
+    folder, ending = Path(sys.argv[1]), threading.Lock()
+    threading.Thread(target=_end_with_parent, args=(folder, ending), daemon=True).start()
+    outcome = work(folder)
+    ending.acquire()  # A clean-up that has begun must not be cut short.
+    (folder / jobs.OUTCOME).write_bytes(outcome)
     system.exit_at_once(0)  # Tearing the compiler down would only take time.
 
 

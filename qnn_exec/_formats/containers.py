@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from .._log import listed
 from .._model.binary_info import BinaryInfo, GraphInfo, Port
-from .._model.onnx_nodes import listed
 from .._model.plan import GraphPlan, NpuPart
 from .._model.specs import TensorSpec, make_spec
 from .._storage.blob import Blob

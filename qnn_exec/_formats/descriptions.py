@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .._compiler.request import Request
 from .._model.binary_info import BinaryInfo
 from .._model.plan import GraphPlan, Model, NpuPart
 from .._model.specs import describe_tensors
 from .._qnn import libraries, socs
 from .._qnn.system import read_info
-from .format import Request
 
 
 def _describe_graph(plan: GraphPlan, infos: Sequence[BinaryInfo]) -> dict[str, Any]:

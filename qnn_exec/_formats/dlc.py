@@ -1,32 +1,30 @@
 """A DLC: a zip archive with a model in Qualcomm's own form, and sometimes binaries that are ready for some SoCs."""
 
+import dataclasses
 import re
 from typing import Any
 
-from .._compiler.dlc_models import dlc_binary, dlc_interface
+from .._compiler.dlcs import dlc_binary, dlc_interface
+from .._compiler.request import Request
 from .._log import logger
 from .._model.binary_info import BinaryInfo
+from .._model.options import CompileOptions
 from .._model.plan import Model, plans_of
 from .._qnn import libraries, socs
 from .._qnn.backend import Backend
 from .._qnn.system import read_info
-from .._storage.archives import Archive, member_names
+from .._storage.archives import Archive
 from .._storage.blob import Blob
 from .containers import reading
 from .descriptions import describe_graphs
-from .format import Format, Request
 
 _KIND = "DLC"
 _READY_MEMBER = re.compile(r"htp\.cache\.(?P<soc>\w+)\.\d+")
 _MOST_READY_MEMBERS = 64
 
 
-def recognises(file: Blob) -> bool:
-    return any(name.startswith(("dlc.metadata", "model.params")) for name in member_names(file))
-
-
 def _ready_binaries(file: Blob) -> dict[str, list[Blob]]:
-    """By the SoC in their names. Also checks that every member lies inside the file."""
+    """Return the ready binaries by the SoC in their names, and check that every member lies inside the file."""
     with reading(file, _KIND):
         archive, ready = Archive.open(file), dict[str, list[Blob]]()
         for name in sorted(archive.members):
@@ -47,7 +45,7 @@ def _is_named(name: str, soc: int) -> bool:
 
 
 def _usable(candidates: list[Blob], backend: Backend, soc: int) -> tuple[Blob, ...]:
-    """One binary for each graph, or none unless this backend can load them all."""
+    """Return one binary for each graph, or none unless this backend can load them all."""
     chosen, graphs = [], set[str]()
     for binary in candidates[:_MOST_READY_MEMBERS]:
         try:
@@ -67,20 +65,20 @@ def _usable(candidates: list[Blob], backend: Backend, soc: int) -> tuple[Blob, .
 
 def compiled(file: Blob, request: Request) -> Blob:
     _ready_binaries(file)
-    return dlc_binary(file, request.backend, request.init, request.soc, **request.options)
+    return dlc_binary(file, request)
 
 
 def interface(file: Blob, request: Request) -> BinaryInfo:
-    """The graphs and ports that its binary would have."""
+    """Return the graphs and ports that its binary would have."""
     _ready_binaries(file)
     return dlc_interface(file, libraries.find_backend(request.backend_name))
 
 
-def _open(file: Blob, request: Request) -> Model:
+def open_model(file: Blob, request: Request) -> Model:
     ready, backend = _ready_binaries(file), request.backend
-    soc = backend.target_soc(request.soc)
+    soc = request.target_soc
     # A ready binary would ignore these.
-    has_options = any(value for name, value in request.options.items() if name != "cache")
+    has_options = dataclasses.replace(request.options, cache=True, shapes=None) != CompileOptions()
     if backend.is_htp and not has_options:
         candidates = [binary for name, binaries in ready.items() if _is_named(name, soc) for binary in binaries]
         if binaries := _usable(candidates, backend, soc):
@@ -88,9 +86,6 @@ def _open(file: Blob, request: Request) -> Model:
     return Model((compiled(file, request),), is_compiled_here=True)
 
 
-def _describe(file: Blob, request: Request) -> dict[str, Any]:
+def describe(file: Blob, request: Request) -> dict[str, Any]:
     info = interface(file, request)
     return {"ready_for": list(_ready_binaries(file)), "graphs": describe_graphs(plans_of([info]), [info])}
-
-
-FORMAT = Format(_KIND, recognises, _describe, _open)

@@ -6,16 +6,17 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._compiler.request import Request
 from .._model.binary_info import BinaryInfo, GraphInfo, Port
 from .._model.plan import GraphPlan, Model, chosen_graphs
 from .._qnn import libraries
 from .._qnn.system import read_info
 from .._storage.blob import Blob
+from .._storage.kinds import is_dlc
 from . import dlc
 from .containers import Call, graph_called, paired, plan_of_calls, reading, spans_of
 from .descriptions import describe_graphs, describe_model
 from .executorch_program import KIND, DelegateCall, Method, ProgramReader
-from .format import Format, Request
 
 # The delegate puts a mark, a signature and the size in front of a context binary.
 _HEADER, _MARK, _BINARY_OFFSET = struct.Struct("<IqQ"), 0x5678ABCD, 256
@@ -98,18 +99,18 @@ def _read(
         return [_unwrapped(data) for data in spans_of(file, places)], plans, program.facts
 
 
-def _open(file: Blob, request: Request) -> Model:
+def open_model(file: Blob, request: Request) -> Model:
     held, plans, _ = _read(file, request)
-    binaries = tuple(dlc.compiled(data, request) if dlc.recognises(data) else data for data in held)
-    return Model(binaries, plans, is_compiled_here=any(map(dlc.recognises, held)))
+    binaries = tuple(dlc.compiled(data, request) if is_dlc(data) else data for data in held)
+    return Model(binaries, plans, is_compiled_here=any(map(is_dlc, held)))
 
 
-def _describe(file: Blob, request: Request) -> dict[str, Any]:
+def describe(file: Blob, request: Request) -> dict[str, Any]:
     held, plans, facts = _read(file, request)
-    if any(map(dlc.recognises, held)):
+    if any(map(is_dlc, held)):
         infos = [
             dlc.interface(data, request)
-            if dlc.recognises(data)
+            if is_dlc(data)
             else read_info(data, libraries.find_backend(request.backend_name))
             for data in held
         ]
@@ -117,6 +118,3 @@ def _describe(file: Blob, request: Request) -> dict[str, Any]:
     else:
         description = describe_model(Model(tuple(held), plans), request)
     return {"constant_methods": facts, **description} if facts else description
-
-
-FORMAT = Format(KIND, lambda file: re.fullmatch(rb"ET\d\d", file.read(4, 4)) is not None, _describe, _open)

@@ -6,10 +6,11 @@ from typing import Any
 
 from .._model.specs import TensorSpec
 from .._storage.blob import Blob
+from .._storage.kinds import Kind
 from .containers import CannotRun, declared_spec, some_of
 from .flatbuffer import Table
 
-KIND = "ExecuTorch program"
+KIND = Kind.EXECUTORCH.value
 
 # The fields that we read, table by table. A union takes two: its kind, then its table.
 _PROGRAM_METHODS, _PROGRAM_BUFFERS, _PROGRAM_INLINE, _PROGRAM_SEGMENTS, _PROGRAM_CONSTANTS, _PROGRAM_STATE = range(1, 7)

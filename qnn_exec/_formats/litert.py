@@ -5,17 +5,17 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from .._compiler.request import Request
 from .._model.binary_info import BinaryInfo
 from .._model.plan import GraphPlan, Model
 from .._model.specs import TensorSpec
 from .._storage.blob import Blob
-from .binary import has_known_start
+from .._storage.kinds import Kind, starts_like_a_binary
 from .containers import Call, CannotRun, declared_spec, graph_called, paired, plan_of_calls, reading, some_of, spans_of
 from .descriptions import describe_model
 from .flatbuffer import Table
-from .format import Format, Request
 
-_KIND = "LiteRT model"
+_KIND = Kind.LITERT.value
 
 # The fields that we read, table by table.
 _MODEL_CODES, _MODEL_SUBGRAPHS, _MODEL_SIGNATURES = 1, 2, 7
@@ -129,12 +129,12 @@ def _plan(signature: _Signature, infos: Sequence[BinaryInfo], places: list[tuple
     return plan_of_calls(signature.name, signature.tensors, signature.inputs, signature.outputs, calls, {}, {})
 
 
-def _open(file: Blob, request: Request) -> Model:
+def open_model(file: Blob, request: Request) -> Model:
     with reading(file, _KIND):
         signatures = _read(file)
         places = list(dict.fromkeys(op.place for signature in signatures for op in signature.dispatches))
         binaries = spans_of(file, places)
-        if not all(map(has_known_start, binaries)):
+        if not all(map(starts_like_a_binary, binaries)):
             raise CannotRun(f"is a {_KIND} that was compiled for another maker's NPU, or is damaged. {_RECOMPILE}")
 
     def plans(infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
@@ -144,8 +144,5 @@ def _open(file: Blob, request: Request) -> Model:
     return Model(binaries, plans)
 
 
-def _describe(file: Blob, request: Request) -> dict[str, Any]:
-    return describe_model(_open(file, request), request)
-
-
-FORMAT = Format(_KIND, lambda file: file.read(4, 4) == b"TFL3", _describe, _open)
+def describe(file: Blob, request: Request) -> dict[str, Any]:
+    return describe_model(open_model(file, request), request)

@@ -1,4 +1,4 @@
-"""Writing a compiled model: as an EPContext model under a name that ends in .onnx, and else as a bare binary."""
+"""Writes a compiled model: as an EPContext model under a name that ends in .onnx, and else as a bare binary."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,13 +7,12 @@ from .._log import warn_user
 from .._model.binary_info import BinaryInfo
 from .._model.plan import GraphPlan, Model, NpuPart, plan_of
 from .._storage.atomic import PathLike
-from . import ep_context_writer
 
 _ADVICE = "save it under a name that ends in .onnx"
 
 
 def _losses(plan: GraphPlan, info: BinaryInfo) -> Iterator[str]:
-    """How the binary's own graph differs from the plan that consists of it."""
+    """Yield how the binary's own graph differs from the plan that consists of it."""
     part = next(part for part in plan.parts if isinstance(part, NpuPart))
     bare = plan_of(info.graphs[part.graph])
     for kind, ours, theirs in (("inputs", plan.inputs, bare.inputs), ("outputs", plan.outputs, bare.outputs)):
@@ -24,6 +23,8 @@ def _losses(plan: GraphPlan, info: BinaryInfo) -> Iterator[str]:
 
 def save(model: Model, plans: Sequence[GraphPlan], infos: Sequence[BinaryInfo], path: PathLike) -> None:
     if os.fsdecode(path).lower().endswith(".onnx"):
+        from .._onnx import ep_context_writer
+
         ep_context_writer.save(model.binaries, plans, infos, path)
         return
     if len(model.binaries) > 1:

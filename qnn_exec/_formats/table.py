@@ -3,28 +3,47 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
+from .._compiler.request import Request
 from .._log import warn_user
-from .._model import program_file
 from .._model.binary_info import BinaryInfo
 from .._model.plan import GraphPlan, Model
 from .._qnn import socs
 from .._storage.blob import Blob
-from . import binary, dlc, executorch, foreign, litert, onnx, program
-from .format import Format, Request
-
-# The first that recognises a file has it. A bare context binary has no mark of its own, so it takes the rest.
-FORMATS = (program.FORMAT, executorch.FORMAT, litert.FORMAT, dlc.FORMAT, foreign.FORMAT, onnx.FORMAT, binary.FORMAT)
+from .._storage.kinds import Kind, describe_foreign, kind_of
+from . import binary, dlc, executorch, litert, onnx, program
 
 
-def recognise(file: Blob) -> Format:
-    return next(kind for kind in FORMATS if kind.recognises(file))
+class Format(Protocol):
+    """The module for one kind of file."""
+
+    def describe(self, file: Blob, request: Request) -> dict[str, Any]:
+        """Return what `qnn-exec inspect` shows, which may have a more exact "kind". It compiles nothing."""
+
+    def open_model(self, file: Blob, request: Request) -> Model:
+        """Return the file's binaries and plans, compiling what it does not hold ready."""
+
+
+FORMATS: dict[Kind, Format] = {
+    Kind.PROGRAM: program,
+    Kind.EXECUTORCH: executorch,
+    Kind.LITERT: litert,
+    Kind.DLC: dlc,
+    Kind.ONNX: onnx,
+    Kind.BINARY: binary,
+}
+
+
+def _known_kind(file: Blob) -> Kind:
+    if (kind := kind_of(file)) is Kind.FOREIGN:
+        raise ValueError(f"{file.label} is {describe_foreign(file)}")
+    return kind
 
 
 def describe(file: Blob, request: Request) -> dict[str, Any]:
-    kind = recognise(file)
-    return {"kind": kind.name, **kind.describe(file, request)}
+    kind = _known_kind(file)
+    return {"kind": kind.value, **FORMATS[kind].describe(file, request)}
 
 
 def _warn_of_another_soc(file: Blob, infos: Sequence[BinaryInfo], wanted: str | int) -> None:
@@ -38,7 +57,7 @@ def _warn_of_another_soc(file: Blob, infos: Sequence[BinaryInfo], wanted: str | 
 
 
 def open_model(file: Blob, request: Request) -> Model:
-    model, soc = recognise(file).open(file, request), request.soc
+    model, soc = FORMATS[_known_kind(file)].open_model(file, request), request.soc
     if model.is_compiled_here or soc is None:
         return model
 
@@ -47,20 +66,3 @@ def open_model(file: Blob, request: Request) -> Model:
         return model.plans(infos)
 
     return dataclasses.replace(model, plans=plans)
-
-
-def _other_kind_than_program(file: Blob) -> str:
-    kind = recognise(file)
-    if kind is program.FORMAT or (kind is binary.FORMAT and not binary.has_known_start(file)):
-        return ""
-    if kind is onnx.FORMAT:
-        return (
-            "it is an ONNX model. Use qe.compile_onnx, which names the nodes that QNN refuses, or give qe.compile "
-            "a qe.OnnxModel. Once it is compiled, use qe.load"
-        )
-    if kind is foreign.FORMAT:
-        return f"it is {foreign.verdict(file)}"
-    return f"it is {'an' if kind.name[0] in 'AEIOU' else 'a'} {kind.name}. Use qe.load"
-
-
-program_file.name_other_kind = _other_kind_than_program

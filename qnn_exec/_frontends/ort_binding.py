@@ -20,9 +20,9 @@ def _check_device(device_type: str) -> None:
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[Any]:
     if isinstance(element_type, int):
-        from .._onnx.element_types import numpy_dtype
+        from .._onnx.dtypes import from_code
 
-        element_type = numpy_dtype(element_type)
+        element_type = from_code(element_type)
     dtype = np.dtype(element_type)
     if dtype.hasobject or dtype.kind in "SU" or any(size < 0 for size in shape):
         raise ValueError(f"cannot bind {dtype}{list(shape)} by address")

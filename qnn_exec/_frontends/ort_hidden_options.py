@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._model.onnx_nodes import listed
+from .._log import listed
 from .ort_interface import Dimension
 
 _FATAL_LEVEL = 4

@@ -3,14 +3,15 @@
 import dataclasses
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharedmem.runtime import as_numpy
 
-from .._model.onnx_files import inputs_of
+if TYPE_CHECKING:
+    from .._onnx.files import OnnxFile
 
 Dimension = int | str | None
 
@@ -53,55 +54,6 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def _type_name(kind: Any) -> str:
-    import onnx
-
-    def element(number: int) -> str:
-        return str(onnx.TensorProto.DataType.Name(number).lower())
-
-    match kind.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({_type_name(kind.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(kind.optional_type.elem_type)})"
-        case "map_type":
-            return f"map({element(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
-        case "sparse_tensor_type":
-            return f"sparse_tensor({element(kind.sparse_tensor_type.elem_type)})"
-    return f"tensor({element(kind.tensor_type.elem_type)})"
-
-
-def _shape(value: Any) -> list[Dimension]:
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in value.type.tensor_type.shape.dim
-    ]
-
-
-def _numeric_dtype(value: Any) -> np.dtype[Any] | None:
-    import onnx
-
-    element = value.type.tensor_type.elem_type
-    is_numeric = element not in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING)
-    return onnx.helper.tensor_dtype_to_np_dtype(element) if is_numeric else None
-
-
-def _described_outputs(model: Any) -> list[NodeArg]:
-    import onnx
-
-    def is_fixed(value: Any) -> bool:
-        return value.type.tensor_type.HasField("shape") and all(isinstance(size, int) for size in _shape(value))
-
-    declared = inferred = model.graph.output
-    if not all(map(is_fixed, declared)):
-        inferred = onnx.shape_inference.infer_shapes(model).graph.output
-    # Inference makes up a name for each size that it cannot tell.
-    return [
-        NodeArg(value.name, _type_name(value.type), [None if str(n).startswith("unk__") else n for n in _shape(value)])
-        for value in inferred
-    ]
-
-
 class _Borrowed:
     """Keeps an OrtValue alive behind an array. Its own `numpy()` lets go of the array that it was made from."""
 
@@ -128,22 +80,30 @@ def ort_value(result: Any) -> Any:
 
 
 class Interface:
-    def __init__(self, model: Any) -> None:
-        graph = model.graph
-        fed = inputs_of(graph)
-        self.inputs = {value.name: NodeArg(value.name, _type_name(value.type), _shape(value)) for value in fed}
-        self.outputs = {output.name: output for output in _described_outputs(model)}
+    """A session's inputs and outputs, and the checks of what a caller gives for them."""
+
+    def __init__(self, file: "OnnxFile") -> None:
+        from .._onnx import interface
+
+        inputs, outputs, model = interface.inputs(file), interface.outputs(file), file.model
+        self.inputs, self.outputs = (
+            {name: NodeArg(name, value.type, value.shape or []) for name, value in side.items()}
+            for side in (inputs, outputs)
+        )
         # None for strings, sequences and maps.
-        self.dtypes = {value.name: _numeric_dtype(value) for value in (*fed, *graph.output)}
-        self._ranked = {value.name for value in fed if value.type.tensor_type.HasField("shape")}
+        self.dtypes = {
+            name: None if value.dtype is None or value.dtype.hasobject else value.dtype
+            for name, value in (inputs | outputs).items()
+        }
+        self._ranked = {name for name, value in inputs.items() if value.shape is not None}
         self.metadata = ModelMetadata(
-            model.producer_name,
-            graph.name,
-            graph.doc_string,
-            model.domain,
-            model.doc_string,
-            model.model_version,
-            {entry.key: entry.value for entry in model.metadata_props},
+            model.producer_name or "",
+            model.graph.name or "",
+            model.graph.doc_string or "",
+            model.domain or "",
+            model.doc_string or "",
+            model.model_version or 0,
+            dict(model.metadata_props),
         )
 
     def fixed_shapes(self) -> dict[str, tuple[Any, ...]] | None:

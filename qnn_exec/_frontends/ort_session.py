@@ -10,11 +10,10 @@ from typing import Any
 
 import sharedmem as sm
 
+from .._compiler.request import Request
 from .._entry import compile_onnx
 from .._formats import table
-from .._formats.format import Request
 from .._log import warn_user
-from .._model import onnx_files, onnx_storage
 from .._model.init_context import InitContext
 from .._qnn import backends, libraries
 from .._qnn.errors import QnnError
@@ -77,19 +76,18 @@ class InferenceSession:
         self._cpu_session: Any = None
         self._warned: set[str] = set()
 
+        from .._onnx import files, probes
+
         source = Blob.of(path_or_bytes, "the given model")
-        model = onnx_storage.read(source).model  # This refuses junk before all of it is read.
+        file = files.read(source)  # This refuses junk before all of it is read.
         # Other shapes are compiled later, when the file may have changed or gone.
         self._source = source.in_memory()
         if sess_options is not None:
-            from .._onnx import probes
-
-            initializers = (tensor.name for tensor in model.graph.initializer)
-            probe = probes.passthrough(model, ort_hidden_options.CONTROL)
-            overridden, ignored = ort_hidden_options.read(sess_options, probe, initializers)
-            probes.fix_sizes(model, overridden)
+            probe = probes.passthrough(file.model, ort_hidden_options.CONTROL)
+            overridden, ignored = ort_hidden_options.read(sess_options, probe, file.model.graph.initializers)
+            probes.fix_sizes(file.model, overridden)
             settings.ignored += ignored
-        self._interface, self._is_compiled = Interface(model), onnx_files.is_compiled(model)
+        self._interface, self._is_compiled = Interface(file), file.is_compiled
         dtypes = self._interface.dtypes
         self._non_numeric_input = next((name for name in self._interface.inputs if dtypes[name] is None), None)
         if not library.is_htp and not self._is_compiled:
@@ -124,10 +122,10 @@ class InferenceSession:
         if not self._settings.cpu_fallback or self._is_compiled:
             raise ValueError(f"{self._source.label} cannot run on the NPU, and may not fall back: {reason}")
         if self._cpu_session is None:
+            from .._onnx import files
+
             # With its external data inside, since onnxruntime refuses data behind the links of a hub's cache.
-            pieces = onnx_storage.read(self._source).whole()
-            model = b"".join(piece.contents() if isinstance(piece, Blob) else piece for piece in pieces)
-            self._cpu_session = CpuSession(model, self._source.label)
+            self._cpu_session = CpuSession(files.to_bytes(files.read(self._source).model), self._source.label)
         self._warn_once(f"{self._source.label} runs on onnxruntime's CPU provider instead of the NPU: {reason}")
 
     def _open(self, shapes: dict[str, tuple[int, ...]]) -> Context:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._compiler import scratch
 from .._entry import compile_onnx
-from .._model.onnx_nodes import listed
+from .._log import listed
 from .._qnn import backends, socs
 from .._run.context import Context
 from .._storage.atomic import PathLike

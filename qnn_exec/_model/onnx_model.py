@@ -9,10 +9,14 @@ from .builder import checked_name
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OnnxModel:
-    """One graph of a context, from a path, bytes or a `ModelProto`. The source is read when it is compiled.
+    """An ONNX model that `compile` makes into one graph of a context.
 
-    `name` is by default the file's without its suffix, or else the one that the model gives its graph. The other
-    fields are as for `compile_onnx`.
+    Attributes:
+        source: A path, bytes or a `ModelProto`. It is read when it is compiled.
+        name: The graph's name. By default the file's without its suffix, or else the one that the model gives.
+        shapes: As for `compile_onnx`.
+        cpu_fallback: As for `compile_onnx`.
+        quantized_io: As for `compile_onnx`.
     """
 
     source: Any = dataclasses.field(repr=False)

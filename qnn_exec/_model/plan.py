@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from .._log import listed
 from .._storage.blob import Blob
 from .._storage.digests import sha256
 from .binary_info import BinaryInfo, GraphInfo, Port
-from .onnx_nodes import listed
 from .specs import TensorSpec
 
 
@@ -52,7 +52,7 @@ class CpuPart:
 class GraphPlan:
     """A graph as its user sees it, and the parts that compute it, in order.
 
-    Each tensor has one name and one maker: the caller, a constant or a part. An input may feed nothing. An
+    Each tensor has one name and one producer: the caller, a constant or a part. An input may feed nothing. An
     output may be a constant, or an input of the same name.
     """
 

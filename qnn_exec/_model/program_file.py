@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from .._storage import kinds
 from .._storage.atomic import PathLike, replacing
 from .._storage.blob import Blob
 from .._storage.digests import sha256
@@ -17,9 +18,6 @@ from .quantization import Quantization
 from .specs import PLAIN_TYPES, make_spec
 
 FORMAT, VERSION = "qnn-exec-program", "1"
-
-# Says what a file is instead, or ''. The table of formats, which knows, lies above this layer and fills it in.
-name_other_kind: Callable[[Blob], str] | None = None
 
 
 def _tensor_entry(value: Value) -> dict[str, Any]:
@@ -154,11 +152,26 @@ def _read(file: TensorFile) -> Iterator[Definition]:
         yield builder._definition()
 
 
+def _other_kind(file: Blob) -> str:
+    """Say what a file is if it is not a program, and what to do with it."""
+    kind = kinds.kind_of(file)
+    if kind is kinds.Kind.PROGRAM or (kind is kinds.Kind.BINARY and not kinds.starts_like_a_binary(file)):
+        return ""
+    if kind is kinds.Kind.ONNX:
+        return (
+            "it is an ONNX model. Use qe.compile_onnx, which names the nodes that QNN refuses, or give qe.compile "
+            "a qe.OnnxModel. Once it is compiled, use qe.load"
+        )
+    if kind is kinds.Kind.FOREIGN:
+        return f"it is {kinds.describe_foreign(file)}"
+    return f"it is {'an' if kind.value[0] in 'AEIOU' else 'a'} {kind.value}. Use qe.load"
+
+
 def read(file: Blob) -> list[Definition]:
     """Read and verify a file's graphs. Whatever is wrong inside it is a ValueError."""
     try:
         return list(_read(TensorFile(file)))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        if name_other_kind and (other := name_other_kind(file)):
+        if other := _other_kind(file):
             raise ValueError(f"{file.label} is not a qnn_exec program: {other}") from None
         raise ValueError(f"{file.label} is damaged or not a qnn_exec program: {error}") from None

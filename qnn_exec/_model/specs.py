@@ -27,6 +27,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
+def is_packed(dtype: np.dtype[Any]) -> bool:
+    """Whether ONNX stores several of these in a byte, where numpy stores one."""
+    return dtype.name.startswith(("int4", "uint4", "int2", "uint2", "float4", "float6"))
+
+
 def is_number(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biu" or is_float(dtype)
 

@@ -2,27 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnx
 import onnx_ir as ir
 
-from .._model.onnx_files import inputs_of
+from . import files, graphs
+from .interface import Dimension
 
 
-def passthrough(model: onnx.ModelProto, control: str) -> bytes:
-    """A model with no nodes, whose inputs and outputs are the tensor inputs of `model`, and a control.
+def passthrough(model: ir.Model, control: str) -> bytes:
+    """Return a model with no nodes, whose inputs and outputs are the tensor inputs of `model`, and a control.
 
     The control is a vector, and both it and its one dimension have that name.
     """
-    tensors = (value for value in inputs_of(model.graph) if value.type.HasField("tensor_type"))
-    inputs = [ir.serde.deserialize_value_info_proto(value, None) for value in tensors]
+    tensors = (value for value in graphs.fed_inputs(model.graph) if isinstance(value.type, ir.TensorType))
+    inputs = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in tensors]
     inputs.append(ir.val(control, ir.DataType.FLOAT, ir.Shape([control])))
     graph = ir.Graph(inputs, inputs, nodes=[], opset_imports={"": 17}, name="probe")
-    return ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString()
+    return files.to_bytes(ir.Model(graph, ir_version=9))
 
 
-def fix_sizes(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
+def fix_sizes(model: ir.Model, shapes: Mapping[str, Sequence[Dimension]]) -> None:
     """Give the model's inputs each size that is a number in `shapes`."""
-    for value in model.graph.input:
-        for dimension, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ()), strict=False):
-            if isinstance(size, int):
-                dimension.dim_value = size
+    for value in model.graph.inputs:
+        if value.shape is not None and (sizes := shapes.get(graphs.name_of(value))):
+            pairs = zip(value.shape, sizes, strict=True)
+            value.shape = ir.Shape([size if isinstance(size, int) else declared for declared, size in pairs])

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from sharedmem.runtime import address_of, as_numpy
 
 from .. import _core
-from .._model.onnx_nodes import listed
-from .._model.onnx_types import is_packed
+from .._log import listed
 from .._model.plan import CpuPart, GraphPlan
-from .._model.specs import TensorSpec, has_fixed_shape
+from .._model.specs import TensorSpec, has_fixed_shape, is_packed
 from .._weak import WeakSet
 
 # Each onnxruntime session starts its own thread pool, and its one shared pool cannot be turned on without changing the
@@ -26,30 +25,26 @@ MIN_POOLED_BYTES = 32 << 10
 _pooled: WeakSet["CpuSession"] = WeakSet()
 
 
-def _code_of(dtype: np.dtype[Any]) -> int:
-    from onnx.helper import np_dtype_to_tensor_dtype
-
-    return int(np_dtype_to_tensor_dtype(dtype))
-
-
 def _bind(bind: Any, name: str, array: NDArray[Any], memory: NDArray[Any] | None = None) -> None:
-    bind(name, "cpu", 0, _code_of(array.dtype), array.shape, address_of(array if memory is None else memory))
+    from .._onnx.dtypes import to_code
+
+    bind(name, "cpu", 0, to_code(array.dtype), array.shape, address_of(array if memory is None else memory))
 
 
 def _packed(array: NDArray[Any]) -> NDArray[Any]:
-    from onnx.numpy_helper import from_array
+    from .._onnx.dtypes import pack
 
-    return np.frombuffer(from_array(array).raw_data, np.uint8)
+    return pack(array)
 
 
 def _array_of(value: Any) -> NDArray[Any]:
-    """From one of onnxruntime's tensors, whose own `numpy` knows only numpy's built-in types."""
-    from onnx import TensorProto, helper, numpy_helper
+    """Convert one of onnxruntime's tensors, whose own `numpy` knows only numpy's built-in types."""
+    from .._onnx.dtypes import from_code, unpack
 
-    if np.dtype(helper.tensor_dtype_to_np_dtype(value.element_type())).isbuiltin == 1:
+    if from_code(value.element_type()).isbuiltin == 1:
         return np.asarray(value.numpy())
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()) if all(value.shape()) else b""
-    return numpy_helper.to_array(TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=data))
+    return unpack(value.element_type(), value.shape(), data)
 
 
 def _as_given(value: Any, kind: str) -> Any:

@@ -46,7 +46,7 @@ class Blob:
 
     def __init__(self, label: str, source: memoryview | _File, offset: int, nbytes: int, folder: Path | None) -> None:
         self.label, self.nbytes, self.folder = label, nbytes, folder
-        self._source, self._offset = source, offset
+        self._source, self.offset = source, offset
         self._signature = ""
 
     @staticmethod
@@ -74,7 +74,7 @@ class Blob:
         """Return a part of this blob, without a copy."""
         if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
             raise ValueError(f"{nbytes} bytes at offset {offset} lie outside its {self.nbytes} bytes")
-        return Blob(label or self.label, self._source, self._offset + offset, nbytes, self.folder)
+        return Blob(label or self.label, self._source, self.offset + offset, nbytes, self.folder)
 
     def read(self, offset: int, nbytes: int) -> bytes:
         """Read `nbytes`, or fewer at the end."""
@@ -84,9 +84,9 @@ class Blob:
     def contents(self) -> memoryview:
         """Return all the bytes. A file is read anew at each call."""
         if isinstance(self._source, memoryview):
-            return self._source[self._offset : self._offset + self.nbytes]
+            return self._source[self.offset : self.offset + self.nbytes]
         data = _new_memory(self.nbytes)
-        if not self._source.fill(data, self._offset):
+        if not self._source.fill(data, self.offset):
             raise OSError(f"{self.label} has been written to since it was opened: load it again")
         return data
 

@@ -20,10 +20,14 @@ _ROWS_SHOWN = 8
 
 @dataclasses.dataclass(frozen=True)
 class OutputReport:
-    """For each row of the batch: its largest difference, and its error.
+    """How far one output is from the reference, for each row of the batch.
 
-    The error is that difference over the row's largest value. For what must be exact, such as indices, it is
-    the share of elements that differ, and the tolerance is 0.
+    Attributes:
+        name: The output's name.
+        differences: Each row's largest difference.
+        errors: Each row's largest difference over its largest value. For what must be exact, such as indices, the
+            share of its elements that differ.
+        tolerance: The error that is allowed, which is 0 for what must be exact.
     """
 
     name: str
@@ -33,6 +37,7 @@ class OutputReport:
 
     @property
     def ok(self) -> bool:
+        """Whether every row is within the tolerance."""
         return all(error <= self.tolerance for error in self.errors)
 
     def _rows(self) -> Iterator[list[str]]:
@@ -47,7 +52,17 @@ class OutputReport:
 
 @dataclasses.dataclass(frozen=True)
 class VerifyReport:
-    """`node` and `op` name the first node that diverges, if any output does. Print it for a table."""
+    """What `verify` found. It is true if every output agrees, and prints as a table.
+
+    Attributes:
+        model: The model's file name.
+        backend: The backend and the SoC that it ran on.
+        outputs: Each output's report, by name.
+        cpu_nodes: The nodes that ran on the CPU.
+        node: The first node that diverges, if an output does.
+        op: That node's op type.
+        hint: What may be the cause.
+    """
 
     model: str
     backend: str
@@ -59,6 +74,7 @@ class VerifyReport:
 
     @property
     def ok(self) -> bool:
+        """Whether every output agrees."""
         return all(output.ok for output in self.outputs.values())
 
     def __bool__(self) -> bool:
@@ -87,7 +103,7 @@ def _by_rows(array: NDArray[Any], batch: int | None) -> NDArray[np.float64]:
 
 
 def compare(name: str, ours: Any, theirs: Any, tolerance: float, batch: int | None, is_stored: bool) -> OutputReport:
-    """`is_stored` says that integers stand for quantized reals, and need not be exact."""
+    """Compare an output with its reference. With `is_stored`, integers are quantized reals and need not be exact."""
     if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         items = [compare(name, *pair, tolerance, None, False) for pair in zip(ours, theirs, strict=True)]
         differences, errors = (tuple(max(getattr(item, key)) for item in items) for key in ("differences", "errors"))

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,15 +12,15 @@ from sharedmem.runtime import as_numpy
 
 from .._compiler import scratch
 from .._entry import compile_onnx
-from .._formats import onnx as onnx_format
-from .._model import onnx_files, onnx_nodes
-from .._model.onnx_storage import OnnxFile
 from .._model.specs import TensorSpec, is_float
 from .._run.context import Context
 from .._run.cpu_part import CpuSession
 from .._storage.atomic import PathLike
-from . import report, samples, search
+from . import report, samples
 from .report import OutputReport, VerifyReport
+
+if TYPE_CHECKING:
+    from .._onnx.checking import CheckedModel
 
 _LARGEST_HALF = int(np.finfo(np.float16).max)
 # Models mask with such values, and it does not matter that the NPU makes them smaller.
@@ -30,41 +30,23 @@ _MASKING = -1e9
 class _Comparison:
     """One model and its inputs. The model can be cut short at any tensor, and is then written to `folder`."""
 
-    def __init__(self, file: OnnxFile, feeds: Mapping[str, Any], folder: Path, tolerance: float | None) -> None:
-        self.model, self.feeds, self._file, self._folder = file.model, feeds, file, folder
-        file.load_inner_tensors()
-        # The integers that stand for reals.
-        nodes = (
-            node for node in self.model.graph.node if "QuantizeLinear" in node.op_type or "QLinear" in node.op_type
-        )
-        self._stored = {onnx_nodes.first_result(node) for node in nodes}
-        usual = report.QUANTIZED_TOLERANCE if self._stored else report.FLOAT_TOLERANCE
+    def __init__(
+        self, model: "CheckedModel", label: str, feeds: Mapping[str, Any], folder: Path, tolerance: float | None
+    ) -> None:
+        self.model, self.feeds, self._label, self._folder = model, feeds, label, folder
+        usual = report.QUANTIZED_TOLERANCE if model.quantized else report.FLOAT_TOLERANCE
         self._tolerance = usual if tolerance is None else tolerance
 
     def as_far_as(self, outputs: Sequence[str]) -> Path:
-        model, whole = type(self.model).FromString(self.model.SerializeToString()), self.model.graph
-        given = [value.name for value in (*whole.input, *whole.initializer)]
-        nodes = onnx_nodes.needed_for(onnx_nodes.in_running_order(whole.node, given), outputs)
-        used = {*outputs, *(name for node in nodes for name in onnx_nodes.reads(node))}
-        declared = {value.name: value for value in whole.output}
-        for field, values in (
-            ("node", nodes),
-            ("input", [value for value in whole.input if value.name in used or value.name in self.feeds]),
-            ("output", [declared.get(name) or type(whole.output[0])(name=name) for name in outputs]),
-            ("initializer", [tensor for tensor in whole.initializer if tensor.name in used]),
-        ):
-            model.graph.ClearField(field)
-            getattr(model.graph, field).extend(values)
-        dataclasses.replace(self._file, model=model).move_weights_to(self._folder / "weights")
-        (path := self._folder / "model.onnx").write_bytes(model.SerializeToString())
+        self.model.write_as_far_as(outputs, path := self._folder / "model.onnx")
         return path
 
     def reference(self, path: Path) -> dict[str, Any]:
-        return CpuSession(path, self._file.label, is_optimized=False).run(self.feeds)
+        return CpuSession(path, self._label, is_optimized=False).run(self.feeds)
 
     def compare(self, name: str, ours: Any, theirs: Any) -> OutputReport:
         batch = next((len(value) for value in self.feeds.values() if getattr(value, "ndim", 0) > 1), None)
-        return report.compare(name, ours, theirs, self._tolerance, batch, name in self._stored)
+        return report.compare(name, ours, theirs, self._tolerance, batch, name in self.model.quantized)
 
 
 def _without_masks(ours: Any, theirs: Any) -> tuple[Any, Any]:
@@ -74,8 +56,8 @@ def _without_masks(ours: Any, theirs: Any) -> tuple[Any, Any]:
     return np.where(is_masked, 0, ours), np.where(is_masked, 0, theirs)
 
 
-def _hint(comparison: _Comparison, node: Any, tensor: str) -> str:
-    values = comparison.reference(comparison.as_far_as(list(dict.fromkeys([tensor, *filter(None, node.input)]))))
+def _hint(comparison: _Comparison, tensor: str, inputs: Sequence[str]) -> str:
+    values = comparison.reference(comparison.as_far_as([tensor, *inputs]))
     for name, value in values.items():
         is_floats = isinstance(value, np.ndarray) and is_float(value.dtype)
         if is_floats and not (peak := float(np.abs(value).max(initial=0))) <= _LARGEST_HALF:
@@ -90,14 +72,13 @@ def _blame(comparison: _Comparison, output: str, compile: Callable[[Path], Conte
             ours = context.graph().run(comparison.feeds)[tensor]
         return not comparison.compare(tensor, *_without_masks(ours, comparison.reference(path)[tensor])).ok
 
-    node, tensor = search.first_diverging(comparison.model.graph, output, diverges)
-    if node is None:
+    if (found := comparison.model.first_divergence(output, diverges)) is None:
         return {}
-    return {"node": node.name or node.output[0], "op": node.op_type, "hint": _hint(comparison, node, tensor)}
+    return {"node": found.node, "op": found.op, "hint": _hint(comparison, found.result, found.inputs)}
 
 
 def _as_fed(value: Any, spec: TensorSpec) -> Any:
-    """Both sides must get the very same values, so they are converted here."""
+    """Convert an input here, so that both sides get the very same values."""
     if spec.dtype.hasobject:
         return value
     array = as_numpy(value)
@@ -121,9 +102,18 @@ def verify(
 ) -> VerifyReport:
     """Compare an ONNX model's outputs on the backend with those of onnxruntime's CPU provider.
 
-    inputs: by name. They fix dynamic shapes, and those left out are made up from `seed`.
-    tolerance: the error allowed, as a share of a row's largest value; by default 0.03, or 0.1 if quantized.
-    options: for `compile_onnx`. Here `cpu_fallback` is on by default, and the report lists what fell back.
+    If they disagree, the model is compiled again in pieces to find the first node that diverges.
+
+    Args:
+        source: The model, as a path, bytes or a `ModelProto`.
+        inputs: Arrays by input name. They fix dynamic shapes, and those left out are made up from `seed`.
+        soc: As for `compile`.
+        shapes: As for `compile_onnx`.
+        backend: As for `load`.
+        tolerance: The error allowed, as a share of a row's largest value. By default 0.03, or 0.1 if quantized.
+        seed: For the inputs that are made up.
+        **options: The other options of `compile_onnx`. Here `cpu_fallback` is on by default, and the report lists
+            the nodes that fell back.
     """
     if not isinstance(inputs, Mapping | None):
         raise TypeError(f"inputs maps names to arrays, and is not a {type(inputs).__name__}")
@@ -131,18 +121,19 @@ def verify(
         raise ValueError(f"tolerance must be 0 or more, not {tolerance!r}")
     if options.get("quantized_io"):
         raise ValueError("verify compares the model's own inputs and outputs: leave out quantized_io")
-    blob = onnx_format.blob_of(source)
-    file, given = onnx_format.read_source(blob), dict(inputs or {})
-    declared = {value.name: value.type for value in onnx_files.inputs_of(file.model.graph)}
+    from .._onnx import checking, files, interface
+
+    file, given = files.read_source(source), dict(inputs or {})
+    declared = interface.inputs(file)
     if unknown := [name for name in given if name not in declared]:
         raise ValueError(f"unknown inputs {unknown}: the model has {list(declared)}")
-    tensors = [name for name in given if declared[name].HasField("tensor_type")]
+    tensors = [name for name in given if declared[name].dtype is not None]
     sizes = {name: np.shape(given[name]) for name in tensors} | dict(shapes or {})
     options = {"cpu_fallback": True, **options}
 
-    with compile_onnx(blob, soc, sizes, backend, **options) as context:
-        graph = context.graph()
-        feeds = samples.seeded({n: spec for n, spec in graph.inputs.items() if n not in given}, file.model.graph, seed)
+    with compile_onnx(file.source, soc, sizes, backend, **options) as context:
+        graph, model = context.graph(), checking.CheckedModel(file)
+        feeds = samples.seeded({n: spec for n, spec in graph.inputs.items() if n not in given}, model.table_size, seed)
         feeds |= {name: _as_fed(value, graph.inputs[name]) for name, value in given.items()}
         ours = graph.run(feeds)
         on_cpu = tuple(name for part in graph.parts if part.device == "cpu" for name in part.nodes)
@@ -152,9 +143,9 @@ def verify(
         return compile_onnx(path, soc, sizes, backend, **{**options, "cpu_fallback": True, "cache": False})
 
     with scratch.folder() as folder:
-        comparison = _Comparison(file, feeds, folder, tolerance)
+        comparison = _Comparison(model, file.label, feeds, folder, tolerance)
         theirs = comparison.reference(comparison.as_far_as(list(ours)))
         outputs = {name: comparison.compare(name, ours[name], theirs[name]) for name in ours}
-        result = VerifyReport(blob.label, ran_on, outputs, on_cpu)
+        result = VerifyReport(file.label, ran_on, outputs, on_cpu)
         wrong = next((name for name, output in outputs.items() if not output.ok), None)
         return result if wrong is None else dataclasses.replace(result, **_blame(comparison, wrong, compile_part))

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 import numpy as np
@@ -191,7 +192,7 @@ def test_progress_shows_on_a_terminal_and_is_wiped():
     screen, terminal = os.openpty()
     subprocess.run(child_command(child), stderr=terminal, check=True)
     shown = os.read(screen, 10_000).decode()
-    assert "compiling, 0 s: " in shown and shown.endswith("\r\x1b[K")
+    assert re.search(r"compiling, 00:00: starting(.|\n)*\r +\r$", shown)
 
 
 def test_a_model_of_another_kind_is_named_where_a_program_is_wanted(adder_file, tmp_path):

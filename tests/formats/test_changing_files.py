@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +17,8 @@ from safetensors.numpy import save_file
 from support import MIB, sparse_file
 
 import qnn_exec as qe
-from qnn_exec._compiler import caching, jobs
+from qnn_exec._compiler import compilation, jobs
+from qnn_exec._onnx import rules
 
 WIDTH = 1024
 
@@ -66,7 +68,7 @@ def test_a_file_may_be_overwritten_during_a_load(kind, tmp_path):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("moment", [(jobs, "_run_worker"), (caching, "reporting")])
+@pytest.mark.parametrize("moment", [(jobs, "_run_worker"), (jobs, "compile")])
 def test_the_key_covers_the_bytes_that_are_compiled(tmp_path, monkeypatch, in_place, moment):
     monkeypatch.setenv("QNN_EXEC_CACHE", str(tmp_path / "cache"))
     weights, x, path = noise(16, 8), noise(2, 16), tmp_path / "m.onnx"
@@ -96,9 +98,20 @@ def test_the_key_covers_the_bytes_that_are_compiled(tmp_path, monkeypatch, in_pl
 def test_another_release_of_this_library_compiles_again(tmp_path, monkeypatch):
     monkeypatch.setenv("QNN_EXEC_CACHE", str(tmp_path))
     for version in ("1", "1", "2"):
-        monkeypatch.setattr(caching, "VERSION", version)
+        monkeypatch.setattr("sharedmem.__version__", version)
         qe.compile(adder())
     assert len(list(tmp_path.glob("*.qnncache"))) == 2
+
+
+def test_a_corrected_rule_compiles_again(tmp_path, monkeypatch):
+    assert Path(rules.__file__).parents[1] in compilation._SOURCES
+    monkeypatch.setenv("QNN_EXEC_CACHE", str(tmp_path / "cache"))
+    (copy := tmp_path / "source" / "rules").mkdir(parents=True)
+    monkeypatch.setattr(compilation, "_SOURCES", [copy.parent])
+    for rule in ("wrong", "wrong", "right"):
+        (copy / "casts.py").write_text(rule)
+        qe.compile(adder())
+    assert len(list(tmp_path.glob("cache/*.qnncache"))) == 2
 
 
 @pytest.mark.parametrize("kills_the_child_too", [False, True])

@@ -12,12 +12,13 @@ from litert_files import BINARIES_START, tflite
 from support import MIB, SAMPLES, sparse_file
 
 import qnn_exec as qe
+from qnn_exec._compiler.request import Request
 from qnn_exec._formats import dlc, table
-from qnn_exec._formats.format import Request
 from qnn_exec._qnn import libraries
 from qnn_exec._qnn.system import read_info
 from qnn_exec._storage import blob
 from qnn_exec._storage.blob import Blob
+from qnn_exec._storage.kinds import kind_of
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
 ODD_WORDS = [0, 1, 4, 0xFFFF, 0x10000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFC, 0xFFFFFFFF]
@@ -39,12 +40,12 @@ def damaged(data, tables_nbytes, generator):
 def fuzz(data, tables_nbytes):
     """QNN's own parser sees only the sound file: the damaged ones are planned over what it said."""
     sound = Blob.of(data)
-    kind = table.recognise(sound)
-    infos = [read_info(binary, libraries.find_backend("htp")) for binary in kind.open(sound, Request()).binaries]
+    kind = table.FORMATS[kind_of(sound)]
+    infos = [read_info(binary, libraries.find_backend("htp")) for binary in kind.open_model(sound, Request()).binaries]
     generator, outcomes = random.Random(tables_nbytes), collections.Counter()
     for _ in range(ROUNDS):
         try:
-            model = kind.open(Blob.of(damaged(data, tables_nbytes, generator), "the sample"), Request())
+            model = kind.open_model(Blob.of(damaged(data, tables_nbytes, generator), "the sample"), Request())
             plans = model.plans((infos * len(model.binaries))[: len(model.binaries)])
         except ValueError as error:
             assert "the sample" in str(error)

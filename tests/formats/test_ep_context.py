@@ -13,8 +13,7 @@ from onnx_models import assert_agrees, dense, parsed, quantized_dense, reference
 from support import TESTS
 
 import qnn_exec as qe
-from qnn_exec._formats import ep_context
-from qnn_exec._model import onnx_storage
+from qnn_exec._onnx import ep_context_reader, files, serde
 from qnn_exec._qnn import backends
 from qnn_exec._qnn.system import read_info
 from qnn_exec._storage.blob import Blob
@@ -157,10 +156,10 @@ def test_several_graphs_and_a_models_own_state_survive_saving(tmp_path):
 def test_what_is_too_large_for_one_file_goes_beside_it(tmp_path, monkeypatch):
     text = "g (float[1,256] x) => (y) { a = Neg(x)  b = Mod<fmod=1>(a, v)  c = Mod<fmod=1>(b, w)  y = Neg(c) }"
     model, inputs = parsed(text, v=noise(128, 256) + 3, w=noise(128, 256) + 4), {"x": noise(1, 256)}
-    monkeypatch.setattr(ep_context, "_MOST_WEIGHTS_IN_A_PART", 200_000)
+    monkeypatch.setattr(ep_context_reader, "_MOST_WEIGHTS_IN_A_PART", 200_000)
     context = qe.compile_onnx(model, cpu_fallback=True)
     assert [part.device for part in context.graph().parts] == ["npu", "cpu", "cpu", "npu"]
-    monkeypatch.setattr(onnx_storage, "LARGEST_FILE", 100_000)
+    monkeypatch.setattr(files, "LARGEST_FILE", 100_000)
     context.save(tmp_path / "m.onnx")
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".bin", ".data", ".onnx"]
     assert_agrees(qe.load(tmp_path / "m.onnx").graph().run(inputs), reference(model, inputs))
@@ -172,9 +171,12 @@ def test_an_embedded_binary_is_read_in_place(tmp_path):
     context.save(tmp_path / "m.onnx")
     tracemalloc.start()
     try:
-        file = onnx_storage.read(Blob.open(tmp_path / "m.onnx"))
-        (binary,) = ep_context.open_model(file).binaries
-        assert tracemalloc.get_traced_memory()[1] + file.model.ByteSize() < binary.nbytes / 10
+        file = files.read(Blob.open(tmp_path / "m.onnx"))
+        (binary,) = ep_context_reader.open_model(file).binaries
+        assert (
+            tracemalloc.get_traced_memory()[1] + len(serde.serialize(file.model).SerializeToString())
+            < binary.nbytes / 10
+        )
     finally:
         tracemalloc.stop()
     assert binary.signature == context.signature
@@ -182,17 +184,18 @@ def test_an_embedded_binary_is_read_in_place(tmp_path):
 
 def test_a_damaged_file_gives_a_value_error_or_a_sound_plan(tmp_path):
     qe.compile_onnx(SOURCES["split"], cpu_fallback=True).save(tmp_path / "m.onnx")
-    file = onnx_storage.read(Blob.open(tmp_path / "m.onnx"))
-    (binary,) = ep_context.open_model(file).binaries
+    file = files.read(Blob.open(tmp_path / "m.onnx"))
+    (binary,) = ep_context_reader.open_model(file).binaries
     infos, chance, refused = [read_info(binary, backends.get("htp").path)], random.Random(0), 0
-    onnx_storage.set_payload(file.model.graph.node[0], "m.bin")
+    files.set_binary(file.model.graph[0], "m.bin")
     binary.save(tmp_path / "m.bin")
+    sound = files.to_bytes(file.model)
     for _ in range(1500):
-        data = bytearray(file.model.SerializeToString())
+        data = bytearray(sound)
         for _ in range(chance.randint(1, 2)):
             data[chance.randrange(len(data))] = chance.choice([0, 1, 8, 97, 127, 255, chance.randrange(256)])
         try:
-            model = ep_context.open_model(onnx_storage.read(Blob("damaged", memoryview(data), 0, len(data), tmp_path)))
+            model = ep_context_reader.open_model(files.read(Blob("damaged", memoryview(data), 0, len(data), tmp_path)))
             for plan in model.plans(infos[: len(model.binaries)]):
                 plan.check(infos)
         except (ValueError, FileNotFoundError):

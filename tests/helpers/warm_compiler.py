@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -13,10 +12,10 @@ from qnn_exec._compiler import jobs, worker
 
 
 @contextlib.contextmanager
-def warm_compiler(without_row=lambda: ""):
+def warm_compiler(without_rule=lambda: ""):
     """A crash is still reported as one, and the next job gets a new worker.
 
-    `without_row` names a row of the table of faults to leave out of the next job.
+    `without_rule` names a rule to leave out of the next job.
     """
     running = []
 
@@ -25,7 +24,7 @@ def warm_compiler(without_row=lambda: ""):
             command = [sys.executable, __file__]
             running.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         (folder / jobs.OUTPUT).touch()
-        print(json.dumps([str(folder), without_row()]), file=running[0].stdin, flush=True)
+        print(json.dumps([str(folder), without_rule()]), file=running[0].stdin, flush=True)
         return 0 if running[0].stdout.readline() else stop() or 1
 
     def stop():
@@ -42,12 +41,14 @@ def warm_compiler(without_row=lambda: ""):
 
 
 def _serve():
-    from qnn_exec._compiler.onnx import convert, faults
+    import onnxruntime
+
+    from qnn_exec._onnx import rules
 
     replies, nowhere = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)
-    sessions, real = [], convert.onnxruntime.InferenceSession
+    sessions, real = [], onnxruntime.InferenceSession
 
     def keeping_qnn_started(*arguments, **options):
         session = real(*arguments, **options)
@@ -55,17 +56,12 @@ def _serve():
             sessions.append(session)
         return session
 
-    convert.onnxruntime.InferenceSession = keeping_qnn_started
-    worker._end_with_parent = worker.system.exit_at_once = lambda *_: None
-    table = faults.TABLE
+    onnxruntime.InferenceSession = keeping_qnn_started
+    every_rule = rules.RULES
     for line in sys.stdin:
-        *sys.argv[1:], left_out = json.loads(line)
-        faults.TABLE = [row for row in table if row.name != left_out]
-        worker.logger.handlers.clear()
-        try:
-            worker.main()
-        except Exception:
-            (Path(sys.argv[1]) / jobs.OUTPUT).write_text(traceback.format_exc())
+        folder, left_out = json.loads(line)
+        rules.RULES = [rule for rule in every_rule if rule.name != left_out]
+        Path(folder, jobs.OUTCOME).write_bytes(worker.work(Path(folder)))
         print(file=replies, flush=True)
 
 

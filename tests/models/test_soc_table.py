@@ -4,7 +4,8 @@ from pathlib import Path
 from child import run_child
 from graphs import adder
 
-from qnn_exec._compiler import compose, context_writer, options
+from qnn_exec._compiler import compose, context_writer
+from qnn_exec._model.options import CompileOptions
 from qnn_exec._qnn import abi, backends, socs, system
 from qnn_exec._storage.blob import Blob
 
@@ -19,9 +20,9 @@ def test_the_table_agrees_with_qnns_compiler(tmp_path):
         system.parse_info = htp_of
         for soc in socs.SOCS:
             if not os.fork():
-                backend, chosen, path = backends.get("htp"), options.CompileOptions(soc.number), Path("model.bin")
-                ((*_, refusal),) = compose.verdicts(backend, [adder()._definition()], chosen)
-                writer = context_writer.ContextWriter(backend, chosen)
+                backend, path = backends.get("htp"), Path("model.bin")
+                writer = context_writer.ContextWriter(backend, soc.number, CompileOptions())
+                ((*_, refusal),) = compose.verdicts(writer, [adder()._definition()])
                 compose.add_graphs(writer, [adder(dtype="int32")._definition()], len)
                 writer.write(path, len)
                 found = (soc.number, system.read_info(Blob.open(path), backend.path), not refusal)

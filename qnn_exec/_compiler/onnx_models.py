@@ -1,0 +1,148 @@
+"""Compiles ONNX models, and any built graphs beside them, into one context binary."""
+
+import dataclasses
+import importlib.metadata
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .._log import listed, warn_user
+from .._model.binary_info import BinaryInfo
+from .._model.onnx_model import OnnxModel
+from .._model.options import CompileOptions
+from .._model.plan import GraphPlan, Model
+from .._model.program import Program, with_named_data
+from .._onnx import ep_context_reader, files, interface
+from .._onnx.files import OnnxFile
+from .._onnx.metadata import Metadata
+from .._qnn import libraries, socs
+from .._qnn.backend import Backend
+from .._storage.archives import Archive
+from .._storage.blob import Blob
+from .compilation import Compilation, weights_of
+from .onnx_job import BINARY_MEMBER, CompileOnnx, OnnxSource, model_member
+from .programs import program_plans
+from .request import Request
+
+# Beside the model's external data, whose names it must not take.
+_SOURCE_NAME = "qnn-exec-source.onnx"
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxGraph:
+    """A model that is to become the graph `name`."""
+
+    name: str
+    file: OnnxFile
+    options: CompileOptions
+
+
+def read_graphs(models: Sequence[OnnxModel], options: CompileOptions) -> list[OnnxGraph]:
+    """Read each source once, so that all of its shapes come from the same bytes."""
+    sources: dict[str | int, OnnxFile] = {}
+    graphs = []
+    for model in models:
+        path = os.path.abspath(os.fsdecode(model.source)) if isinstance(model.source, str | os.PathLike) else None
+        if (key := path or id(model.source)) not in sources:
+            sources[key] = files.read_source(model.source)
+        name = model.name or (Path(path).stem if path and path.isprintable() else interface.graph_name(sources[key]))
+        graphs.append(OnnxGraph(name, sources[key], options.updated(vars(model))))
+    return graphs
+
+
+def _dumped(
+    dump: bool | Iterable[str], graphs: Sequence[OnnxGraph], program: Program | None
+) -> tuple[set[str], Program | None]:
+    """Return the results of ONNX nodes that are to be outputs too, and the program with its own."""
+    known = {name for graph in graphs for name in interface.node_results(graph.file)}
+    if isinstance(dump, bool):
+        return known if dump else set(), program and program._dumping(dump)
+    wanted, built = set(dump), program._results if program else set()
+    if unknown := wanted - known - built:
+        raise ValueError(f"cannot dump {sorted(unknown)}: no node has such a result")
+    return wanted, program and program._dumping(wanted & built)
+
+
+def _sources(graphs: Sequence[OnnxGraph], dump: set[str]) -> tuple[dict[str, OnnxSource], dict[str, Blob]]:
+    """Return the job's sources and files. The worker gets one copy of a model, at however many shapes."""
+    folders: dict[OnnxFile, str] = {}
+    sources, needed = {}, dict[str, Blob]()
+    for graph in graphs:
+        file, folder = graph.file, folders.setdefault(graph.file, str(len(folders)))
+        try:
+            needed |= {str(Path(folder, name)): file.open(name) for name in sorted(file.data_files)}
+            shapes = interface.fixed_shapes(file, {} if graph.options.shapes is None else graph.options.shapes)
+        except ValueError as error:
+            raise ValueError(f"graph {graph.name!r}: {error}") if len(graphs) > 1 else error from None
+        needed[name := str(Path(folder, _SOURCE_NAME))] = file.source
+        own_dump = dump.intersection(interface.node_results(file))
+        sources[graph.name] = OnnxSource(
+            name, file.label, dataclasses.replace(graph.options, shapes=shapes, dump=own_dump)
+        )
+    return sources, needed
+
+
+def _converter_library(backend: Backend) -> str:
+    if not backend.is_htp:
+        raise ValueError(f"onnxruntime-qnn writes context binaries for htp and sim, not for {backend.name}")
+    # The converter drives the library itself, so it gets the one that sim wraps.
+    return libraries.find(libraries.HTP) if backend.name == "sim" else backend.path
+
+
+def _key_of(job: CompileOnnx) -> list[object]:
+    try:
+        tools = [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime", "onnx", "onnx-ir")]
+    except importlib.metadata.PackageNotFoundError as error:
+        raise ImportError("compiling ONNX needs `pip install onnxruntime-qnn` (the [qnn] extra)") from error
+    sources = [[name, source.file, source.options.key] for name, source in job.sources.items()]
+    return [sources, job.built and Program(job.built).signature, tools]
+
+
+def _member(result: Blob, name: str, label: str = "the compiled model") -> Blob:
+    data = Archive.open(result).stored(name)
+    assert data is not None
+    return data.span(0, data.nbytes, label)
+
+
+def _warn_of_surprises(graph: OnnxGraph, compiled: OnnxFile, soc: int) -> None:
+    metadata, label = Metadata.of(compiled.model), graph.file.label
+    if graph.options.quantized_io and not metadata.quantization:
+        warn_user(f"quantized_io changes nothing: {label} quantizes no input and dequantizes no output")
+    if not compiled.has_npu_part:
+        nodes = list(dict.fromkeys(node for labels in metadata.nodes.values() for node in labels))
+        where = f"the CPU runs {listed(nodes)}" if nodes else "its outputs are constants or inputs"
+        advice = f". {socs.quantized_model_advice(soc, is_onnx=True)}" if nodes and socs.lacks_floats(soc) else ""
+        warn_user(f"no part of {label} runs on the NPU: {where}{advice}")
+
+
+def compile_graphs(graphs: Sequence[OnnxGraph], program: Program | None, names: list[str], request: Request) -> Model:
+    """Compile these models and the program's graphs into one context, in the order of `names`."""
+    soc, library = request.target_soc, _converter_library(request.backend)
+    dump, dumping = _dumped(request.options.dump, graphs, program)
+    built = with_named_data(dumping._graphs.values(), request.init.named_data) if dumping else []
+    sources, needed = _sources(graphs, dump)
+    job = CompileOnnx(library, soc, dataclasses.replace(request.options, shapes=None), sources, built)
+    weights = [*map(weights_of, built), *(files.weight_samples(graph.file) for graph in graphs if len(graphs) > 1)]
+    compilation = Compilation(request, job, needed, weights)
+
+    result = compilation.result(lambda: _key_of(job))
+    has_binary = BINARY_MEMBER in Archive.open(result).members
+    binaries = (compilation.loadable(result, lambda each: _member(each, BINARY_MEMBER)),) if has_binary else ()
+    compiled = {}
+    for position, graph in enumerate(graphs):
+        compiled[graph.name] = files.read(_member(result, model_member(position), graph.file.label), any_size=True)
+        _warn_of_surprises(graph, compiled[graph.name], soc)
+
+    def plans(infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
+        by_name = {plan.name: plan for plan in program_plans(program, infos)} if program else {}
+        for name, file in compiled.items():
+            by_name[name] = dataclasses.replace(ep_context_reader.plan_of(file, infos), name=name)
+        return [by_name[name] for name in names]
+
+    return Model(binaries, plans, is_compiled_here=True)
+
+
+def compile_model(file: OnnxFile, request: Request) -> Model:
+    """Compile one model into a graph of the model's own name."""
+    graph = OnnxGraph(interface.graph_name(file), file, request.options)
+    return compile_graphs([graph], None, [graph.name], request)

@@ -1,0 +1,47 @@
+"""The options of a compile. Each is declared here alone, and reaches the compiler and the cache's key from here."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+# By input name a shape, and by dimension name a size.
+Shapes = Mapping[str, int | Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileOptions:
+    """What `compile` and `compile_onnx` take and describe, under the same names."""
+
+    vtcm_mb: int | None = None
+    optimization: int | None = None
+    io_handles: bool = False
+    weight_sharing: bool | None = None
+    dump: bool | Iterable[str] = False
+    cache: bool = True
+    # Each `OnnxModel` has its own of these.
+    shapes: Shapes | None = None
+    cpu_fallback: bool = False
+    quantized_io: bool = False
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("vtcm_mb", range(1, 1025)), ("optimization", range(1, 4))):
+            if (value := getattr(self, name)) is None:
+                continue
+            if not hasattr(value, "__index__") or operator.index(value) not in allowed:
+                raise ValueError(f"{name} must be an integer from {allowed[0]} to {allowed[-1]}, not {value!r}")
+            object.__setattr__(self, name, operator.index(value))
+        for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
+            object.__setattr__(self, name, bool(getattr(self, name)))
+        if not isinstance(self.dump, bool):
+            object.__setattr__(self, "dump", sorted({self.dump} if isinstance(self.dump, str) else set(self.dump)))
+
+    def updated(self, arguments: Mapping[str, Any]) -> Self:
+        """Return a copy with those of a function's or a command's arguments that are options."""
+        names = arguments.keys() & {field.name for field in dataclasses.fields(self)}
+        return dataclasses.replace(self, **{name: arguments[name] for name in names})
+
+    @property
+    def key(self) -> dict[str, object]:
+        """What the cache's key must cover."""
+        return {**vars(self), "cache": None}

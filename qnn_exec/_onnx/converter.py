@@ -1,0 +1,219 @@
+"""Drives onnxruntime-qnn's converter, and finds the node to blame when it fails. Runs in the compiler's worker."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from .._model.options import CompileOptions
+from .._qnn import socs
+from .._qnn.errors import QnnError
+from .._storage.blob import Blob
+from . import files, interface, partition, quantized_io, serde
+from .editor import Editor
+from .evaluator import reason_in
+from .graphs import EP_CONTEXT, QUANTIZING, name_of
+from .metadata import Metadata
+from .partition import Partition
+from .protobuf import Pieces
+from .rules import apply_rules
+from .rules.rule import Site
+from .simplify import simplify
+
+_PROVIDER = "QNNExecutionProvider"
+_CALL = "onnxruntime-qnn"
+_MOST_SEARCHES = 64
+# It would put padding back into the pools that QNN gets wrong.
+_UNDOING_RULES = ["Pad_Fusion"]
+# Every SoC takes this, so if it fails too, no node is to blame.
+_HARMLESS = """<ir_version: 8, opset_import: ["": 13]> harmless (uint8[1,8] x) => (uint8[1,8] y) <float s = {1}> {
+    a = DequantizeLinear(x, s)  b = Add(a, a)  y = QuantizeLinear(b, s) }"""
+
+# Several converters may write to one folder.
+_session_numbers = itertools.count(1)
+
+# Gives the backend's library for one session, and sees how that session ends.
+Library = Callable[[], AbstractContextManager[str]]
+
+
+class _Failure(Exception):
+    """What onnxruntime raised. Its own exceptions have no common base."""
+
+
+@functools.cache
+def _devices() -> list[object]:
+    import onnxruntime
+    import onnxruntime_qnn
+
+    onnxruntime.register_execution_provider_library(_PROVIDER, onnxruntime_qnn.get_library_path())
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _PROVIDER][:1]
+
+
+def prepare(path: Path, label: str, options: CompileOptions) -> Editor:
+    """Read a model, simplify it and apply the rules. Its weights stay in their files, beside or in `path`."""
+    file = files.read(Blob.open(path, label), own_name=path.name)
+    model, shapes = file.model, interface.fixed_shapes(file, options.shapes or {})
+    dumped = set() if isinstance(options.dump, bool) else set(options.dump)
+    model.graph.outputs.extend(value for node in model.graph for value in node.outputs if value.name in dumped)
+    try:
+        editor = simplify(model, shapes, path.parent)
+        apply_rules(editor)
+    except (ValueError, onnx.checker.ValidationError) as error:
+        raise ValueError(f"{label} is not a valid ONNX model: {error}") from error
+    return editor
+
+
+class Converter:
+    """Converts one model. It remembers the nodes that made it fail, so converting again takes one session."""
+
+    def __init__(
+        self, path: Path, label: str, backend: str, soc: int, options: CompileOptions, report: Callable[[str], None]
+    ) -> None:
+        self._path, self._label, self._backend, self._soc = path, label, backend, soc
+        self._options, self._report = options, report
+        self._output = path
+        self._session: object = None  # Kept, because starting QNN again takes longer than a small model does.
+
+        report(f"preparing {label}")
+        self._editor = prepare(path, label, options)
+        self._float_edges = quantized_io.float_edges(self._editor)
+        if options.quantized_io:
+            quantized_io.use_stored_types(self._editor, self._float_edges)
+
+    def _settings(self, library: str) -> dict[str, str]:
+        options = self._options
+        # Left to itself, the converter gives a graph's first and last quantization steps to the CPU.
+        settings = {"backend_path": library, "soc_model": str(self._soc), "offload_graph_io_quantization": "0"}
+        # Our own context would see to these, but trial sessions do not use it.
+        if options.vtcm_mb is not None:
+            settings["vtcm_mb"] = str(options.vtcm_mb)
+        if options.optimization is not None:
+            settings["htp_graph_finalization_optimization_mode"] = str(options.optimization)
+        return settings
+
+    def _run(self, model: ir.Model, library: str) -> ir.Model | None:
+        """Return what the converter wrote, which is nothing if it took no node."""
+        import onnxruntime
+
+        self._output = output = self._path.with_name(f"{self._path.stem}-converted-{next(_session_numbers)}.onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        for key, value in (
+            ("ep.context_enable", "1"),
+            ("ep.context_embed_mode", "0"),
+            ("ep.context_file_path", str(output)),
+            ("ep.context_model_external_initializers_file_name", f"{output.stem}.data"),
+            ("session.model_external_initializers_file_folder_path", str(output.parent)),
+        ):
+            options.add_session_config_entry(key, value)
+        data = serde.serialize(model).SerializeToString()
+        try:
+            options.add_provider_for_devices(_devices(), self._settings(library))
+            self._session = onnxruntime.InferenceSession(
+                data, options, enable_fallback=False, disabled_optimizers=_UNDOING_RULES
+            )
+        except Exception as error:
+            raise _Failure(reason_in(error)) from None
+        return files.read(Blob.open(output)).model if output.exists() else None
+
+    def _partition(self, held: Collection[str] = ()) -> Partition:
+        editor = self._editor
+        return Partition(editor, partition.with_their_quantization(editor.graph, {*editor.cpu_reasons, *held}))
+
+    def _fails(self, model: ir.Model) -> bool:
+        try:
+            self._run(model, self._backend)
+        except _Failure:
+            return True
+        finally:
+            for path in self._output.parent.glob(f"{self._output.stem}[._]*"):
+                path.unlink()
+        return False
+
+    def _culprits(self) -> list[ir.Node]:
+        """Halve the nodes until one fails alone, or two halves fail only together. All of it costs two compiles."""
+        offered = self._partition().offered
+        variable = [node for node in offered if not self._editor.is_constant(node)]
+        everyone = [node for node in variable if node.op_type not in QUANTIZING] or variable or offered
+
+        def fail(nodes: Sequence[ir.Node]) -> bool:
+            return self._fails(self._partition({*map(name_of, everyone)} - {*map(name_of, nodes)}).model)
+
+        suspects = everyone
+        while len(suspects) > 1:
+            self._report(f"looking among {len(suspects)} nodes of {self._label} for one that QNN fails on")
+            halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+            if (guilty := next((half for half in halves if fail(half)), None)) is None:
+                return [halves[1][0]]
+            suspects = guilty
+        return [node for node in everyone if self._editor.evaluator.are_alike(node, suspects[0])]
+
+    def _convert_all_that_can_be(self, library: Library) -> ir.Model:
+        editor = self._editor
+        for search in range(_MOST_SEARCHES):
+            divided = self._partition()
+            if all(map(editor.is_constant, divided.offered)):
+                return divided.merge(None)
+            self._report(f"converting {self._label}")
+            try:
+                with library() as path:
+                    converted = self._run(divided.model, path)
+                return divided.merge(converted)
+            except _Failure as failure:
+                reason = str(failure)
+            if not search and self._fails(ir.from_onnx_text(_HARMLESS)):
+                break
+            editor.cpu_reasons.update((name_of(node), f"the converter fails: {reason}") for node in self._culprits())
+            if not self._options.cpu_fallback:
+                raise self._refusal([node for node in editor.graph if node.name in editor.cpu_reasons])
+        raise QnnError(f"onnxruntime-qnn cannot convert {self._label}: {reason}", _CALL)
+
+    def _computes_floats(self, node: ir.Node) -> bool:
+        site = Site(self._editor, node)
+        return node.op_type not in QUANTIZING and site.output_dtype.kind == "f" and not site.is_quantized
+
+    def _refusal(self, nodes: Sequence[ir.Node]) -> QnnError:
+        mentions: dict[str, str] = {}
+        for node in [node for node in nodes if node.op_type not in QUANTIZING] or nodes:
+            mention = self._editor.origin_of(node).mention
+            mentions[mention] = mentions.get(mention) or self._editor.cpu_reasons.get(name_of(node), "")
+        by_reason = {reason: [name for name in mentions if mentions[name] == reason] for reason in mentions.values()}
+        listed = "; ".join(", ".join(names) + (reason and f", as {reason}") for reason, names in by_reason.items())
+        advice = "Pass cpu_fallback=True (--cpu-fallback) to run them on the CPU, or replace them, or try another soc"
+        if socs.lacks_floats(self._soc) and any(map(self._computes_floats, nodes)):
+            advice = (
+                f"{socs.quantized_model_advice(self._soc, is_onnx=True)}. With cpu_fallback=True they run on the CPU"
+            )
+        count = f"{len(mentions)} node{'s' * (len(mentions) != 1)}"
+        return QnnError(f"QNN does not support {count} of {self._label}: {listed.rstrip('.')}. {advice}", _CALL)
+
+    def convert(self, library: Library | None = None, graph_name: Callable[[str], str] = str) -> Pieces:
+        """Return an EPContext model with the source's interface and no binary. With no NPU part it has no such node.
+
+        `graph_name` gives the name in the binary for the converter's name of a graph.
+        """
+        editor = self._editor
+        model = self._convert_all_that_can_be(library or (lambda: contextlib.nullcontext(self._backend)))
+        metadata, refused = Metadata(warnings=editor.warnings), []
+        for node, share in partition.trace_origins(editor, model.graph).items():
+            metadata.nodes[name_of(node)] = list(dict.fromkeys(editor.origin_of(each).label for each in share))
+            if node.op_type == EP_CONTEXT:
+                name = graph_name(node.attributes["partition_name"].as_string())
+                node.attributes.add(ir.AttrString("partition_name", name))
+                files.set_binary(node, None)
+            else:
+                # An output that is only a copy of another tensor has nothing to compute.
+                refused += [each for each in share if each.op_type != "Identity"]
+        if refused and not self._options.cpu_fallback:
+            raise self._refusal(refused)
+        if self._options.quantized_io:
+            metadata.quantization = self._float_edges
+        else:
+            metadata.float_edges = list(self._float_edges)
+        metadata.add_to(model)
+        return files.to_pieces(model)

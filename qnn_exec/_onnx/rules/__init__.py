@@ -1,0 +1,48 @@
+"""The rules that turn nodes into forms which QNN gets right, with a file for each family of them.
+
+A rule is one row in its file's `RULES`. The faults were seen with QNN 2.51 on x86-64, and each has a test case.
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ..editor import Editor
+from ..graphs import name_of
+from . import arithmetic, casts, convolutions, indexing, pools, ranges, ranks, resizing, shapes
+from .rule import Rule, Site
+
+# Of the rules that apply to a node, the first one counts.
+_FAMILIES = (shapes, ranges, ranks, casts, arithmetic, indexing, pools, convolutions, resizing)
+RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
+
+
+def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
+    selected = {rule: set(map(name_of, rule.selects(editor))) for rule in rules if rule.selects}
+    # The rules whose rewrites made a node. They do not apply to it again.
+    history: dict[ir.Node, tuple[Rule, ...]] = {}
+
+    def applies(rule: Rule, site: Site) -> bool:
+        if rule in history.get(site.node, ()) or not rule.is_for(site.node):
+            return False
+        return site.node.name in selected[rule] if rule.selects else bool(rule.applies(site))
+
+    for node in editor.graph:
+        if node in history:
+            editor.evaluator.infer(node)
+            if editor.fold(node):
+                continue
+        site = Site(editor, node)
+        if editor.is_constant(node) or not (rule := next((rule for rule in rules if applies(rule, site)), None)):
+            continue
+        if replacement := site.rewrite(rule):
+            history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))
+        elif not rule.is_fusion:
+            editor.cpu_reasons[name_of(node)] = rule.reason
+    editor.prune()
+
+
+def apply_rules(editor: Editor) -> None:
+    """Rewrite the nodes that QNN would get wrong, and keep those from the NPU that have no right form."""
+    _apply(editor, [rule for rule in RULES if rule.is_fusion])
+    _apply(editor, [rule for rule in RULES if not rule.is_fusion])

@@ -1,0 +1,95 @@
+"""Rules for pooling, whose padding QNN often misplaces."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from ..graphs import inputs_of, shape_of
+from .convolutions import padded
+from .rule import Rule, Site
+
+
+class Pool:
+    """A pool's windows. `after` is what the last one really overhangs by, which `ceil_mode` can make more."""
+
+    def __init__(self, node: ir.Node) -> None:
+        given = {name: attribute.value for name, attribute in node.attributes.items()}
+        self.extents = (shape_of(inputs_of(node)[0]) or ())[2:]
+        rank, mode = len(self.extents), given.get("auto_pad", "NOTSET")
+        self.kernel, self.strides = given["kernel_shape"], given.get("strides") or [1] * rank
+        self.is_dilated = any(step != 1 for step in given.get("dilations", ()))
+        pads = (mode == "NOTSET" and given.get("pads")) or [0] * 2 * rank
+        self.before, self.asked_after, self.after, self.counts = list(pads[:rank]), list(pads[rank:]), [], []
+        for axis, (extent, kernel, stride) in enumerate(zip(self.extents, self.kernel, self.strides, strict=True)):
+            if mode.startswith("SAME"):
+                total = max(0, (math.ceil(extent / stride) - 1) * stride + kernel - extent)
+                self.before[axis] = (total + (mode == "SAME_LOWER")) // 2
+                self.asked_after[axis] = total - self.before[axis]
+            room = (extent + self.before[axis] + self.asked_after[axis] - kernel) / stride
+            last = math.ceil(room) if given.get("ceil_mode") else math.floor(room)
+            last -= last * stride >= extent + self.before[axis]  # No window starts in the padding.
+            self.counts.append(last + 1)
+            self.after.append(max(0, last * stride + kernel - extent - self.before[axis]))
+        self.overhangs = any(self.before) or any(self.after)
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether the kernel is odd and smaller than the input, with half of it as padding on each side."""
+        sides = zip(self.kernel, self.extents, self.before, self.asked_after, self.after, strict=True)
+        return all(k == 2 * before + 1 and before == asked >= after and k < n for k, n, before, asked, after in sides)
+
+    def divisors(self, with_padding: bool) -> NDArray[np.float64]:
+        """Return how many elements each window averages."""
+        result = np.ones(())
+        for axis, extent in enumerate(self.extents):
+            starts = np.arange(self.counts[axis]) * self.strides[axis] - self.before[axis]
+            low, high = (-self.before[axis], extent + self.asked_after[axis]) if with_padding else (0, extent)
+            result = np.multiply.outer(result, np.minimum(starts + self.kernel[axis], high) - np.maximum(starts, low))
+        return result
+
+
+def _average_by_convolution(site: Site) -> ir.Value | None:
+    """Convolve each channel with equal weights, and then correct each window at an edge by a factor."""
+    if (pool := Pool(site.node)).is_dilated:
+        return None
+    channels, area = site.shape()[1], math.prod(pool.kernel)
+    weights = site.factors(np.full((channels, 1, *pool.kernel), 1 / area))
+    pads = [*pool.before, *pool.after]
+    result = site.step("Conv", site.input(), weights, group=channels, strides=pool.strides, pads=pads)
+    if np.all((factors := area / pool.divisors(bool(site.attributes.get("count_include_pad")))) == 1):
+        return result
+    return site.step("Mul", site.requantized(result), site.factors(factors[None, None]))
+
+
+def _has_even_kernel_after_padding(site: Site) -> bool:
+    pool = Pool(site.node)
+    return any(pool.before) and any(kernel % 2 == 0 for kernel in pool.kernel)
+
+
+def _pad_first(site: Site) -> ir.Value | None:
+    """Pad by repeating the edge, which cannot change a window's largest value, and pool with no padding."""
+    if (pool := Pool(site.node)).is_dilated:
+        return None
+    source = padded(site, [0, 0, *pool.before, 0, 0, *pool.after], "edge")
+    return site.again(source, auto_pad=None, ceil_mode=None, pads=None)
+
+
+def _with_explicit_pads(site: Site) -> ir.Value:
+    pool = Pool(site.node)
+    return site.again(auto_pad=None, ceil_mode=None, pads=[*pool.before, *pool.after])
+
+
+# fmt: off
+RULES = (
+    Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
+         lambda site: Pool(site.node).overhangs and not Pool(site.node).is_centred, _average_by_convolution),
+    Rule("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
+         lambda site: Pool(site.node).overhangs),
+    Rule("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",
+         _has_even_kernel_after_padding, _pad_first),
+    Rule("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter miscounts the windows",
+         lambda site: site.attributes.get("ceil_mode") and not Pool(site.node).is_dilated, _with_explicit_pads),
+)
+# fmt: on

@@ -1,0 +1,155 @@
+"""What a rule is, and what it sees of a node."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..editor import Editor, array_of
+from ..graphs import dtype_of, inputs_of, merge_type, name_of, outputs_of, produced_by, shape_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """A form of node that QNN gets wrong, and what to do about it.
+
+    Attributes:
+        name: What the tests call it.
+        ops: The op types that it is for, with spaces between them, or "" for any node.
+        reason: What goes wrong, for the user. It follows the word "as".
+        applies: Says whether a node has that form.
+        rewrite: Builds a right form and returns its results, or None if it has no form for this node. The other
+            rules then see the new nodes. A node that is not rewritten is kept from the NPU.
+        selects: In place of `applies`, finds the nodes in the whole graph before any is rewritten.
+        is_fusion: It replaces a pattern that ends at the node, so it goes before the rules that could break the
+            pattern up. A node that it does not rewrite is left alone. Rules for speed are of this kind.
+    """
+
+    name: str
+    ops: str
+    reason: str
+    applies: Callable[["Site"], object] = lambda site: True
+    rewrite: Callable[["Site"], ir.Value | Sequence[ir.Value] | None] | None = None
+    selects: Callable[[Editor], Iterable[ir.Node]] | None = None
+    is_fusion: bool = False
+
+    def is_for(self, node: ir.Node) -> bool:
+        return not self.ops or (not node.domain and node.op_type in self.ops.split())
+
+
+class Site:
+    """One node in its graph, as a rule reads it and builds its replacement. Inputs are given by position."""
+
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        self.editor, self.node, self.inputs = editor, node, node.inputs
+        self.output = outputs_of(node)[0]
+        self.opset = editor.graph.opset_imports[""]
+        self.attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+        # What a rewrite could not know and took for granted, of which the user is warned.
+        self.assumption = ""
+        self._steps: list[ir.Node] = []
+        self._has_invalid_step = False
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def input(self, position: int = 0) -> ir.Value:
+        value = self.inputs[position]
+        assert value is not None
+        return value
+
+    def shape(self, position: int = 0) -> tuple[int, ...]:
+        return shape_of(self.input(position)) or ()
+
+    def dtype(self, position: int = 0) -> np.dtype[Any]:
+        return dtype_of(self.input(position))
+
+    def array(self, position: int) -> NDArray[Any] | None:
+        """Return an input's data if it is given and is a weight."""
+        return array_of(self.inputs[position]) if self.has(position) else None
+
+    def producer(self, position: int, *ops: str) -> "Site | None":
+        """Returns an input's producer if it is one of these ops."""
+        node = produced_by(self.inputs[position], *ops) if self.has(position) else None
+        return Site(self.editor, node) if node else None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.producer(0, "DequantizeLinear") is not None
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return shape_of(self.output) or ()
+
+    @property
+    def output_dtype(self) -> np.dtype[Any]:
+        return dtype_of(self.output)
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike = np.int64) -> ir.Value:
+        return self.editor.add_constant(name_of(self.output), np.asarray(value, dtype))
+
+    def steps(
+        self, count: int, op: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any
+    ) -> list[ir.Value]:
+        """Add a node to the replacement, and return its `count` results with their types."""
+        node = self.editor.new_node(name_of(self.output), op, inputs, count, attributes=attributes, domain=domain)
+        self._steps.append(node)
+        found = self.editor.evaluator.infer_by_schema(node)
+        self._has_invalid_step |= not found  # The model's opset lacks this op, or lacks it for these types.
+        for value in node.outputs:
+            merge_type(value, found.get(name_of(value)))
+        return list(node.outputs)
+
+    def step(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Add a node to the replacement, and return its result. An attribute of None is left out."""
+        return self.steps(1, op, *inputs, **attributes)[0]
+
+    def again(self, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Add a node like this one, with other inputs if any are given."""
+        return self.step(self.node.op_type, *(inputs or self.inputs), **{**self.node.attributes, **attributes})
+
+    def cast(self, value: ir.Value, dtype: DTypeLike) -> ir.Value:
+        return self.step("Cast", value, to=ir.DataType.from_numpy(np.dtype(dtype)).value)
+
+    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        return self.step("Reshape", value, self.constant(shape))
+
+    def factors(self, values: NDArray[Any]) -> ir.Value:
+        """Add positive constants to multiply the first input by, quantized if that input is."""
+        if not (dequantize := self.producer(0, "DequantizeLinear")):
+            return self.constant(values, self.dtype())
+        stored = dequantize.dtype()
+        scale = values.max() / np.iinfo(stored).max
+        levels, zero = self.constant(np.rint(values / scale), stored), self.constant(0, stored)
+        return self.step(
+            "DequantizeLinear", levels, self.constant(scale, self.dtype()), zero, domain=dequantize.node.domain
+        )
+
+    def requantized(self, value: ir.Value, position: int = 0) -> ir.Value:
+        """Quantize a step's result as an input is, for a step that only moves that input's values."""
+        dequantize = self.producer(position, "DequantizeLinear")
+        if not dequantize or shape_of(dequantize.input(1)) not in ((), (1,)):
+            return value
+        parameters, domain = dequantize.inputs[1:], dequantize.node.domain
+        stored = self.step("QuantizeLinear", value, *parameters, domain=domain)
+        return self.step("DequantizeLinear", stored, *parameters, domain=domain)
+
+    def rewrite(self, rule: Rule) -> list[ir.Node]:
+        """Replace the node as a rule says. Returns the new nodes, or none if the rule has no form for it."""
+        found = rule.rewrite(self) if rule.rewrite else None
+        results = [found] if isinstance(found, ir.Value) else found or []
+        if self._has_invalid_step or len(results) != len(outputs_of(self.node)):
+            for step in self._steps:
+                step.resize_inputs(0)
+            return []
+        if self.assumption:
+            self.editor.warnings.append(f"{self.editor.origin_of(self.node).mention} {self.assumption}")
+        return self.editor.replace(self.node, self._steps, results)
+
+    @property
+    def tensors(self) -> list[ir.Value]:
+        """All that the node reads and writes."""
+        return [*inputs_of(self.node), *outputs_of(self.node)]

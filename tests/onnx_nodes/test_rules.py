@@ -1,0 +1,158 @@
+"""A case for each rule: right with the rule, and not without it."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from node_cases import ON_CPU, ON_NPU, SPLIT, Case, judge, on_cpu
+from onnx_models import parsed
+from support import HELPERS
+from warm_compiler import warm_compiler
+
+from qnn_exec._model.options import CompileOptions
+from qnn_exec._onnx.converter import prepare
+from qnn_exec._onnx.rules import RULES
+
+RANDOM = np.random.default_rng(0)
+INF = np.float32(np.inf)
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def ints(*shape):
+    return RANDOM.integers(-99, 99, shape, np.int32)
+
+
+def case(body, verdict, opset=19, y="y", weights=None, **inputs):
+    model = parsed(f"g () => ({y}) {{ {body} }}", opset, **weights or {})
+    for name, array in inputs.items():
+        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, array.shape))
+    source = model.SerializeToString()
+    return Case(body, source, inputs, on_cpu(source, inputs)), verdict
+
+
+def resize(attributes, verdict, size=None, scale=None):
+    weights = {"s": [1, 2, size, size] if size else np.float32([1, 1, scale, scale])}
+    operands = '"", "", s' if size else '"", s'
+    return case(f"y = Resize<{attributes}>(x, {operands})", verdict, weights=weights, x=floats(1, 2, 4, 4))
+
+
+def pool(op, attributes, offset=0):
+    return case(f"y = {op}<{attributes}>(x)", ON_NPU, 22, x=floats(2, 3, 6, 6) + offset)
+
+
+BRANCH = "b () => (float[4] a) { a = Cast<to=1>(x) }"
+SCALED = "m = ReduceMax<keepdims=0>(x)  s = Div(m, top)  y = QuantizeLinear(x, s)"
+COLUMN = (np.arange(32) % 16 < np.repeat([16, 5], 16)).reshape(32, 1)
+
+# fmt: off
+CASES = {
+    "unknown shape": case("a = Compress(x, c)  y = Neg(a)", ON_CPU, x=floats(4), c=np.bool([1, 0, 1, 1])),
+    "empty Concat": case("y = Concat<axis=0>(e, x)", ON_NPU, e=floats(0, 2), x=floats(2, 2)),
+    "empty tensor": case("y = ScatterND(x, i, u)", ON_CPU, x=floats(4), i=np.zeros((0, 1), np.int64), u=floats(0)),
+    "subgraph": case(f"y = If<then_branch = {BRANCH}, else_branch = {BRANCH}>(c)", ON_CPU,
+                     c=np.array(True), x=np.uint8([0, 1, 2, 200])),
+    "wide integer": case("y = Add(x, c)", ON_CPU, weights={"c": np.int64(2**40)}, x=np.int64([7])),
+    "huge float": case("y = Div(x, c)", ON_CPU, weights={"c": np.float32(1e6)}, x=np.float32([60000, 90])),
+    "infinity": case("a = Neg(x)  y = IsInf(a)", ON_CPU, x=np.float32([1, INF])),
+    "Equal to infinity": case("a = ReduceMax(x, last)  y = Equal(a, c)", ON_NPU, weights={"last": [1], "c": -INF},
+                              x=np.float32([[-INF, -INF], [-INF, -60000]])),
+    "computed scale": case(SCALED, ON_CPU, weights={"top": np.float32(255)}, x=np.abs(floats(999))),
+    "IsNaN": case("y = IsNaN(x)", ON_CPU, x=np.float32([1, INF, np.nan])),
+    "NonZero": case("y = NonZero(x)", ON_CPU, y="int64[1,2] y", x=np.float32([1, 0, 2])),
+    "Cast from uint8": case("y = Cast<to=1>(x)", ON_NPU, x=np.uint8([[0, 1, 2, 64, 127, 128, 200, 255]])),
+    "Cast to bool": case("y = Cast<to=9>(x)", ON_NPU, x=np.int64([0, 1, -1, 256])),
+    "Cast to uint8": case("y = Cast<to=2>(x)", ON_NPU, x=np.int32([0, 255, 256, 300, -1])),
+    "Cast from uint32": case("y = Cast<to=1>(x)", ON_CPU, x=np.uint32([1, 2**31 + 2**20])),
+    "Cast and back": case("a = Cast<to=6>(x)  y = Cast<to=1>(a)", ON_NPU, x=np.float32([2.7, -0.5])),
+    "Mod": case("y = Mod(a, b)", ON_NPU, a=np.int32([70001, -70001, 7, -7]), b=np.int32([3, 3, -2, -2])),
+    "Div": case("y = Div(x, c)", ON_NPU, weights={"c": np.int32(2)}, x=np.int32([-3, -2, 3])),
+    "Softmax": case("a = Mul(x, c)  y = Softmax(a)", ON_NPU, weights={"c": np.float32(-0.5)}, x=floats(2, 3, 7)),
+    "packed output": case("a = Relu(x)  y = QuantizeLinear<output_dtype=22>(a, s)", SPLIT, 21,
+                          weights={"s": np.float32(0.5)}, x=np.float32([1, 2, 3, -1])),
+    "Clip of integers": case("y = Clip(x, a, b)", ON_NPU, weights={"a": np.int32(0), "b": np.int32(2**24 + 3)},
+                             x=np.int32([-1, 5, 2**30])),
+    "Pow": case("y = Pow(a, b)", ON_NPU, a=np.float32([0, 2, -2]), b=np.float32([0, 3, 2])),
+    "Gather": case("y = Gather(x, i)", ON_NPU, weights={"i": np.arange(32).reshape(2, 1, 1, 16)}, x=COLUMN),
+    "GatherND": case("y = GatherND(x, i)", ON_CPU, x=ints(1, 4, 3, 2, 2), i=np.int64([[0, 1], [0, 3]])),
+    "Where": case("y = Where(c, a, b)", ON_NPU, c=floats(2, 2, 3, 1, 1) > 0, a=floats(1, 2, 1, 1, 3),
+                  b=floats(2, 1, 1, 1, 3)),
+    "MatMul": case("y = MatMul(x, w)", ON_NPU, weights={"w": floats(1, 1, 2, 2, 3)}, x=floats(2, 4, 2, 1, 2)),
+    "OneHot": case("y = OneHot(i, d, v)", ON_NPU, weights={"d": np.int64(4), "v": np.float32([0, 1])},
+                   i=np.int64([0, -1, -5])),
+    "TopK": case("v, y = TopK(x, k)", ON_CPU, y="v, y", weights={"k": [3]}, x=np.int64([0, 0, 0, 0])),
+    "ReduceLogSumExp": case("y = ReduceLogSumExp(x)", ON_CPU, x=np.zeros((256, 256), np.float32)),
+    "Slice": case("y = Slice(x, a, b, c, d)", ON_CPU, weights={"a": [-1], "b": [-99], "c": [0], "d": [-1]},
+                  x=ints(2, 4, 2, 1, 2)),
+    "negative index": case("y = GatherElements(x, i)", ON_NPU, x=floats(3, 2), i=np.int64([[-1, 0], [1, -2]])),
+    "negative index of integers": case("y = Gather(x, i)", ON_NPU, x=ints(5, 2), i=np.int64([-1, 0, -3])),
+    "HardSwish in two": case("a = HardSigmoid<alpha=0.16666667>(x)  y = Mul(x, a)", ON_NPU, x=floats(3, 20)),
+    "Softplus": case("y = Softplus(x)", ON_NPU, x=np.linspace(-12, 12, 5000, dtype=np.float32)),
+    "Tan": case("y = Tan(x)", ON_CPU, x=np.float32([1, 1.5625, 1.5664062])),
+    "LogSoftmax": case("y = LogSoftmax<axis=1>(x)", ON_NPU, x=floats(2, 1, 3)),
+    "AveragePool": pool("AveragePool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", 3),
+    "LpPool": case('y = LpPool<kernel_shape=[2,2], auto_pad="SAME_UPPER">(x)', ON_CPU, x=floats(2, 3, 6, 6)),
+    "MaxPool": pool("MaxPool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", -3),
+    "pool's ceil_mode": pool("MaxPool", "kernel_shape=[2,2], strides=[2,2], pads=[0,0,1,1], ceil_mode=1"),
+    "Conv": case("y = Conv<pads=[2,1]>(x, w)", ON_NPU, weights={"w": floats(4, 4, 2)}, x=floats(2, 4, 6)),
+    "ConvTranspose": case("y = ConvTranspose<strides=[3,2], output_padding=[1,1]>(x, w, b)", ON_CPU,
+                          weights={"w": floats(1, 2, 3, 3), "b": np.float32([1, 2])}, x=floats(1, 1, 3, 3)),
+    "Pad at the end": case("y = Pad(x, p)", ON_NPU, weights={"p": [0, 0, 0, 0, 0, 0, 1, 1]}, x=floats(1, 3, 7, 7) + 2),
+    "Pad": case('y = Pad<mode="edge">(x, p)', ON_NPU, weights={"p": [0, 0, 1, 1, 0, 0, 2, 2]}, x=floats(1, 3, 5, 5)),
+    "Resize by an input": case('y = Resize<mode="linear">(x, "", s)', ON_CPU, y="float[1,1,2,2] y",
+                               x=floats(1, 1, 4, 4), s=np.float32([1, 1, 0.6, 0.6])),
+    "nearest Resize": resize('nearest_mode="floor"', ON_NPU, size=7),
+    "Resize by a fraction": resize('mode="linear"', ON_CPU, scale=0.6),
+    "Resize to one": resize('mode="linear", coordinate_transformation_mode="pytorch_half_pixel"', ON_CPU, size=1),
+    "exclude_outside": resize('mode="cubic", exclude_outside=1', ON_CPU, size=8),
+    "GridSample": case('y = GridSample<mode="nearest">(x, g)', ON_CPU, x=floats(1, 1, 3, 2),
+                       g=np.float32(np.indices((9, 9)).T[None] / 4 - 1)),
+    "Attention": case("y = Attention<left_window_size=1>(x, x, x)", ON_NPU, 25, x=floats(1, 2, 6, 4) / 2),
+    "SpaceToDepth": case('y = SpaceToDepth<blocksize=2, mode="CRD">(x)', ON_CPU, 28, x=floats(1, 2, 4, 6)),
+}
+# fmt: on
+# Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet
+# for an Attention with windows, so that it arrives expanded. After some cases, the MaxPool is right by chance.
+SAFEGUARDS = {"unknown shape", "empty tensor", "subgraph", "Attention", "MaxPool"}
+
+
+def test_every_rule_has_a_case():
+    assert sorted(CASES) == sorted(rule.name for rule in RULES if not rule.is_fusion)
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_a_case_is_right_with_its_rule(rule):
+    given, verdict = CASES[rule]
+    assert judge(given) == verdict
+
+
+def test_a_pad_before_a_convolution_is_merged_into_it(tmp_path):
+    weights = {"p": [0, 0, 0, 0, 0, 0, 1, 1], "w": floats(4, 3, 3, 3)}
+    body = "a = Pad(x, p)  y = Conv<strides=[2,2], pads=[1,0,0,0]>(a, w)"
+    given, verdict = case(body, ON_NPU, weights=weights, x=floats(1, 3, 8, 8))
+    (tmp_path / "m.onnx").write_bytes(given.model)
+    nodes = prepare(tmp_path / "m.onnx", "the model", CompileOptions()).graph
+    assert [node.op_type for node in nodes] == ["Conv"] and judge(given) == verdict
+
+
+def test_no_case_ends_so_without_its_rule():
+    """In a process of its own, since QNN crashes on some. A rule that fails here has outlived its fault."""
+    verdicts, environment = {}, {**os.environ, "PYTHONPATH": str(HELPERS)}
+    while left := [rule for rule in CASES if rule not in {*verdicts, *SAFEGUARDS}]:
+        done = subprocess.run([sys.executable, __file__, *left], env=environment, capture_output=True, text=True)
+        lines = [line.removeprefix("verdict ") for line in done.stdout.splitlines() if line.startswith("verdict ")]
+        assert done.returncode <= 0, done.stderr
+        verdicts.update(zip(left, [*lines, "crash"], strict=False))
+    assert [rule for rule, verdict in verdicts.items() if verdict in (ON_NPU, CASES[rule][1])] == []
+
+
+if __name__ == "__main__":
+    with warm_compiler(lambda: name):
+        for name in sys.argv[1:]:
+            print("verdict", judge(CASES[name][0]).splitlines()[0], flush=True)
