@@ -114,6 +114,35 @@ def test_every_folder_has_a_layer():
     assert [name for name in folders if name.split(".")[1] not in LAYERS[name.split(".")[0]]] == []
 
 
+def imports_onnx(tree):
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    names = (
+        getattr(node, "module", None) or alias.name
+        for node in imports
+        for alias in node.names
+        if not getattr(node, "level", 0)
+    )
+    return any(name.partition(".")[0] in ("onnx", "onnx_ir") for name in names)
+
+
+def test_only_the_onnx_package_imports_onnx():
+    assert {".".join(name.split(".")[:2]) for name, tree in TREES.items() if imports_onnx(tree)} == {"qnn_exec._onnx"}
+    assert all(imports_onnx(ast.parse(line)) for line in ("def f(): import onnx_ir as ir", "from onnx.helper import x"))
+
+
+def test_no_module_assigns_into_another():
+    def assigned(name, tree):
+        nodes = list(ast.walk(tree))
+        imported = {
+            alias.asname or alias.name for n in nodes if isinstance(n, ast.ImportFrom) and n.level for alias in n.names
+        }
+        stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+        return [f"{name}: {node.value.id}.{node.attr}" for node in stores if getattr(node.value, "id", "") in imported]
+
+    assert [found for name, tree in TREES.items() for found in assigned(name, tree)] == []
+    assert assigned("planted", ast.parse("from . import lower; lower.hook = print"))
+
+
 def private_attributes(trees, with_self):
     for node in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):

@@ -14,24 +14,6 @@ import qnn_exec as qe
 import sharedmem as sm
 from sharedmem import runtime
 
-# What has yet to meet each rule. Remove a name once it does.
-EXCEPTIONS = {
-    "docstring": [
-        "qnn_exec.OutputReport.ok",
-        "qnn_exec.VerifyReport.ok",
-    ],
-    "fields": [
-        "qnn_exec.NodeSupport",
-        "qnn_exec.OnnxModel",
-        "qnn_exec.OutputReport",
-        "qnn_exec.VerifyReport",
-    ],
-    "public types": [
-        "qnn_exec.check",
-        "qnn_exec.compile",
-    ],
-}
-
 PACKAGES = (sm, qe)
 EXPORTED = {f"{package.__name__}.{name}": getattr(package, name) for package in PACKAGES for name in package.__all__}
 CLASSES = {name: value for name, value in EXPORTED.items() if inspect.isclass(value)}
@@ -131,7 +113,7 @@ RULES = {
 def test_everything_public_meets_the_rule(rule):
     subjects, find_fault = RULES[rule]
     faults = {name: fault for name, value in subjects.items() if (fault := find_fault(value))}
-    assert {name: fault for name, fault in faults.items() if name not in EXCEPTIONS.get(rule, ())} == {}
+    assert faults == {}
 
 
 def test_the_rules_catch_planted_faults():
