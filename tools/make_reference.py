@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +14,7 @@ from qnn_exec._cli import _parser
 
 FOLDER = Path(__file__).parent.parent / "docs" / "reference"
 PACKAGES = (sharedmem, qnn_exec)
-PUBLIC_DUNDERS = ("__getitem__", "__dlpack__", "__dlpack_device__")
+PUBLIC_DUNDERS = ("__dlpack__", "__dlpack_device__")
 SECTION_TITLES = {"parameters": "Argument", "other parameters": "Argument", "attributes": "Attribute"}
 
 API_INTRODUCTION = """\
@@ -23,7 +22,7 @@ API_INTRODUCTION = """\
 
 <!-- Made by `make docs` from the docstrings. Edit those. -->
 
-These names are stable, and `help()` shows the same text. Any other name that starts with an underscore is private."""
+These names are stable, and `help()` shows the same text. Names that start with one underscore are private."""
 
 COMMANDS_INTRODUCTION = """\
 # The command line
@@ -64,10 +63,7 @@ def docstring_blocks(member: object) -> Iterator[str]:
 
 def call_form(name: str, function: object) -> str:
     """`name(arguments)`, without annotations or `self`."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # A C function whose docstring gives none.
-        return f"{name}(...)"
+    parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
     return f"{name}{inspect.Signature(bare)}"
 
@@ -85,17 +81,15 @@ def members_of(kind: type) -> dict[str, object]:
     return {name: member for name, member in members.items() if not inspect.ismemberdescriptor(member)}
 
 
-def is_made_by_users(kind: type) -> bool:
-    """False for a class that only the library makes: its constructor takes nothing that its docstring describes."""
-    try:
-        names = inspect.signature(kind).parameters
-    except ValueError:
-        return False
-    return bool(names) and all(re.search(rf"\b{name}(:|`)", inspect.getdoc(kind) or "") for name in names)
+def has_public_constructor(kind: type) -> bool:
+    """Whether its docstring describes arguments, or it is a record whose fields are all public."""
+    fields = fields_of(kind)
+    is_public_record = bool(fields) and not any(name.startswith("_") for name in fields)
+    return is_public_record or "Args:" in (inspect.getdoc(kind) or "")
 
 
 def class_blocks(name: str, kind: type) -> Iterator[str]:
-    if fields_of(kind) or is_made_by_users(kind):
+    if has_public_constructor(kind):
         yield f"`{call_form(name, kind)}`"
     yield from docstring_blocks(kind)
     members = members_of(kind)
