@@ -92,6 +92,8 @@ def class_blocks(name: str, kind: type) -> Iterator[str]:
     if has_public_constructor(kind):
         yield f"`{call_form(name, kind)}`"
     yield from docstring_blocks(kind)
+    if issubclass(kind, Exception):
+        yield f"It is a subclass of {' and '.join(f'`{base.__name__}`' for base in kind.__bases__)}."
     members = members_of(kind)
     properties = [(f"`{key}`", inspect.getdoc(value) or "") for key, value in members.items() if not callable(value)]
     if properties:
