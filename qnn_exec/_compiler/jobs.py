@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -28,7 +28,8 @@ from .context_writer import ContextWriter
 
 Result = TypeVar("Result")
 
-JOB, STAGE, OUTPUT, OUTCOME, BINARY, INPUTS = "job", "stage", "output", "outcome", "model.bin", "inputs"
+JOB, STAGE, OUTPUT, OUTCOME, BINARY = "job", "stage", "output", "outcome", "model.bin"
+INPUTS, COPIED = "inputs", "inputs-copied"
 
 _QUIET_SECONDS = 1.0
 _POLL_SECONDS = 0.1
@@ -107,7 +108,8 @@ def _wait_with_progress(worker: "subprocess.Popen[bytes]", folder: JobFolder) ->
                 worker.wait(_POLL_SECONDS)
 
 
-def _run_worker(folder: Path) -> int:
+def _run_worker(folder: Path, copy_inputs: Callable[[], None]) -> int:
+    """Run the worker, and return its exit status. It makes its imports while its inputs are copied."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SHAREDMEM_")}
     # The worker must find this very package, and the same dependencies, however they were put on the path.
     environment["PYTHONPATH"] = os.pathsep.join([*filter(None, map(str, sys.path)), str(Path(__file__).parents[2])])
@@ -124,6 +126,7 @@ def _run_worker(folder: Path) -> int:
         ) as worker,
     ):
         try:
+            copy_inputs()
             if sys.stderr and sys.stderr.isatty():
                 _wait_with_progress(worker, JobFolder(folder))
             system.wait_for(worker)
@@ -140,6 +143,7 @@ def _copy_in(files: Mapping[str, Blob], folder: JobFolder) -> None:
             copy.writelines(file.chunks())
         if Blob.open(path).signature != file.signature:
             raise OSError(f"{file.label} was written to while it was being compiled: compile it again")
+    (folder.path / COPIED).touch()
 
 
 @contextlib.contextmanager
@@ -150,8 +154,7 @@ def _finished(job: Job[Result], files: Mapping[str, Blob]) -> Iterator[Result]:
         folder.report("starting")
         with (path / JOB).open("wb") as file:
             pickle.dump(job, file, pickle.HIGHEST_PROTOCOL)
-        _copy_in(files, folder)
-        status = _run_worker(path)
+        status = _run_worker(path, lambda: _copy_in(files, folder))
 
         printed = [line for line in (path / OUTPUT).read_text("utf-8", "replace").splitlines() if line.strip()]
         for line in printed:

@@ -1,10 +1,12 @@
 """The compiler's process: `python -m qnn_exec._compiler.worker FOLDER`. `jobs.py` is the other side."""
 
+import gc
 import logging
 import pickle
 import shutil
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -14,6 +16,9 @@ from .._qnn.errors import QnnError
 from . import jobs
 
 _ATTEMPTS_TO_CLEAN_UP = 5
+_POLL_SECONDS = 0.005
+# Imports and graphs make many objects that stay, and Python's default would walk them again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # These say what is wrong with the input or the machine. Any other error is a bug of ours.
 _EXPECTED = (ValueError, MemoryError, OSError, ImportError)
 
@@ -52,6 +57,8 @@ def work(folder: Path) -> bytes:
     try:
         with (folder / jobs.JOB).open("rb") as file:
             job: jobs.Job[object] = pickle.load(file)
+        while not (folder / jobs.COPIED).exists():
+            time.sleep(_POLL_SECONDS)
         return pickle.dumps(jobs.Outcome(job.run(jobs.JobFolder(folder)), keeper.lines))
     except Exception as error:
         return pickle.dumps(jobs.Outcome(_for_the_caller(error), keeper.lines, traceback.format_exc()))
@@ -60,6 +67,7 @@ def work(folder: Path) -> bytes:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     folder, ending = Path(sys.argv[1]), threading.Lock()
     threading.Thread(target=_end_with_parent, args=(folder, ending), daemon=True).start()
     outcome = work(folder)

@@ -68,7 +68,7 @@ def test_a_file_may_be_overwritten_during_a_load(kind, tmp_path):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("moment", [(jobs, "_run_worker"), (jobs, "compile")])
+@pytest.mark.parametrize("moment", [(jobs.system, "wait_for"), (jobs, "compile")])
 def test_the_key_covers_the_bytes_that_are_compiled(tmp_path, monkeypatch, in_place, moment):
     monkeypatch.setenv("QNN_EXEC_CACHE", str(tmp_path / "cache"))
     weights, x, path = noise(16, 8), noise(2, 16), tmp_path / "m.onnx"

@@ -19,7 +19,8 @@ def warm_compiler(without_rule=lambda: ""):
     """
     running = []
 
-    def run_worker(folder):
+    def run_worker(folder, copy_inputs):
+        copy_inputs()
         if not running:
             command = [sys.executable, __file__]
             running.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
