@@ -42,4 +42,4 @@ wine cmd /c exit >/dev/null 2>&1
 cp "$work/libraries/bcryptprimitives.dll" "$WINEPREFIX/drive_c/windows/system32/"
 
 # Python dies at its start if Wine gives it a file for output, so it gets a pipe.
-timeout 1800 wine "$cache/python/python.exe" -m pytest -q -rfEs -p no:cacheprovider "$@" 2>&1 </dev/null | cat
+timeout 2700 wine "$cache/python/python.exe" -m pytest -q -rfEs -p no:cacheprovider "$@" 2>&1 </dev/null | cat
