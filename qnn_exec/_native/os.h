@@ -1,6 +1,5 @@
 /* Every operating-system call of qnn_exec._core, and all that it does about forks. Nothing here knows Python. */
-#ifndef QNN_EXEC_OS_H
-#define QNN_EXEC_OS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -19,5 +18,3 @@ void os_unlock_log(void);
 
 /* Loads a library for good, and gives `print` what it writes meanwhile. NULL, with `*error`, on failure. */
 void *os_load_quietly(const char *path, void (*print)(const char *text, size_t size), const char **error);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the files of qnn_exec._core share. Unless it says otherwise, a function needs the GIL. */
-#ifndef QNN_EXEC_PY_H
-#define QNN_EXEC_PY_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -119,5 +118,3 @@ static inline void free_instance(PyObject *self) {
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Our own declarations of the few QNN layouts that C needs. declarations.cdef has the rest. */
-#ifndef QNN_EXEC_ABI_H
-#define QNN_EXEC_ABI_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -86,5 +85,3 @@ typedef qnn_status (*qnn_mem_register)(void *context, const qnn_descriptor *desc
 typedef qnn_status (*qnn_mem_deregister)(void *const *handles, uint32_t count);
 typedef qnn_status (*qnn_execute)(void *graph, const qnn_tensor *inputs, uint32_t input_count, qnn_tensor *outputs,
                                   uint32_t output_count, void *profile, void *signal);
-
-#endif

@@ -1,6 +1,5 @@
 /* Loading a DLL, for both qnn_exec._core and the sim backend. Paths and messages are in UTF-8. */
-#ifndef QNN_EXEC_WINDOWS_LIBRARIES_H
-#define QNN_EXEC_WINDOWS_LIBRARIES_H
+#pragma once
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,5 +36,3 @@ static inline const char *describe_failure(const char *path, DWORD error) {
     snprintf(text, sizeof text, "%s: %s (Windows error %lu)", path, reason, error);
     return text;
 }
-
-#endif

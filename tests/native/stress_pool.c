@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "pool/small_cache.h"
+#include "pool/pool.h"
 
 #define REQUIRE(condition) \
     do \

@@ -1,6 +1,5 @@
 /* Every operating-system call of the sim backend. */
-#ifndef QNN_EXEC_SIM_OS_H
-#define QNN_EXEC_SIM_OS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -24,5 +23,3 @@ bool os_size_of(int fd, uint64_t *nbytes);
 bool os_view_open(int fd, uint64_t nbytes, os_view *out);
 bool os_view_is_of(const os_view *view, int fd);
 void os_view_close(const os_view *view);
-
-#endif

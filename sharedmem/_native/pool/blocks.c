@@ -3,8 +3,6 @@
 #include <string.h>
 
 #include "state.h"
-#include "guards.h"
-#include "index.h"
 
 atomic_bool pool_must_notify;
 

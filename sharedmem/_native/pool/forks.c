@@ -3,8 +3,6 @@
    A child shares the memory of every block that was alive when it was forked. The parent watches each child, and
    defers freeing a block's span for as long as a child that inherited it is alive. */
 #include "state.h"
-#include "index.h"
-#include "small_cache.h"
 
 typedef struct deferred_free {
     span *piece;

@@ -1,4 +1,5 @@
-#include "guards.h"
+/* Guard bytes and poison, for debug mode. Called without the mutex. */
+#include "pool.h"
 
 #include <string.h>
 

@@ -1,4 +1,5 @@
-#include "index.h"
+/* Finding the region and the block around an address. */
+#include "state.h"
 
 #include <string.h>
 

@@ -2,7 +2,6 @@
 #include <errno.h>
 
 #include "state.h"
-#include "index.h"
 
 static region *new_record(region_kind kind, const provider *source, const os_mapping *map) {
     region *home = malloc(sizeof *home);

@@ -122,6 +122,40 @@ extern atomic_bool pool_must_notify;
 pinned_range *pool_pin(block *held);
 void pool_unpin(pinned_range *pinned);
 
+/* ---- guards.c: debug mode's guard bytes around a block, and poison in a freed one ---- */
+
+#define GUARD_BYTES TLSF_GRANULE
+
+typedef struct {
+    size_t nbytes;
+    ptrdiff_t offset; /* of the first damaged byte, from the block's address */
+    uint32_t site;
+} guard_damage;
+
+void guards_write(const block *fresh);
+/* True if they were damaged; the damage is then queued. */
+bool guards_check(const block *dying);
+void guards_poison(const block *dying);
+
+bool guards_take_damage(guard_damage *out);
+
+/* ---- small_cache.c ----
+
+   Keeps a few of numpy's small blocks whole between one temporary and the next, as numpy's own allocator does: for
+   them, locking the mutex twice would be most of the cost. The pool counts a cached block as live, so whoever reads
+   the pool's state or pins a block flushes first. */
+
+#define SMALL_CACHE_BYTES 1024
+
+/* A block held by a library, of up to SMALL_CACHE_BYTES; NULL if the pool must grow, or has a pinned range for it. */
+block *small_cache_allocate(size_t nbytes);
+/* False if the caller must free the block itself. */
+bool small_cache_keep(const void *address);
+void small_cache_flush(void);
+
+void small_cache_before_fork(void);
+void small_cache_after_fork(void);
+
 /* ---- forks.c ---- */
 
 /* Returns once a fork would not have to wait for a provider. */

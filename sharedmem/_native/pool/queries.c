@@ -1,6 +1,5 @@
 /* Reading the pool's state. */
 #include "state.h"
-#include "index.h"
 
 size_t pool_retired_regions(char **bases, size_t capacity) {
     size_t count = 0;

@@ -2,7 +2,6 @@
 #include <errno.h>
 
 #include "state.h"
-#include "index.h"
 
 #define SMALLEST_CHUNK ((size_t)2 << 20)
 #define LARGEST_CHUNK ((size_t)32 << 20)

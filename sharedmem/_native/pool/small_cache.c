@@ -1,5 +1,4 @@
-#include "small_cache.h"
-
+/* The cache of small blocks for numpy and torch. Called without the mutex. */
 #include <string.h>
 
 #include "state.h"

@@ -32,6 +32,27 @@ static inline bool region_is_ours(const region *home) { return home->generation 
 
 static inline size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) & ~(multiple - 1); }
 
+/* ---- index.c: from an address to its region and block ---- */
+
+bool index_add(region *home);
+void index_remove(region *home);
+
+/* Regions in address order. */
+size_t index_count(void);
+region *index_at(size_t position);
+
+region *index_region_of(const void *address);
+block *index_block_of(const void *address);
+
+static inline size_t index_entries(const region *home) {
+    return home->kind == REGION_CHUNK ? home->map.size / TLSF_GRANULE + 1 : 1;
+}
+
+static inline block **index_entry(const region *home, const char *address) {
+    if (home->kind != REGION_CHUNK) return home->starts;
+    return home->starts + ((uintptr_t)address / TLSF_GRANULE - (uintptr_t)home->map.base / TLSF_GRANULE);
+}
+
 /* ---- mapping.c: the slow work. Each of these lets go of the mutex, so the state may change meanwhile. ---- */
 
 /* Returns with the mutex held again. The region is in no list or index yet. */

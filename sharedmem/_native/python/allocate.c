@@ -1,8 +1,6 @@
 /* Allocation as Python sees it: the hot path stays in C, and the rest calls sharedmem._memory.hooks. */
 #include "py.h"
 
-#include "../pool/small_cache.h"
-
 enum { MOST_ATTEMPTS = 4 };
 
 PyObject *py_hooks;

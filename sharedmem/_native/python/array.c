@@ -1,8 +1,6 @@
 /* numpy arrays over leases: empty, zeros, and where an array lies. */
 #include "py.h"
 
-#include "../pool/small_cache.h"
-
 enum { SHAPE, DTYPE, ALIGNMENT, PARAMETERS };
 static PyObject *parameter_names[PARAMETERS];
 

@@ -3,8 +3,6 @@
 
 #include <errno.h>
 
-#include "../pool/small_cache.h"
-
 PyTypeObject *Lease_Type;
 
 PyObject *py_lease_new(block *held, char *address, size_t nbytes) {

@@ -4,9 +4,6 @@
 
 #include <errno.h>
 
-#include "../pool/guards.h"
-#include "../pool/small_cache.h"
-
 static PyObject *set_hooks(PyObject *module, PyObject *hooks) {
     Py_XDECREF(py_hooks);
     py_hooks = Py_NewRef(hooks);

@@ -1,8 +1,6 @@
 /* The pool as numpy's data allocator. numpy calls these with or without the GIL. */
 #include "py.h"
 
-#include "../pool/small_cache.h"
-
 static void *shared_malloc(void *unused, size_t nbytes) {
     return py_note_numpy_array(py_raw_allocate(nbytes, false), nbytes);
 }

@@ -5,8 +5,6 @@
    very one. torch calls these from any thread, mostly without the GIL, and its exceptions unwind through them. */
 #include "py.h"
 
-#include "../pool/small_cache.h"
-
 typedef void deleter(void *context);
 
 /* c10::DataPtr. At this size, C returns a struct the way C++ returns that class. */
