@@ -40,7 +40,7 @@ def extension(name: str, files: list[str], *flags: str, libraries: tuple[str, ..
     return Extension(
         name,
         files,
-        depends=sorted(glob(f"{name.partition('.')[0]}/_native/**/*.h", recursive=True)),
+        depends=sorted(glob("*/_native/**/*.h", recursive=True)),
         py_limited_api=not FREE_THREADED,
         extra_compile_args=[*FLAGS, "-isystem", numpy.get_include(), *flags],
         libraries=list(libraries),

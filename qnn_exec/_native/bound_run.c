@@ -11,17 +11,13 @@ static bool are_current(PyObject *calls) {
     return true;
 }
 
-static bool run_on_cpu(PyObject *function) {
-    PyObject *result = PyObject_CallNoArgs(function);
-    Py_XDECREF(result);
-    return result != NULL;
-}
-
 static bool run_each(PyObject *calls) {
     for (Py_ssize_t i = 0; i < Py_SIZE(calls); i++) {
         PyObject *call = PyTuple_GetItem(calls, i);
         if (i && PyErr_CheckSignals() < 0) return false;
-        if (!(Py_IS_TYPE(call, NpuCall_Type) ? call_execute((NpuCall *)call, NULL) : run_on_cpu(call))) return false;
+        bool is_on_npu = Py_IS_TYPE(call, NpuCall_Type);
+        if (!(is_on_npu ? call_execute((NpuCall *)call, NULL) : call_succeeded(PyObject_CallNoArgs(call))))
+            return false;
     }
     return true;
 }

@@ -3,8 +3,6 @@
    registers or explains. */
 #include "py.h"
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 
 /* An input or output of the graph. */

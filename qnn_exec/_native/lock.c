@@ -65,24 +65,19 @@ static bool wait_and_take(Lock *self, bool interruptible) {
     }
 }
 
-static bool refuse(const char *message) {
-    PyErr_SetString(PyExc_RuntimeError, message);
-    return false;
-}
-
 bool lock_acquire(Lock *self) {
     if (lock_is_inherited(self))
-        return refuse("this context was inherited through fork, and only the parent can use it: "
-                      "start the process with 'spawn' and load the model there");
+        return FAIL(PyExc_RuntimeError, "this context was inherited through fork, and only the parent can use it: "
+                                        "start the process with 'spawn' and load the model there");
     if (!take_if_free(self)) {
         if (is_owned(self) || is_owned(library_lock))
-            return refuse("this context is in the middle of a call on this thread: "
-                          "it cannot be used from a signal handler or callback");
+            return FAIL(PyExc_RuntimeError, "this context is in the middle of a call on this thread: "
+                                            "it cannot be used from a signal handler or callback");
         if (!wait_and_take(self, true)) return false;
     }
     if (self != library_lock || library == OPEN) return true;
     lock_release(self);
-    return refuse("QNN has been shut down, because the interpreter is exiting");
+    return FAIL(PyExc_RuntimeError, "QNN has been shut down, because the interpreter is exiting");
 }
 
 bool library_lock_acquire_for_teardown(void) {

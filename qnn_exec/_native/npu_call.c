@@ -97,9 +97,7 @@ bool call_execute_and_unlock(NpuCall *self, PyObject *report) {
     PyObject *end = succeeded && is_timed ? PyObject_CallNoArgs(self->now) : NULL;
     lock_release(self->handles->lock);
     PyObject *duration = end ? PyNumber_Subtract(end, start) : NULL;
-    PyObject *reported = duration ? PyObject_CallFunctionObjArgs(report, start, duration, NULL) : NULL;
-    if (is_timed) succeeded = reported != NULL;
-    Py_XDECREF(reported);
+    if (is_timed) succeeded = duration && call_succeeded(PyObject_CallFunctionObjArgs(report, start, duration, NULL));
     Py_XDECREF(duration);
     Py_XDECREF(end);
     Py_XDECREF(start);

@@ -1,17 +1,9 @@
 /* What the files of qnn_exec._core share. Unless it says otherwise, a function needs the GIL. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
-
+#include "../../sharedmem/_native/extension.h"
 #include "os.h"
 #include "qnn_abi.h"
-
-#define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 /* lock.c */
 typedef struct Lock Lock;
@@ -105,16 +97,3 @@ int log_start(PyObject *module);
    it is called again, and the interrupt is raised afterwards. */
 void call_despite_interrupts(PyObject *work);
 int callbacks_start(PyObject *module);
-
-/* Returns a reference that lives as long as the process. */
-static inline PyTypeObject *add_type(PyObject *module, const char *name, int size, int flags, PyType_Slot *slots) {
-    PyType_Spec spec = {name, size, 0, Py_TPFLAGS_IMMUTABLETYPE | flags, slots};
-    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(&spec);
-    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
-}
-
-static inline void free_instance(PyObject *self) {
-    PyTypeObject *type = Py_TYPE(self);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(type);
-}

@@ -1,12 +1,8 @@
 /* sharedmem._convert: numpy arrays as jobs for the kernels. _memory/conversion.py explains what this declines. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../extension.h"
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 #include <numpy/ufuncobject.h>
-#include <string.h>
 
 #include "convert.h"
 
@@ -157,7 +153,7 @@ static PyObject *use_path(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"run", AS_METHOD(run), METH_FASTCALL, NULL},
     {"takes", takes, METH_O, NULL},
     {"report_overflow", report_overflow, METH_NOARGS, NULL},
     {"paths", paths, METH_NOARGS, NULL},

@@ -8,9 +8,7 @@ atomic_bool py_reports_allocations;
 bool py_numbers_sites;
 
 static bool call_hook(const char *name, size_t nbytes, int error) {
-    PyObject *result = PyObject_CallMethod(py_hooks, name, "ni", (Py_ssize_t)nbytes, error);
-    Py_XDECREF(result);
-    return result != NULL;
+    return call_succeeded(PyObject_CallMethod(py_hooks, name, "ni", (Py_ssize_t)nbytes, error));
 }
 
 static block *allocate_slowly(const pool_request *request) {

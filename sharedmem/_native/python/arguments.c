@@ -13,38 +13,31 @@ static int position_of(PyObject *keyword, PyObject *const *names, int total) {
 
 bool py_parse_call(const char *function, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
                    PyObject *const *names, int positional, int total, PyObject **values) {
-    if (count > positional) {
-        PyErr_Format(PyExc_TypeError, "%s() takes at most %d positional arguments", function, positional);
-        return false;
-    }
+    if (count > positional)
+        return FAIL(PyExc_TypeError, "%s() takes at most %d positional arguments", function, positional);
     for (int i = 0; i < total; i++) values[i] = i < count ? args[i] : NULL;
     Py_ssize_t keyword_count = keywords ? Py_SIZE(keywords) : 0;
     for (Py_ssize_t k = 0; k < keyword_count; k++) {
         PyObject *keyword = PyTuple_GetItem(keywords, k);
         int position = position_of(keyword, names, total);
-        if (position < 0 || values[position]) {
-            PyErr_Format(PyExc_TypeError, "%s() got an unexpected or repeated argument %R", function, keyword);
-            return false;
-        }
+        if (position < 0 || values[position])
+            return FAIL(PyExc_TypeError, "%s() got an unexpected or repeated argument %R", function, keyword);
         values[position] = args[count + k];
     }
     return true;
 }
 
 bool py_parse_size(PyObject *value, const char *what, size_t *out) {
-    if (!PyLong_CheckExact(value) && (!PyIndex_Check(value) || PyBool_Check(value))) {
-        PyErr_Format(PyExc_TypeError, "%s must be an integer, not %R", what, value);
-        return false;
-    }
+    if (!PyLong_CheckExact(value) && (!PyIndex_Check(value) || PyBool_Check(value)))
+        return FAIL(PyExc_TypeError, "%s must be an integer, not %R", what, value);
     int overflow;
     long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
     if (number >= 0) {
         *out = (size_t)number;
         return true;
     }
-    if (overflow > 0) PyErr_Format(PyExc_ValueError, "%s is too large: it must be below 2**63", what);
-    else if (!PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "%s cannot be negative, but is %R", what, value);
-    return false;
+    if (overflow > 0) return FAIL(PyExc_ValueError, "%s is too large: it must be below 2**63", what);
+    return !PyErr_Occurred() && FAIL(PyExc_ValueError, "%s cannot be negative, but is %R", what, value);
 }
 
 bool py_parse_alignment(PyObject *value, size_t *out) {
@@ -52,8 +45,7 @@ bool py_parse_alignment(PyObject *value, size_t *out) {
     if (!value) return true;
     if (!py_parse_size(value, "alignment", out)) return false;
     if (*out && !(*out & (*out - 1)) && *out <= POOL_MAX_ALIGNMENT) return true;
-    PyErr_Format(PyExc_ValueError, "alignment must be a power of two from 1 to 2**30, not %R", value);
-    return false;
+    return FAIL(PyExc_ValueError, "alignment must be a power of two from 1 to 2**30, not %R", value);
 }
 
 int py_address_converter(PyObject *value, void *out) {

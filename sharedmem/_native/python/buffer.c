@@ -17,7 +17,7 @@ static PyObject *buffer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void buffer_dealloc(Buffer *self) {
     Py_XDECREF(self->lease);
-    py_free_instance((PyObject *)self);
+    free_instance((PyObject *)self);
 }
 
 static PyObject *get_lease(Buffer *self, void *unused) {
@@ -70,7 +70,6 @@ static PyType_Slot buffer_slots[] = {
     {0},
 };
 
-static PyType_Spec buffer_spec = {"sharedmem._core.BufferBase", sizeof(Buffer), 0,
-                                  Py_TPFLAGS_BASETYPE | Py_TPFLAGS_IMMUTABLETYPE, buffer_slots};
-
-int py_buffer_start(PyObject *module) { return py_add_type(module, &buffer_spec) ? 0 : -1; }
+int py_buffer_start(PyObject *module) {
+    return !add_type(module, "sharedmem._core.BufferBase", sizeof(Buffer), Py_TPFLAGS_BASETYPE, buffer_slots);
+}

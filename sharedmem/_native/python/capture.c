@@ -87,9 +87,7 @@ static PyObject *new_record(record_kind kind, PyObject *start, PyObject *duratio
 static bool append(PyObject *record, bool must_flush) {
     if (PyList_Append(queue, record) < 0) return false;
     if (!must_flush && PyList_Size(queue) < BATCH) return true;
-    PyObject *result = PyObject_CallNoArgs(flush);
-    Py_XDECREF(result);
-    return result != NULL;
+    return call_succeeded(PyObject_CallNoArgs(flush));
 }
 
 bool py_capture(record_kind kind, PyObject *detail) {

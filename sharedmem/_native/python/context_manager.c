@@ -47,7 +47,7 @@ static PyType_Slot manager_slots[] = {
     {0},
 };
 
-static PyType_Spec manager_spec = {"sharedmem._core.ContextManagerBase", sizeof(ContextManager), 0,
-                                   Py_TPFLAGS_BASETYPE | Py_TPFLAGS_IMMUTABLETYPE, manager_slots};
-
-int py_context_manager_start(PyObject *module) { return py_add_type(module, &manager_spec) ? 0 : -1; }
+int py_context_manager_start(PyObject *module) {
+    return !add_type(module, "sharedmem._core.ContextManagerBase", sizeof(ContextManager), Py_TPFLAGS_BASETYPE,
+                     manager_slots);
+}

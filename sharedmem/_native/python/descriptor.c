@@ -10,7 +10,7 @@ static PyTypeObject *Descriptor_Type;
 
 static void descriptor_dealloc(Descriptor *self) {
     int fd = self->fd;
-    py_free_instance((PyObject *)self);
+    free_instance((PyObject *)self);
     /* Closing the last fd of a file frees its pages. */
     Py_BEGIN_ALLOW_THREADS
     os_close(fd);
@@ -26,9 +26,6 @@ static PyType_Slot descriptor_slots[] = {
     {Py_tp_getset, descriptor_attributes},
     {0},
 };
-
-static PyType_Spec descriptor_spec = {"sharedmem._core.Descriptor", sizeof(Descriptor), 0,
-                                      Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE, descriptor_slots};
 
 /* Keeps the first fd of a message, and closes any other. */
 static void own(int fd, Descriptor **first) {
@@ -65,6 +62,7 @@ static PyObject *receive_with_fd(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {{"receive_with_fd", receive_with_fd, METH_VARARGS, NULL}, {0}};
 
 int py_descriptor_start(PyObject *module) {
-    Descriptor_Type = py_add_type(module, &descriptor_spec);
+    Descriptor_Type = add_type(module, "sharedmem._core.Descriptor", sizeof(Descriptor),
+                               Py_TPFLAGS_DISALLOW_INSTANTIATION, descriptor_slots);
     return Descriptor_Type ? PyModule_AddFunctions(module, functions) : -1;
 }

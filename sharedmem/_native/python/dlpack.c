@@ -55,10 +55,8 @@ int py_dlpack_code(PyArray_Descr *dtype) {
 static bool is_given(PyObject *value) { return value && value != Py_None; }
 
 static bool parse_options(PyObject **values, bool *versioned, bool *copy) {
-    if (is_given(values[STREAM])) {
-        PyErr_SetString(PyExc_ValueError, "stream must be None: shared memory is exported as CPU memory");
-        return false;
-    }
+    if (is_given(values[STREAM]))
+        return FAIL(PyExc_ValueError, "stream must be None: shared memory is exported as CPU memory");
     if (is_given(values[DL_DEVICE])) {
         int is_cpu = PyObject_RichCompareBool(values[DL_DEVICE], cpu_device, Py_EQ);
         if (!is_cpu)
@@ -67,10 +65,8 @@ static bool parse_options(PyObject **values, bool *versioned, bool *copy) {
     }
     long major = 0;
     if (is_given(values[MAX_VERSION])) {
-        if (!PyTuple_Check(values[MAX_VERSION]) || Py_SIZE(values[MAX_VERSION]) != 2) {
-            PyErr_SetString(PyExc_TypeError, "max_version must be None or a tuple (major, minor)");
-            return false;
-        }
+        if (!PyTuple_Check(values[MAX_VERSION]) || Py_SIZE(values[MAX_VERSION]) != 2)
+            return FAIL(PyExc_TypeError, "max_version must be None or a tuple (major, minor)");
         major = PyLong_AsLong(PyTuple_GetItem(values[MAX_VERSION], 0));
         if (major == -1 && PyErr_Occurred()) return false;
     }

@@ -17,7 +17,7 @@ static PyObject *extra_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 
 static void extra_dealloc(ExtraCache *self) {
     pool_change_cache_limit(-self->nbytes);
-    py_free_instance((PyObject *)self);
+    free_instance((PyObject *)self);
     py_notify();
 }
 
@@ -28,6 +28,6 @@ static PyType_Slot slots[] = {
     {0},
 };
 
-static PyType_Spec spec = {"sharedmem._core.ExtraCache", sizeof(ExtraCache), 0, Py_TPFLAGS_IMMUTABLETYPE, slots};
-
-int py_extra_cache_start(PyObject *module) { return py_add_type(module, &spec) ? 0 : -1; }
+int py_extra_cache_start(PyObject *module) {
+    return !add_type(module, "sharedmem._core.ExtraCache", sizeof(ExtraCache), 0, slots);
+}

@@ -108,9 +108,6 @@ static PyType_Slot lease_slots[] = {
     {0},
 };
 
-static PyType_Spec lease_spec = {"sharedmem._core.Lease", sizeof(Lease), 0,
-                                 Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE, lease_slots};
-
 static PyObject *lease_of_whole(block *held) { return py_lease_new(held, held->address, held->nbytes); }
 
 static PyObject *allocate(PyObject *module, PyObject *args) {
@@ -172,6 +169,7 @@ static PyMethodDef functions[] = {
 };
 
 int py_lease_start(PyObject *module) {
-    Lease_Type = py_add_type(module, &lease_spec);
+    Lease_Type =
+        add_type(module, "sharedmem._core.Lease", sizeof(Lease), Py_TPFLAGS_DISALLOW_INSTANTIATION, lease_slots);
     return Lease_Type ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -15,13 +15,13 @@ static PyObject *pin_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
     self->home = lease->held->home;
     self->pinned = pool_pin(lease->held);
     if (self->pinned) return (PyObject *)self;
-    py_free_instance((PyObject *)self);
+    free_instance((PyObject *)self);
     return PyErr_NoMemory();
 }
 
 static void pin_dealloc(Pin *self) {
     pool_unpin(self->pinned);
-    py_free_instance((PyObject *)self);
+    free_instance((PyObject *)self);
 }
 
 static PyObject *get_retired(Pin *self, void *unused) { return PyBool_FromLong(self->home->retired); }
@@ -49,8 +49,6 @@ static PyType_Slot pin_slots[] = {
     {0},
 };
 
-static PyType_Spec pin_spec = {"sharedmem._core.Pin", sizeof(Pin), 0, Py_TPFLAGS_IMMUTABLETYPE, pin_slots};
-
 static PyObject *retired_regions(PyObject *module, PyObject *unused) {
     char **bases = NULL;
     size_t count, capacity = 0;
@@ -75,5 +73,6 @@ static PyMethodDef functions[] = {
 };
 
 int py_pin_start(PyObject *module) {
-    return py_add_type(module, &pin_spec) ? PyModule_AddFunctions(module, functions) : -1;
+    return !add_type(module, "sharedmem._core.Pin", sizeof(Pin), 0, pin_slots) ||
+           PyModule_AddFunctions(module, functions);
 }

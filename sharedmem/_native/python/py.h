@@ -1,21 +1,15 @@
 /* What the Python-facing files share. Unless it says otherwise, a function needs the GIL. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../extension.h"
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL sharedmem_numpy_api
 #ifndef SHAREDMEM_IMPORTS_NUMPY
 #define NO_IMPORT_ARRAY
 #endif
 #include <numpy/arrayobject.h>
-#include <string.h>
 
 #include "../pool/pool.h"
-
-#define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 /* allocate.c: the pool, with the hooks that the Python side installs around it. */
 extern PyObject *py_hooks;
@@ -145,15 +139,3 @@ extern void (*_Atomic py_torch_observer)(size_t nbytes);
 /* For the observer: false if waiting for the GIL could deadlock. Needs no GIL. */
 bool py_torch_may_take_gil(void);
 int py_torch_allocator_start(PyObject *module);
-
-/* Adds the type to the module and returns a reference that lives as long as the process. */
-static inline PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec) {
-    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
-    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
-}
-
-static inline void py_free_instance(PyObject *self) {
-    PyTypeObject *type = Py_TYPE(self);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(type);
-}

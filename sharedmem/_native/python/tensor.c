@@ -2,11 +2,9 @@
 #include "py.h"
 
 static bool parse_strides(PyObject *given, const py_layout *layout, npy_intp *strides) {
-    if (!PyTuple_Check(given) || Py_SIZE(given) != layout->rank) {
-        PyErr_Format(PyExc_ValueError, "strides must have one entry for each of the %d dimensions, not %R",
-                     layout->rank, given);
-        return false;
-    }
+    if (!PyTuple_Check(given) || Py_SIZE(given) != layout->rank)
+        return FAIL(PyExc_ValueError, "strides must have one entry for each of the %d dimensions, not %R", layout->rank,
+                    given);
     for (int i = 0; i < layout->rank; i++) {
         size_t stride;
         /* None is negative, because torch cannot take that from DLPack. */
@@ -57,8 +55,7 @@ static bool describe(Tensor *self, const py_layout *layout, PyObject *given) {
     for (int i = 0; !self->is_contiguous && i < layout->rank; i++)
         self->splits_items |= strides[i] % PyDataType_ELSIZE(layout->dtype) != 0;
     if (span_of(layout, self->strides) == (npy_intp)self->lease->nbytes) return true;
-    PyErr_SetString(PyExc_ValueError, "the shape does not fit the lease");
-    return false;
+    return FAIL(PyExc_ValueError, "the shape does not fit the lease");
 }
 
 static PyObject *tensor_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -86,7 +83,7 @@ static void tensor_dealloc(Tensor *self) {
     PyMem_Free(self->shape);
     Py_DECREF(self->dtype);
     Py_DECREF(self->lease);
-    py_free_instance((PyObject *)self);
+    free_instance((PyObject *)self);
 }
 
 static PyObject *tensor_numpy(Tensor *self, PyObject *unused) {
@@ -134,7 +131,6 @@ static PyType_Slot tensor_slots[] = {
     {Py_tp_getset, tensor_attributes}, {Py_tp_methods, tensor_methods}, {0},
 };
 
-static PyType_Spec tensor_spec = {"sharedmem._core.TensorBase", sizeof(Tensor), 0,
-                                  Py_TPFLAGS_BASETYPE | Py_TPFLAGS_IMMUTABLETYPE, tensor_slots};
-
-int py_tensor_start(PyObject *module) { return py_add_type(module, &tensor_spec) ? 0 : -1; }
+int py_tensor_start(PyObject *module) {
+    return !add_type(module, "sharedmem._core.TensorBase", sizeof(Tensor), Py_TPFLAGS_BASETYPE, tensor_slots);
+}

@@ -50,9 +50,7 @@ static atomic_bool budget_is_due;
 
 static int update_budget(void *unused) {
     atomic_store(&budget_is_due, false);
-    PyObject *result = PyObject_CallMethod(py_hooks, "before_growth", "ii", 0, 0);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    return call_succeeded(PyObject_CallMethod(py_hooks, "before_growth", "ii", 0, 0)) ? 0 : -1;
 }
 
 /* Among other threads, Python is not asked before the pool grows, and does not hear of the allocation. The budget's
@@ -147,7 +145,6 @@ static PyMethodDef block_methods[] = {
 };
 
 static PyType_Slot block_slots[] = {{Py_tp_methods, block_methods}, {0}};
-static PyType_Spec block_spec = {"sharedmem._core.TorchBlock", sizeof(TorchBlock), 0, Py_TPFLAGS_DEFAULT, block_slots};
 
 static PyMethodDef functions[] = {
     {"hook_torch", hook_torch, METH_VARARGS, NULL},
@@ -156,5 +153,6 @@ static PyMethodDef functions[] = {
 };
 
 int py_torch_allocator_start(PyObject *module) {
-    return py_add_type(module, &block_spec) ? PyModule_AddFunctions(module, functions) : -1;
+    return !add_type(module, "sharedmem._core.TorchBlock", sizeof(TorchBlock), 0, block_slots) ||
+           PyModule_AddFunctions(module, functions);
 }
