@@ -142,17 +142,17 @@ def recv(connection: "socket.socket") -> Buffer | Tensor | Arena:
 
     _check_socket(connection)
     with _lock_for("receive", connection):
-        header, received = _core.receive_with_fd(connection, _HEADER.size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+        header, fd, owner = _core.receive_with_fd(connection, _HEADER.size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
         try:
             text = _read_description(connection, header)
         except BaseException:
-            del received  # Or the traceback would keep the fd open.
+            del owner  # Or the traceback would keep the fd open.
             raise
-    if received is None:
+    if owner is None:
         raise MemoryError("no fd arrived with the message: the process may be out of file descriptors")
     try:
-        return _rebuild(received.fd, json.loads(text))
+        return _rebuild(fd, json.loads(text))
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"the buffer's description is malformed: {repr(error)[:200]}") from error
     finally:
-        del received
+        del owner
