@@ -77,12 +77,9 @@ void forks_forget_region(region *home) {
 }
 
 static bool watch_next_child(uint64_t forked) {
-    if (child_count == child_capacity) {
-        struct child *grown = realloc(children, (2 * child_capacity + 8) * sizeof *children);
-        if (!grown) return false;
-        children = grown;
-        child_capacity = 2 * child_capacity + 8;
-    }
+    struct child *grown = grown_array(children, child_count, &child_capacity, sizeof *children);
+    if (!grown) return false;
+    children = grown;
     if (os_watch_open(&children[child_count].watch)) return false;
     children[child_count++].forked = forked;
     return true;

@@ -21,12 +21,9 @@ static size_t count_at_or_below(const void *address) {
 }
 
 bool index_add(region *home) {
-    if (count == capacity) {
-        struct entry *grown = realloc(entries, (2 * capacity + 16) * sizeof *entries);
-        if (!grown) return false;
-        entries = grown;
-        capacity = 2 * capacity + 16;
-    }
+    struct entry *grown = grown_array(entries, count, &capacity, sizeof *entries);
+    if (!grown) return false;
+    entries = grown;
     size_t position = count_at_or_below(home->map.base);
     memmove(entries + position + 1, entries + position, (count++ - position) * sizeof *entries);
     entries[position] = (struct entry){(uintptr_t)home->map.base, home};

@@ -53,7 +53,7 @@ typedef struct block {
     pinned_range *pinned;
     uint64_t serial; /* tells this block from a later one at the same address */
     uint32_t key;    /* equal for blocks that were asked for alike */
-    uint32_t site;   /* the Python side's number for the allocating line */
+    uint32_t site;   /* debug_mode.py's number for the allocating line */
     uint32_t guard_before;
     uint8_t holder;
     bool guarded;
@@ -75,6 +75,14 @@ enum { POOL_MUST_GROW = -1, POOL_OVER_BUDGET = -2 };
 
 static inline uint32_t pool_hash(uint32_t hash, uint64_t value) {
     return (uint32_t)(((value ^ (uint64_t)hash << 29) + 1) * 0x9E3779B97F4A7C15u >> 32);
+}
+
+/* Returns the array with room for one more item, perhaps moved; or NULL, and then the array is as it was. */
+static inline void *grown_array(void *items, size_t count, size_t *capacity, size_t item_size) {
+    if (count < *capacity) return items;
+    void *grown = realloc(items, (2 * count + 16) * item_size);
+    if (grown) *capacity = 2 * count + 16;
+    return grown;
 }
 
 /* The pool brackets its slow work with these, without the mutex, so that the caller can let go of its own lock. */

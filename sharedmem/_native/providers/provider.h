@@ -18,7 +18,7 @@ typedef struct provider {
 /* linux.c and windows.c: the provider of this name that needs no library, or NULL. */
 const provider *provider_of_system(const char *name);
 
-/* rpcmem.c: libcdsprpc's entry points, found by the Python side. alloc2 may be NULL. */
+/* rpcmem.c: libcdsprpc's entry points, found by providers.py. alloc2 may be NULL. */
 typedef struct {
     void *(*alloc)(int heap, unsigned flags, int size);
     void *(*alloc2)(int heap, unsigned flags, size_t size);

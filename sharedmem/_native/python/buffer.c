@@ -54,11 +54,7 @@ static PyGetSetDef buffer_attributes[] = {
     {0},
 };
 
-static PyMethodDef buffer_methods[] = {
-    {"close", AS_METHOD(buffer_close), METH_NOARGS,
-     "close($self)\n--\n\nDrop this reference. The memory stays until its last view has gone."},
-    {0},
-};
+static PyMethodDef buffer_methods[] = {{"close", AS_METHOD(buffer_close), METH_NOARGS, NULL}, {0}};
 
 static PyType_Slot buffer_slots[] = {
     {Py_tp_new, buffer_new},

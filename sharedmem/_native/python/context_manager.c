@@ -1,6 +1,5 @@
 /* The base of our context managers. An interrupt can fall anywhere in an __enter__ or __exit__ written in Python, even
-   before its first line, but not between these and the `with` block. sharedmem/_context_manager.py has the subclass's
-   side. */
+   before its first line, but not between these and the `with` block. sharedmem/_context_manager.py has the subclass. */
 #include "py.h"
 
 typedef struct {

@@ -101,13 +101,10 @@ typedef struct {
 /* Under the mutex no Python object may be made: a collection could free a block and deadlock. */
 static void add_row(void *state, const region *home, const block *live) {
     walk_rows *found = state;
-    if (found->count == found->capacity) {
-        walk_row *grown = realloc(found->rows, (2 * found->capacity + 64) * sizeof *grown);
-        found->failed |= !grown;
-        if (!grown) return;
-        found->rows = grown;
-        found->capacity = 2 * found->capacity + 64;
-    }
+    walk_row *grown = grown_array(found->rows, found->count, &found->capacity, sizeof *grown);
+    found->failed |= !grown;
+    if (!grown) return;
+    found->rows = grown;
     found->rows[found->count++] =
         (walk_row){home->map.fd, (int64_t)home->map.size, live ? live->address - home->map.base : -1,
                    live ? (int64_t)live->nbytes : 0, live ? live->site : 0};

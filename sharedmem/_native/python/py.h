@@ -11,7 +11,7 @@
 
 #include "../pool/pool.h"
 
-/* allocate.c: the pool, with the hooks that the Python side installs around it. */
+/* allocate.c: the pool, with the hooks that Python installs around it. */
 extern PyObject *py_hooks;
 extern bool py_is_capturing, py_numbers_sites; /* a profile is open; debug mode is on */
 extern atomic_bool py_reports_allocations;     /* either, for callers without the GIL */

@@ -25,35 +25,23 @@ static npy_intp span_of(const py_layout *layout, const npy_intp *strides) {
     return reach;
 }
 
-/* True if they were these already, wherever a stride matters. */
-static bool make_contiguous(const py_layout *layout, npy_intp *strides, bool are_given) {
-    npy_intp stride = PyDataType_ELSIZE(layout->dtype);
-    bool were_contiguous = true;
-    for (int i = layout->rank - 1; i >= 0; i--) {
-        were_contiguous &= !are_given || !layout->nbytes || layout->shape[i] == 1 || strides[i] == stride;
-        strides[i] = stride;
-        if (layout->shape[i]) stride *= layout->shape[i];
-    }
-    return were_contiguous;
-}
-
 static bool describe(Tensor *self, const py_layout *layout, PyObject *given) {
-    npy_intp strides[NPY_MAXDIMS], contiguous[NPY_MAXDIMS];
-    size_t row_bytes = (size_t)layout->rank * sizeof *strides;
-    if (given != Py_None) {
-        if (!parse_strides(given, layout, strides)) return false;
-        memcpy(contiguous, strides, row_bytes);
-    }
-    self->is_contiguous = make_contiguous(layout, contiguous, given != Py_None);
-    if (!(self->shape = PyMem_Malloc(2 * row_bytes))) {
-        PyErr_NoMemory();
-        return false;
-    }
+    npy_intp strides[NPY_MAXDIMS], packed = PyDataType_ELSIZE(layout->dtype);
+    if (given != Py_None && !parse_strides(given, layout, strides)) return false;
+    if (!(self->shape = PyMem_Malloc(2 * (size_t)layout->rank * sizeof *strides))) return PyErr_NoMemory();
     self->strides = self->shape + layout->rank;
-    memcpy(self->shape, layout->shape, row_bytes);
-    memcpy(self->strides, self->is_contiguous ? contiguous : strides, row_bytes);
-    for (int i = 0; !self->is_contiguous && i < layout->rank; i++)
+    self->is_contiguous = true;
+    for (int i = layout->rank - 1; i >= 0; i--) {
+        /* A stride matters only between two items. */
+        if (given != Py_None && layout->nbytes && layout->shape[i] != 1) self->is_contiguous &= strides[i] == packed;
+        self->shape[i] = layout->shape[i];
+        self->strides[i] = packed;
+        if (layout->shape[i]) packed *= layout->shape[i];
+    }
+    for (int i = 0; !self->is_contiguous && i < layout->rank; i++) {
+        self->strides[i] = strides[i];
         self->splits_items |= strides[i] % PyDataType_ELSIZE(layout->dtype) != 0;
+    }
     if (span_of(layout, self->strides) == (npy_intp)self->lease->nbytes) return true;
     return FAIL(PyExc_ValueError, "the shape does not fit the lease");
 }
@@ -120,7 +108,7 @@ static PyMethodDef tensor_methods[] = {
     {"numpy", AS_METHOD(tensor_numpy), METH_NOARGS, "numpy($self)\n--\n\nReturn a numpy view of the same memory."},
     {"__dlpack__", AS_METHOD(py_dlpack_export), METH_FASTCALL | METH_KEYWORDS,
      "__dlpack__($self, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
-     "Export the tensor as a DLPack capsule, in the versioned form if `max_version` allows it."},
+     "Export the tensor as a DLPack capsule, versioned if `max_version` allows it."},
     {"__dlpack_device__", py_dlpack_device, METH_NOARGS,
      "__dlpack_device__($self)\n--\n\nReturn (1, 0), which is the CPU in DLPack."},
     {0},
