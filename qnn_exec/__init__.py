@@ -9,7 +9,6 @@ import sys as _sys
 from sharedmem import __version__ as __version__
 from sharedmem._exports import publish as _publish
 
-from . import _old_pickles
 from ._entry import NodeSupport, check, compile, compile_onnx, load, load_group
 from ._frontends.ort_binding import IOBinding
 from ._frontends.ort_interface import ModelMetadata, NodeArg
@@ -57,5 +56,7 @@ __all__ = [
     "verify",
 ]
 
-_publish(_sys.modules[__name__])
-_old_pickles.install(_sys.modules[__name__])
+_publish(__name__, former_modules=("_errors", "_init_context", "_specs"))
+# The first release's pickles also name private classes of these two.
+_sys.modules[f"{__name__}._builder"] = _sys.modules[f"{__name__}._model.builder"]
+_sys.modules[f"{__name__}._program"] = _sys.modules[f"{__name__}._model.program"]

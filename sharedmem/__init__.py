@@ -7,8 +7,6 @@ A bad argument or a closed buffer is a `ValueError` or a `TypeError`. Memory tha
 for which no file descriptor is left, is a `MemoryError`.
 """
 
-import sys
-
 from . import _core, _exports, _pickling
 from ._context_manager import ContextManager
 from ._core import empty, zeros
@@ -62,9 +60,10 @@ __all__ = [
     "zeros",
 ]
 
-_exports.publish(sys.modules[__name__])
+_FORMER_MODULES = ("_arena", "_arrays", "_buffer", "_events", "_manager", "_pool", "_profile", "_profiling.recorder")
+_exports.publish(__name__, _FORMER_MODULES)
 
 # The lower layers cannot import the higher ones that complete them.
 _core.set_hooks(hooks)
-_pickling.install(sys.modules[__name__])
+_pickling.install()
 _SharedRegion.on_creation.append(_register_reducers)

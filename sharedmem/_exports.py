@@ -1,6 +1,7 @@
-"""Showing public classes under their package's name, wherever they are defined."""
+"""Shows public classes under their package's name, wherever they are or were defined."""
 
-from types import ModuleType
+import sys
+from collections.abc import Iterable
 from typing import Any, Self
 
 
@@ -28,13 +29,18 @@ class _PackageName(str):
         return str, (str(self),)
 
 
-def publish(package: ModuleType) -> None:
-    """Make the package the `__module__` of each class in its `__all__`."""
+def publish(package_name: str, former_modules: Iterable[str]) -> None:
+    """Make the package the `__module__` of each class in its `__all__`.
+
+    It also stands in for its `former_modules`, in which the pickles of earlier releases look for those classes.
+    """
+    package = sys.modules[package_name]
+    sys.modules.update({f"{package_name}.{former}": package for former in former_modules})
     for name in package.__all__:
         public: Any = getattr(package, name)
-        if isinstance(public, type) and public.__module__ != package.__name__ and type(public.__module__) is str:
+        if isinstance(public, type) and public.__module__ != package_name and type(public.__module__) is str:
             # From Python 3.13, inspect needs this line number, and assigning the module deletes it.
             first_line = vars(public).get("__firstlineno__")
-            public.__module__ = _PackageName(package.__name__, public.__module__)
+            public.__module__ = _PackageName(package_name, public.__module__)
             if first_line is not None:
                 public.__firstlineno__ = first_line  # type: ignore[attr-defined]

@@ -3,8 +3,6 @@
 Stored pickles name the `unpickle_` functions of this module: they must keep their names and arguments.
 """
 
-import sys
-from types import ModuleType
 from typing import Any
 
 from ._memory.arena import Arena, Placement
@@ -13,9 +11,6 @@ from ._profiling import events
 
 # Only a strided tensor needs version 2, so everything else still opens in the first release.
 VERSION, STRIDED_VERSION = 1, 2
-
-# Pickles written by earlier releases look for the public classes in these modules.
-_FORMER_MODULES = ("_arena", "_arrays", "_buffer", "_events", "_manager", "_pool", "_profile", "_profiling.recorder")
 
 
 def _check(version: int) -> None:
@@ -60,10 +55,8 @@ def unpickle_arena(version: int, buffer: Buffer, placements: dict[str, Placement
     return Arena._over(buffer, placements)
 
 
-def install(package: ModuleType) -> None:
-    """Make buffers, tensors and arenas picklable, and let older pickles find their classes."""
+def install() -> None:
+    """Make buffers, tensors and arenas picklable."""
     for owner, reduce in ((Buffer, reduce_buffer), (Tensor, _reduce_tensor), (Arena, _reduce_arena)):
         # Unlike copyreg, a method also serves subclasses.
         owner.__reduce__ = reduce  # type: ignore[assignment, method-assign]
-    for former in _FORMER_MODULES:
-        sys.modules[f"{package.__name__}.{former}"] = package

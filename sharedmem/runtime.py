@@ -16,7 +16,6 @@ To tell profiles and `no_copies` what happened:
     `events`.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
 from ._core import ExtraCache, Lease, Pin, address_of, block_around, layout, retired_regions
@@ -27,6 +26,7 @@ from ._memory.manager import described_tensors
 from ._memory.pins import lease_of, on_retirement
 from ._os import system as _system
 from ._profiling import events
+from ._text import columns, format_seconds, format_size, parse_size, printable  # noqa: F401  Released here.
 
 fastrpc_libraries = _system.fastrpc_libraries
 
@@ -54,20 +54,18 @@ __all__ = [
     "view_of",
 ]
 
-# Release 0.2.0 had these names here too.
-_MOVED = {
-    "._text": ("columns", "format_seconds", "format_size", "parse_size", "printable"),
-    "._diagnostics": (
-        *("PROVIDERS", "PROVIDER_HEAP_PATH", "ProviderUnavailable", "is_dma_buf", "probe_provider"),
-        *("compare_reports", "comparison_table", "read_report", "report_format_of"),
-    ),
-}
+# Release 0.2.0 had these names here too. They are imported on demand, since a run needs none of them.
+_DIAGNOSTICS = (
+    *("PROVIDERS", "PROVIDER_HEAP_PATH", "ProviderUnavailable", "is_dma_buf", "probe_provider"),
+    *("compare_reports", "comparison_table", "read_report", "report_format_of"),
+)
 
 if not TYPE_CHECKING:
     CacheRoom = ExtraCache
 
     def __getattr__(name: str) -> object:
-        for module, names in _MOVED.items():
-            if name in names:
-                return getattr(importlib.import_module(module, __package__), name)
+        if name in _DIAGNOSTICS:
+            from . import _diagnostics
+
+            return getattr(_diagnostics, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
