@@ -1,1 +1,1 @@
-"""The kinds of model file. `table` recognises them, and each has a module that describes and opens it."""
+"""The kinds of model file. `table` recognises them, and names the functions that open and describe each."""

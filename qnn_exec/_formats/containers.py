@@ -17,12 +17,12 @@ _MOST_BINARIES, _MOST_AXES = 1024, 16
 
 
 class CannotRun(Exception):
-    """The file is sound, but not for us. The message goes on from the file's name."""
+    """Raised for an undamaged file that cannot run here. Its message continues after the file's name."""
 
 
 @contextlib.contextmanager
 def reading(file: Blob, kind: str) -> Iterator[None]:
-    """Turns whatever a reader finds wrong into a ValueError that names the file."""
+    """Turn whatever a reader finds wrong into a ValueError that names the file."""
     try:
         yield
     except CannotRun as refusal:
@@ -44,7 +44,7 @@ def declared_spec(name: str, shape: tuple[int, ...], dtype: str) -> TensorSpec:
 
 
 def spans_of(file: Blob, places: Sequence[tuple[int, int]]) -> tuple[Blob, ...]:
-    """The binaries at these offsets and sizes. Overlapping ones would let a small file ask for endless memory."""
+    """Return the binaries at these offsets and sizes. If they could overlap, a small file could exhaust memory."""
     spans = tuple(file.span(*place, f"the binary in {file.label}") for place in places)
     if len(spans) > _MOST_BINARIES or sum(span.nbytes for span in spans) > file.nbytes:
         raise ValueError(f"its {len(spans)} binaries overlap, or are too many")
@@ -52,7 +52,7 @@ def spans_of(file: Blob, places: Sequence[tuple[int, int]]) -> tuple[Blob, ...]:
 
 
 def graph_called(name: str, info: BinaryInfo, takes_any: bool) -> GraphInfo:
-    """With `takes_any`, a binary's only graph will do whatever its name."""
+    """Return a binary's graph by name. With `takes_any`, its only graph will do whatever its name."""
     if name not in info.graphs and not (takes_any and len(info.graphs) == 1):
         raise ValueError(f"it calls the graph {name!r}, but its binary has {list(info.graphs)}")
     return info.graphs.get(name) or next(iter(info.graphs.values()))
@@ -75,7 +75,7 @@ def paired(ports: Sequence[Port], tensors: Sequence[int]) -> dict[Port, int]:
 
 
 def _as_stored(tensors: Mapping[int, TensorSpec], calls: Sequence[Call]) -> dict[int, TensorSpec]:
-    """The file gives a tensor's name and shape. Its ports say best how the numbers are stored."""
+    """Give each tensor the dtype and quantization of its ports. Its name and shape stay the file's."""
     stored: dict[int, TensorSpec] = {}
     for port, index in (pair for call in calls for pair in (*call.inputs.items(), *call.outputs.items())):
         declared, actual = tensors[index], port.spec
@@ -111,7 +111,7 @@ def plan_of_calls(
     constants: Mapping[int, Blob],
     state: Mapping[int, int],
 ) -> GraphPlan:
-    """`tensors` has every tensor that the other arguments give by number."""
+    """Plan a graph that consists of calls. `tensors` has every tensor that the other arguments give by number."""
     if len(set(inputs)) < len(inputs):
         raise ValueError(f"{name!r} lists an input twice")
     if len(set(outputs)) < len(outputs):

@@ -28,7 +28,7 @@ def describe_graphs(plans: Iterable[GraphPlan], infos: Sequence[BinaryInfo]) -> 
 
 
 def describe_model(model: Model, request: Request) -> dict[str, Any]:
-    """For a model whose binaries are ready."""
+    """Describe a model whose binaries are compiled already."""
     backend_path = libraries.find_backend(request.backend_name)
     return describe_infos(model, [read_info(binary, backend_path) for binary in model.binaries])
 

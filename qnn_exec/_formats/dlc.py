@@ -1,4 +1,4 @@
-"""A DLC: a zip archive with a model in Qualcomm's own form, and sometimes binaries that are ready for some SoCs."""
+"""A DLC: a zip archive with a model in Qualcomm's own format, and sometimes binaries that are ready for some SoCs."""
 
 import dataclasses
 import re

@@ -26,7 +26,7 @@ _STATE_PORT = re.compile(r"mutbuf_(\d+)")
 
 
 def _unwrapped(data: Blob) -> Blob:
-    """A context binary, or with "online prepare" a DLC."""
+    """Return the context binary in a delegate's data, or with "online prepare" a DLC."""
     mark, _, nbytes = _HEADER.unpack(data.span(0, _HEADER.size).contents())
     return data.span(_BINARY_OFFSET, nbytes) if mark == _MARK else data
 
@@ -84,7 +84,7 @@ def _plan(
 def _read(
     file: Blob, request: Request
 ) -> tuple[list[Blob], Callable[[Sequence[BinaryInfo]], list[GraphPlan]], dict[str, Any]]:
-    """The delegates' data, how to plan the methods over it, and what the constant methods return."""
+    """Return the delegates' data, how to plan the methods over it, and what the constant methods return."""
     with reading(file, KIND):
         program = ProgramReader(file)
     wanted = chosen_graphs([method.name for method in program.methods], request.init.method_name)

@@ -45,7 +45,7 @@ class DelegateCall:
 
 @dataclasses.dataclass
 class Method:
-    """Tensors go by their numbers in the file, and are named only where the file names them."""
+    """One method of the file. Its tensors go by number, and have names only where the file gives them."""
 
     name: str
     inputs: tuple[int, ...]
@@ -57,7 +57,7 @@ class Method:
 
 
 def _dict_keys(tree: str, *path: int) -> list[str]:
-    """The keys of a flat dict in torch's JSON for nested arguments or results, or none."""
+    """Return the keys of a flat dict in torch's JSON for nested arguments or results, or none."""
     try:
         node = json.loads(tree)[1]
         for step in path:
@@ -75,7 +75,7 @@ def _entry(numbers: tuple[int, ...], index: int) -> int:
 
 
 class ProgramReader:
-    """`methods` compute something. `facts` are the values of the methods that only return a number or a string."""
+    """Reads a file's `methods`, and as `facts` the values of those that only return a number or a string."""
 
     def __init__(self, file: Blob) -> None:
         self._file, self._program = file, Table.root(file)

@@ -43,7 +43,7 @@ class _Reader:
 
 
 class Table:
-    """A field is given by its position in the schema, and a number's type by its `struct` code.
+    """A flatbuffer table. A field is given by its position in the schema, and a number's type by its `struct` code.
 
     A field that the file leaves out reads as zero or as empty. Any damage is a ValueError.
     """
@@ -76,7 +76,7 @@ class Table:
         return self._offset + self._places[field] + self.number(field, "I") if self.has(field) else None
 
     def vector(self, field: int) -> tuple[int, int]:
-        """Where its items start, and how many there are."""
+        """Return where a vector's items start, and how many there are."""
         start = self._target(field)
         return (0, 0) if start is None else (start + 4, self._reader.scalar(start, "I"))
 
@@ -84,7 +84,7 @@ class Table:
         return Table(self._reader, self._target(field))
 
     def nested(self, field: int) -> "Table":
-        """The root of a flatbuffer that is held as a vector of bytes."""
+        """Return the root of a flatbuffer that is held as a vector of bytes."""
         start = self.vector(field)[0]
         return Table(self._reader, start + self._reader.scalar(start, "I"))
 
@@ -105,7 +105,7 @@ class Table:
         return self.vector(field)[1]
 
     def item(self, field: int, index: int) -> "Table":
-        """One of a vector of tables."""
+        """Return one of a vector of tables."""
         start, count = self.vector(field)
         if not 0 <= index < count:
             raise ValueError(f"it refers to entry {index} of a list of {count}")

@@ -3,7 +3,6 @@
 import dataclasses
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 from .._compiler.request import Request
 from .._model.binary_info import BinaryInfo
@@ -12,7 +11,6 @@ from .._model.specs import TensorSpec
 from .._storage.blob import Blob
 from .._storage.kinds import Kind, starts_like_a_binary
 from .containers import Call, CannotRun, declared_spec, graph_called, paired, plan_of_calls, reading, some_of, spans_of
-from .descriptions import describe_model
 from .flatbuffer import Table
 
 _KIND = Kind.LITERT.value
@@ -142,7 +140,3 @@ def open_model(file: Blob, request: Request) -> Model:
             return [_plan(signature, infos, places) for signature in signatures]
 
     return Model(binaries, plans)
-
-
-def describe(file: Blob, request: Request) -> dict[str, Any]:
-    return describe_model(open_model(file, request), request)
