@@ -1,4 +1,4 @@
-"""The package's logger, its warnings, and a help for their wording."""
+"""The package's logger, its warnings, and lists of names for messages."""
 
 import logging
 import warnings

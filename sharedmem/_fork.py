@@ -1,4 +1,4 @@
-"""Everything that the Python side does about forks. The pool's part is in _native/pool/forks.c."""
+"""Keeps Python's locks usable across a fork. The pool's part is in _native/pool/forks.c."""
 
 import weakref
 from _thread import RLock  # threading has the same, and takes longer to import than any file here.

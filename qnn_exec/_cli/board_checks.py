@@ -27,6 +27,7 @@ PROVIDER_ADVICE = {
 SESSION_ADVICE = "fix the failures above; `dmesg` shows whether the cDSP's firmware started"
 REGISTRATION_ADVICE = "on a board, get rpcmem or dma_heap working"
 MAPPABLE = "dma-bufs"
+is_mappable = is_dma_buf
 _DSP_PACKAGE = (
     "install your board's DSP files: on Debian, hexagon-dsp-binaries (non-free-firmware), "
     "or just its hexagon-dsp-binaries-VENDOR-BOARD"
@@ -76,10 +77,6 @@ def _device_node(pattern: str, access: int) -> str:
     if usable := [node for node in nodes if os.access(node, access)]:
         return ", ".join(usable)
     raise CheckFailed(f"no permission for {', '.join(nodes)}" if nodes else f"no {pattern}")
-
-
-def is_mappable(buffer: object) -> bool:
-    return is_dma_buf(buffer)
 
 
 def machine() -> str:

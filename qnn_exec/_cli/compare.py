@@ -58,7 +58,7 @@ def compare(arguments: argparse.Namespace) -> int:
             for name, array in run.read_inputs(files, graph, arguments.raw).items():
                 Argument(graph.inputs[name], False, array).transfer(registered.inputs[name])
         ordinary = graph.bind(
-            *({name: a.copy() for name, a in side.items()} for side in (registered.inputs, registered.outputs))
+            *({name: a.copy() for name, a in arrays.items()} for arrays in (registered.inputs, registered.outputs))
         )
         bindings, by_address = {"ordinary": ordinary, "registered": registered}, {}
         for kind, binding in bindings.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 import qnn_exec as qe
 import sharedmem as sm
-from sharedmem._diagnostics import PROVIDERS, ProviderUnavailable, probe_provider
+from sharedmem._diagnostics import PROVIDERS, probe_provider
 from sharedmem._text import columns, format_size
 
 from .._os import qualcomm
@@ -40,10 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _provider(name: str) -> str:
-    try:
-        probe_provider(name)
-    except ProviderUnavailable as reason:
-        raise CheckFailed(reason) from None
+    probe_provider(name)
     return "allocates"
 
 
@@ -126,7 +123,7 @@ def _selftest(arguments: argparse.Namespace) -> str:
         for offset in _SELFTEST_OFFSETS:
             x_array, y_array = (buffer.tensor(shape, "uint8", offset).numpy() for buffer in (sources, results))
             step = context.graph().bind({"x": x_array}, {"y": y_array})
-            # The second round would show a stale cache on either side.
+            # The second round would show a stale cache in the CPU or the NPU.
             for _ in range(2):
                 x_array[...] = random.integers(1, 128, shape)
                 step.run()

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from sharedmem._diagnostics import ProviderUnavailable
+
 
 class Finding(NamedTuple):
     check: str
@@ -24,5 +26,5 @@ def run_check(check: str, probe: Callable[[], str], advice: str, required: bool 
     """Call `probe`, which returns what it found or raises. `doctor` fails if a `required` check does."""
     try:
         return Finding(check, True, probe(), "", required)
-    except (CheckFailed, OSError, ValueError, RuntimeError, MemoryError, ImportError) as failure:
+    except (CheckFailed, ProviderUnavailable, OSError, ValueError, RuntimeError, MemoryError, ImportError) as failure:
         return Finding(check, False, " ".join(str(failure).split()), getattr(failure, "advice", "") or advice, required)

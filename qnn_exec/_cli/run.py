@@ -88,8 +88,8 @@ def _file_names(names: Iterable[str]) -> dict[str, str]:
     return chosen
 
 
-def _write(array: NDArray[Any], stem: Path, arguments: argparse.Namespace) -> str:
-    path = stem.with_name(f"{stem.name}.{arguments.output_format}")
+def _write(array: NDArray[Any], run_number: int, stem: str, arguments: argparse.Namespace) -> str:
+    path = Path(arguments.output_dir, f"Result_{run_number}", f"{stem}.{arguments.output_format}")
     path.parent.mkdir(parents=True, exist_ok=True)
     if arguments.output_format == "npy":
         np.save(path, array)
@@ -122,11 +122,7 @@ def run(arguments: argparse.Namespace) -> int:
                 if spec.quantization and not arguments.use_native_output_files:
                     array = spec.dequantize(array)
                 statistics = _statistics(array)
-                file = (
-                    _write(array, arguments.output_dir / f"Result_{number}" / stem, arguments)
-                    if arguments.output_dir
-                    else None
-                )
+                file = _write(array, number, stem, arguments) if arguments.output_dir else None
                 result[name] = {"shape": array.shape, "dtype": array.dtype.name, **statistics, "file": file}
                 shown = ["not finite" if value is None else f"{value:.5g}" for value in statistics.values()]
                 rows.append([str(number), name, f"{array.dtype}{list(array.shape)}", *shown, file or "-"])

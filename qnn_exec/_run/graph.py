@@ -1,7 +1,6 @@
 """A graph, and its run on arrays that may change from call to call."""
 
 import functools
-import warnings
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +11,7 @@ from sharedmem import runtime
 from sharedmem.runtime import events
 
 from .. import _core
+from .._log import warn_user
 from .._model.plan import GraphPlan
 from .._model.specs import TensorSpec
 from . import reasons
@@ -221,8 +221,7 @@ class Graph:
             report()
         if refusal and not model.has_warned_of_refusal:
             model.has_warned_of_refusal = True
-            message = f"the backend refused a mapping, so those tensors go by address and may be copied: {refusal}"
-            warnings.warn_explicit(message, RuntimeWarning, *events.user_line())
+            warn_user(f"the backend refused a mapping, so those tensors go by address and may be copied: {refusal}")
         return arguments.outputs
 
     def _run_locked(

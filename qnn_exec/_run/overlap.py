@@ -2,11 +2,9 @@
 
 import bisect
 import itertools
-import warnings
 from collections.abc import Sequence
 
-from sharedmem.runtime import events
-
+from .._log import warn_user
 from .arguments import Argument
 
 Warned = set[tuple[str, bool]]  # what a graph has warned of
@@ -52,5 +50,5 @@ def warn_once(
             "Start it at another offset."
         )
     if new := [text for key, text in found.items() if key not in warned]:
-        warnings.warn_explicit(" ".join(new), RuntimeWarning, *events.user_line())
+        warn_user(" ".join(new))
         warned.update(found)

@@ -64,9 +64,7 @@ def install_first(names: Sequence[str]) -> None:
             system.require(name)
             raise ValueError(f"unknown provider {name!r}: choose one of {', '.join(PROVIDERS)}")
         try:
-            probe_provider(name)
+            return probe_provider(name)
         except ProviderUnavailable as reason:
             tried.append(f"{name} ({reason})")
-        else:
-            return
     raise MemoryError(f"no provider can allocate shared memory. Tried {', '.join(tried)}. See `qnn-exec doctor`")

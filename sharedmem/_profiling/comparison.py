@@ -72,9 +72,9 @@ def compare_reports(before: dict[str, Any], after: dict[str, Any]) -> dict[str, 
     libraries = all(report.get("libraries") for report in both)
     by_text = all("libraries" in report for report in both)
     changes: dict[Any, dict[str, Any]] = collections.defaultdict(lambda: {"before": 0.0, "after": 0.0})
-    for side, report in zip(("before", "after"), both, strict=True):
+    for when, report in zip(("before", "after"), both, strict=True):
         for key, entry in _by_line(report, per_run, libraries, by_text).items():
-            changes[key].update({side: float(entry.pop("nbytes"))}, **entry)
+            changes[key].update({when: float(entry.pop("nbytes"))}, **entry)
     changed = [line for line in changes.values() if not math.isclose(line["before"], line["after"])]
     return {
         "per_run": per_run,
@@ -100,8 +100,8 @@ def _change(line: dict[str, Any]) -> str:
 
 def comparison_table(comparison: dict[str, Any], top: int) -> str:
     totals = [
-        [_TOTALS[field], _figure(field, sides["before"]), _figure(field, sides["after"])]
-        for field, sides in comparison["totals"].items()
+        [_TOTALS[field], _figure(field, values["before"]), _figure(field, values["after"])]
+        for field, values in comparison["totals"].items()
     ]
     rows = [
         [

@@ -127,12 +127,12 @@ def emit(event: Event, tracer: Listener | None = None) -> None:
     if listeners:
         _queue.append(record_of(event))
         flush()
-    if tracer is not None and not _is_listening(tracer):
+    if tracer is not None and tracer not in listeners:
         tracer(event)
 
 
 def _trace_run(record: Record, tracer: Listener) -> None:
-    if _is_listening(tracer):
+    if tracer in listeners:
         return
     if isinstance(tracer, Subscriber):
         with capture._lock:
@@ -140,10 +140,6 @@ def _trace_run(record: Record, tracer: Listener) -> None:
         return
     for event in events_in(record):
         tracer(event)
-
-
-def _is_listening(tracer: object) -> bool:
-    return tracer in listeners
 
 
 def wants_backend_events(tracer: Listener | None) -> bool:

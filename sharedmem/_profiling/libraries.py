@@ -1,6 +1,7 @@
 """Switching the watch on numpy, OpenCV and torch (_native/python/libraries.c), and knowing what it misses."""
 
 import importlib.machinery
+import math
 import os
 import sys
 import warnings
@@ -61,7 +62,8 @@ def _bytes_copied(target: Any, key: Any, source: Any) -> int:
     keys = key if isinstance(key, tuple) else (key,)
     try:
         # One value is a fill, not a copy.
-        if (count := len(source) if isinstance(source, list | tuple) else _count_items(source)) <= 1:
+        count = len(source) if isinstance(source, list | tuple) else math.prod(getattr(source, "shape", ()))
+        if count <= 1:
             return 0
         if not all(isinstance(index, _BASIC_INDICES) for index in keys):
             return int(count * target.itemsize)
@@ -70,13 +72,6 @@ def _bytes_copied(target: Any, key: Any, source: Any) -> int:
         return 0 if isinstance(source, kind) and _view_key(source) == _view_key(view) else int(view.nbytes)
     except (RuntimeError, TypeError):
         return 0  # Sparse, nested, or otherwise without plain strides.
-
-
-def _count_items(source: Any) -> int:
-    count = 1
-    for extent in getattr(source, "shape", ()):
-        count *= extent
-    return count
 
 
 class _TorchImports:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from .. import _core, _fork
 from . import events
 from .events import Event
-from .totals import Copy, Temporary, Totals
+from .totals import NO_LINE, Copy, Temporary, Totals
 
 
 @functools.cache
@@ -168,8 +168,8 @@ def _flush() -> None:
         events.flush()
         count, nbytes = _core.take_unattributed_arrays()
         for listener in events.listeners if count else ():
-            if isinstance(listener, Profile):
-                listener._totals.add_unattributed(count, nbytes)
+            if isinstance(listener, Profile) and listener._totals.counts_libraries:
+                listener._totals.add_arrays(events.ARRAY, "torch", NO_LINE, count, nbytes)
 
 
 def profile(*, qnn: bool = False, libraries: bool = False) -> Profile:

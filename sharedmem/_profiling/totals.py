@@ -231,10 +231,6 @@ class Totals:
     def add_arrays(self, kind: int, library: str, line: Line, count: int, nbytes: int) -> None:
         self.arrays[kind].of((library, *line), (library, OTHER, 0)).add(count, count, nbytes, 0)
 
-    def add_unattributed(self, count: int, nbytes: int) -> None:
-        if self.counts_libraries:
-            self.add_arrays(events.ARRAY, "torch", NO_LINE, count, nbytes)
-
     def pause(self) -> None:
         """Stop the clock between runs until the profile is entered again, and take a last sample."""
         self._last_run_end = None
