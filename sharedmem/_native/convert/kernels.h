@@ -10,10 +10,19 @@ enum { CACHE_LINE = 64 };
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 ALWAYS_INLINE ptrdiff_t size_of(item_type type) {
-    static const ptrdiff_t sizes[ITEM_TYPES] = {[U8] = 1,  [I8] = 1,   [BOOL] = 1, [U16] = 2, [I16] = 2,
-                                                [F16] = 2, [BF16] = 2, [F32] = 4,  [U32] = 4, [I32] = 4,
-                                                [U64] = 8, [I64] = 8,  [F64] = 8};
-    return sizes[type];
+    switch (type) {
+    case U8:
+    case I8:
+    case BOOL: return 1;
+    case U16:
+    case I16:
+    case F16:
+    case BF16: return 2;
+    case F32:
+    case U32:
+    case I32: return 4;
+    default: return 8;
+    }
 }
 
 ALWAYS_INLINE bool is_float(item_type type) { return type == F16 || type == BF16 || type == F32 || type == F64; }
