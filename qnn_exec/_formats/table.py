@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from .._compiler.request import Request
 from .._log import warn_user
@@ -25,21 +25,26 @@ def _open_binary(file: Blob, request: Request) -> Model:
     return Model((file,))
 
 
-# Each returns the file's binaries and plans, compiling what it does not hold ready.
-_OPENERS = {
-    Kind.PROGRAM: program.open_model,
-    Kind.EXECUTORCH: executorch.open_model,
-    Kind.LITERT: litert.open_model,
-    Kind.DLC: dlc.open_model,
-    Kind.ONNX: onnx.open_model,
-    Kind.BINARY: _open_binary,
-}
-# For the kinds that opening may compile. A description may have a more exact "kind".
-_DESCRIBERS = {
-    Kind.PROGRAM: program.describe,
-    Kind.EXECUTORCH: executorch.describe,
-    Kind.DLC: dlc.describe,
-    Kind.ONNX: onnx.describe,
+class Format(NamedTuple):
+    """How to read one kind of file."""
+
+    # Returns the file's binaries and plans, compiling what it does not hold ready.
+    open_model: Callable[[Blob, Request], Model]
+    # Returns what `qnn-exec inspect` shows, which may have a more exact "kind". It compiles nothing.
+    describe: Callable[[Blob, Request], dict[str, Any]]
+
+
+def _precompiled(open_model: Callable[[Blob, Request], Model]) -> Format:
+    return Format(open_model, lambda file, request: describe_model(open_model(file, request), request))
+
+
+FORMATS = {
+    Kind.PROGRAM: Format(program.open_model, program.describe),
+    Kind.EXECUTORCH: Format(executorch.open_model, executorch.describe),
+    Kind.LITERT: _precompiled(litert.open_model),
+    Kind.DLC: Format(dlc.open_model, dlc.describe),
+    Kind.ONNX: Format(onnx.open_model, onnx.describe),
+    Kind.BINARY: _precompiled(_open_binary),
 }
 
 
@@ -50,10 +55,8 @@ def _known_kind(file: Blob) -> Kind:
 
 
 def describe(file: Blob, request: Request) -> dict[str, Any]:
-    """Return what `qnn-exec inspect` shows. It compiles nothing."""
-    if (kind := _known_kind(file)) in _DESCRIBERS:
-        return {"kind": kind.value, **_DESCRIBERS[kind](file, request)}
-    return {"kind": kind.value, **describe_model(_OPENERS[kind](file, request), request)}
+    kind = _known_kind(file)
+    return {"kind": kind.value, **FORMATS[kind].describe(file, request)}
 
 
 def _warn_of_another_soc(file: Blob, infos: Sequence[BinaryInfo], wanted: str | int) -> None:
@@ -67,7 +70,7 @@ def _warn_of_another_soc(file: Blob, infos: Sequence[BinaryInfo], wanted: str | 
 
 
 def open_model(file: Blob, request: Request) -> Model:
-    model, soc = _OPENERS[_known_kind(file)](file, request), request.soc
+    model, soc = FORMATS[_known_kind(file)].open_model(file, request), request.soc
     if model.is_compiled_here or soc is None:
         return model
 

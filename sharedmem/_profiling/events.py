@@ -127,12 +127,12 @@ def emit(event: Event, tracer: Listener | None = None) -> None:
     if listeners:
         _queue.append(record_of(event))
         flush()
-    if tracer is not None and tracer not in listeners:
+    if tracer is not None and not _is_listening(tracer):
         tracer(event)
 
 
 def _trace_run(record: Record, tracer: Listener) -> None:
-    if tracer in listeners:
+    if _is_listening(tracer):
         return
     if isinstance(tracer, Subscriber):
         with capture._lock:
@@ -140,6 +140,10 @@ def _trace_run(record: Record, tracer: Listener) -> None:
         return
     for event in events_in(record):
         tracer(event)
+
+
+def _is_listening(tracer: object) -> bool:
+    return tracer in listeners
 
 
 def wants_backend_events(tracer: Listener | None) -> bool:
