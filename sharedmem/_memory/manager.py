@@ -59,11 +59,11 @@ class SharedBuffer(_fork.LockOwner):
 
     _instance: ClassVar["SharedBuffer"]
     # By block serial, which a later block at the same address does not share.
-    _notes: dict[int, _BlockNotes]
-    _prune_at: int
+    _notes: ClassVar[dict[int, _BlockNotes]] = {}
+    _prune_at = 0
     # What runtimes register without being asked, numbered in order of arrival, each with its block's serial.
-    _described: dict[int, tuple[CustomMemTensorInfo, int]]
-    _infos_added: int
+    _described: ClassVar[dict[int, tuple[CustomMemTensorInfo, int]]] = {}
+    _infos_added = 0
 
     def __new__(cls) -> "SharedBuffer":
         return cls._instance
@@ -187,10 +187,5 @@ def described_tensors(cursor: int) -> tuple[int, list[CustomMemTensorInfo]]:
     return latest, [info for info, serial in entries if _is_live(info.custom_mem, serial)]
 
 
-def _create_manager() -> None:
-    manager = SharedBuffer._instance = object.__new__(SharedBuffer)
-    _fork.LockOwner.__init__(manager)
-    manager._notes, manager._described, manager._prune_at, manager._infos_added = {}, {}, 0, 0
-
-
-_create_manager()
+SharedBuffer._instance = object.__new__(SharedBuffer)
+_fork.LockOwner.__init__(SharedBuffer._instance)

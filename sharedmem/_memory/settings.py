@@ -63,18 +63,15 @@ def configure(*, provider: str | None = None, limit: int | str | None = None, de
         debug: Put guard bytes around each block, fill freed blocks with 0xDD, and note the line of each allocation
             for `debug_report`.
     """
-    if _settings.is_started or not _start_with(provider, limit, debug):
+    if not start(provider, limit, debug):
         _apply(provider, limit, debug)
     _core.notify()
 
 
-def start() -> None:
-    if not _settings.is_started:
-        _start_with(None, None, None)
-
-
-def _start_with(provider: str | None, limit: int | str | None, debug: bool | None) -> bool:
-    """Apply the first settings. Return False if another thread was first."""
+def start(provider: str | None = None, limit: int | str | None = None, debug: bool | None = None) -> bool:
+    """Apply the first settings. Return False, having done nothing, if the pool has started already."""
+    if _settings.is_started:
+        return False
     with _fork.start_up_lock:
         if _settings.is_started:
             return False
