@@ -194,6 +194,7 @@ def compile_onnx(
     io_handles: bool = False,
     cpu_fallback: bool = False,
     quantized_io: bool = False,
+    cpu_nodes: Iterable[str] = (),
     cache: bool = True,
 ) -> Context:
     """Compile an ONNX model into one graph with the same inputs and outputs.
@@ -209,6 +210,8 @@ def compile_onnx(
         io_handles: As for `compile`.
         cpu_fallback: Run the nodes that QNN cannot on onnxruntime's CPU provider, in place of refusing the model.
         quantized_io: Give a quantized model's float inputs and outputs their stored type.
+        cpu_nodes: Nodes to run on the CPU, even without `cpu_fallback`. Each is given by its name, or by its first
+            output's if it has none.
         cache: As for `compile`.
     """
     request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .._model.builder import Definition
-from .._model.options import CompileOptions
 from .._onnx import protobuf
-from .._onnx.converter import Converter
+from .._onnx.converter import Converter, Source
 from .._qnn.errors import QnnError, complaints, forward_log
 from .._storage.blob import Blob
 from . import compose, jobs
@@ -23,15 +22,6 @@ BINARY_MEMBER = "context.bin"
 
 def model_member(position: int) -> str:
     return f"{position}.onnx"
-
-
-@dataclasses.dataclass(frozen=True)
-class OnnxSource:
-    """One model of the job: its name among the job's files, what messages call it, and its own options."""
-
-    file: str
-    label: str
-    options: CompileOptions
 
 
 class _SessionFailed(QnnError):
@@ -74,7 +64,7 @@ def _write_archive(members: Mapping[str, protobuf.Pieces], path: Path) -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class CompileOnnx(jobs.Job[Path]):
-    sources: dict[str, OnnxSource]  # by the name of the graph that each becomes
+    sources: dict[str, Source]  # by the name of the graph that each becomes
     built: list[Definition]
 
     def _convert_all(
@@ -92,9 +82,7 @@ class CompileOnnx(jobs.Job[Path]):
 
     def run(self, folder: jobs.JobFolder) -> Path:
         converters = {
-            name: Converter(
-                folder.input(each.file), each.label, self.backend_path, self.soc, each.options, folder.report
-            )
+            name: Converter(folder.input(each.file), each, self.backend_path, self.soc, folder.report)
             for name, each in self.sources.items()
         }
         try:

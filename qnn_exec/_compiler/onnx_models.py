@@ -1,6 +1,7 @@
 """Compiles ONNX models, and any built graphs beside them, into one context binary."""
 
 import dataclasses
+import difflib
 import importlib.metadata
 import os
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from .._model.options import CompileOptions
 from .._model.plan import GraphPlan, Model
 from .._model.program import Program, with_named_data
 from .._onnx import ep_context_reader, files, interface
+from .._onnx.converter import Source
 from .._onnx.files import OnnxFile
 from .._onnx.metadata import Metadata
 from .._qnn import libraries, socs
@@ -20,7 +22,7 @@ from .._qnn.backend import Backend
 from .._storage.archives import Archive
 from .._storage.blob import Blob
 from .compilation import Compilation, weights_of
-from .onnx_job import BINARY_MEMBER, CompileOnnx, OnnxSource, model_member
+from .onnx_job import BINARY_MEMBER, CompileOnnx, model_member
 from .programs import program_plans
 from .request import Request
 
@@ -63,7 +65,14 @@ def _dumped(
     return wanted, program and program._dumping(wanted & built)
 
 
-def _sources(graphs: Sequence[OnnxGraph], dump: set[str]) -> tuple[dict[str, OnnxSource], dict[str, Blob]]:
+def _check_cpu_nodes(graph: OnnxGraph) -> None:
+    known = interface.node_names(graph.file) if graph.options.cpu_nodes else {}
+    for name in set(graph.options.cpu_nodes) - {*known, *known.values()}:
+        similar = difflib.get_close_matches(name, known) or list(known)
+        raise ValueError(f"cpu_nodes names {name!r}, which {graph.file.label} does not have: it has {listed(similar)}")
+
+
+def _sources(graphs: Sequence[OnnxGraph], dump: set[str]) -> tuple[dict[str, Source], dict[str, Blob]]:
     """Return the job's sources and files. The worker gets one copy of a model, at however many shapes."""
     folders: dict[OnnxFile, str] = {}
     sources, needed = {}, dict[str, Blob]()
@@ -72,13 +81,12 @@ def _sources(graphs: Sequence[OnnxGraph], dump: set[str]) -> tuple[dict[str, Onn
         try:
             needed |= {str(Path(folder, name)): file.open(name) for name in sorted(file.data_files)}
             shapes = interface.fixed_shapes(file, {} if graph.options.shapes is None else graph.options.shapes)
+            _check_cpu_nodes(graph)
         except ValueError as error:
             raise ValueError(f"graph {graph.name!r}: {error}") if len(graphs) > 1 else error from None
         needed[name := str(Path(folder, _SOURCE_NAME))] = file.source
         own_dump = dump.intersection(interface.node_results(file))
-        sources[graph.name] = OnnxSource(
-            name, file.label, dataclasses.replace(graph.options, shapes=shapes, dump=own_dump)
-        )
+        sources[graph.name] = Source(name, file.label, dataclasses.replace(graph.options, shapes=shapes, dump=own_dump))
     return sources, needed
 
 

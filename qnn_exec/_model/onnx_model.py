@@ -1,10 +1,11 @@
 """An ONNX model as `qe.compile` takes it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .builder import checked_name
+from .options import names_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,6 +18,7 @@ class OnnxModel:
         shapes: As for `compile_onnx`.
         cpu_fallback: As for `compile_onnx`.
         quantized_io: As for `compile_onnx`.
+        cpu_nodes: As for `compile_onnx`.
     """
 
     source: Any = dataclasses.field(repr=False)
@@ -25,9 +27,11 @@ class OnnxModel:
     _: dataclasses.KW_ONLY
     cpu_fallback: bool = False
     quantized_io: bool = False
+    cpu_nodes: Iterable[str] = ()
 
     def __post_init__(self) -> None:
         if self.name is not None:
             checked_name(self.name, "a graph's name")
+        object.__setattr__(self, "cpu_nodes", names_in(self.cpu_nodes, "cpu_nodes"))
         if isinstance(self.shapes, Mapping):
             object.__setattr__(self, "shapes", dict(self.shapes))  # A loop may go on to change the caller's.

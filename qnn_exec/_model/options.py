@@ -9,6 +9,14 @@ from typing import Any, Self
 Shapes = Mapping[str, int | Sequence[int]]
 
 
+def names_in(given: Iterable[str] | None, option: str) -> tuple[str, ...]:
+    """Return one name, several or none as a sorted tuple."""
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable | None) else list(given or ())
+    if wrong := [name for name in names if not isinstance(name, str)]:
+        raise TypeError(f"{option} takes names, and {wrong[0]!r} is not one")
+    return tuple(sorted(set(names)))
+
+
 @dataclasses.dataclass(frozen=True)
 class CompileOptions:
     """What `compile` and `compile_onnx` take and describe, under the same names."""
@@ -23,6 +31,7 @@ class CompileOptions:
     shapes: Shapes | None = None
     cpu_fallback: bool = False
     quantized_io: bool = False
+    cpu_nodes: Iterable[str] = ()
 
     def __post_init__(self) -> None:
         for name, allowed in (("vtcm_mb", range(1, 1025)), ("optimization", range(1, 4))):
@@ -34,7 +43,8 @@ class CompileOptions:
         for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
             object.__setattr__(self, name, bool(getattr(self, name)))
         if not isinstance(self.dump, bool):
-            object.__setattr__(self, "dump", sorted({self.dump} if isinstance(self.dump, str) else set(self.dump)))
+            object.__setattr__(self, "dump", names_in(self.dump, "dump"))
+        object.__setattr__(self, "cpu_nodes", names_in(self.cpu_nodes, "cpu_nodes"))
 
     def updated(self, arguments: Mapping[str, Any]) -> Self:
         """Return a copy with those of a function's or a command's arguments that are options."""

@@ -1,6 +1,7 @@
 """Drives onnxruntime-qnn's converter, and finds the node to blame when it fails. Runs in the compiler's worker."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -28,6 +29,7 @@ from .simplify import simplify
 _PROVIDER = "QNNExecutionProvider"
 _CALL = "onnxruntime-qnn"
 _MOST_SEARCHES = 64
+_CHOSEN = "cpu_nodes names it"
 # It would put padding back into the pools that QNN gets wrong.
 _UNDOING_RULES = ["Pad_Fusion"]
 # Every SoC takes this, so if it fails too, no node is to blame.
@@ -39,6 +41,16 @@ _session_numbers = itertools.count(1)
 
 # Gives the backend's library for one session, and sees how that session ends.
 Library = Callable[[], AbstractContextManager[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A model to convert: its file's name, what messages call it, its options, and the nodes that crashed QNN."""
+
+    file: str
+    label: str
+    options: CompileOptions
+    crashing: tuple[str, ...] = ()
 
 
 class _Failure(Exception):
@@ -54,14 +66,21 @@ def _devices() -> list[object]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _PROVIDER][:1]
 
 
-def prepare(path: Path, label: str, options: CompileOptions) -> Editor:
-    """Read a model, simplify it and apply the rules. Its weights stay in their files, beside or in `path`."""
+def prepare(path: Path, label: str, options: CompileOptions, crashing: Collection[str] = ()) -> Editor:
+    """Read a model, simplify it and apply the rules. Its weights stay in their files, beside or in `path`.
+
+    The nodes named in `crashing`, and those like them, are kept from the NPU.
+    """
     file = files.read(Blob.open(path, label), own_name=path.name)
     model, shapes = file.model, interface.fixed_shapes(file, options.shapes or {})
     dumped = set() if isinstance(options.dump, bool) else set(options.dump)
     model.graph.outputs.extend(value for node in model.graph for value in node.outputs if value.name in dumped)
     try:
         editor = simplify(model, shapes, path.parent)
+        editor.cpu_reasons |= dict.fromkeys(map(name_of, editor.nodes_called(set(options.cpu_nodes))), _CHOSEN)
+        for crashed in editor.nodes_called(crashing):
+            alike = (node for node in editor.graph if editor.evaluator.are_alike(node, crashed))
+            editor.cpu_reasons |= dict.fromkeys(map(name_of, alike), "QNN's compiler crashes on it")
         apply_rules(editor)
     except (ValueError, onnx.checker.ValidationError) as error:
         raise ValueError(f"{label} is not a valid ONNX model: {error}") from error
@@ -71,16 +90,16 @@ def prepare(path: Path, label: str, options: CompileOptions) -> Editor:
 class Converter:
     """Converts one model. It remembers the nodes that made it fail, so converting again takes one session."""
 
-    def __init__(
-        self, path: Path, label: str, backend: str, soc: int, options: CompileOptions, report: Callable[[str], None]
-    ) -> None:
+    def __init__(self, path: Path, source: Source, backend: str, soc: int, report: Callable[[str], None]) -> None:
+        label, options = source.label, source.options
         self._path, self._label, self._backend, self._soc = path, label, backend, soc
         self._options, self._report = options, report
         self._output = path
         self._session: object = None  # Kept, because starting QNN again takes longer than a small model does.
 
         report(f"preparing {label}")
-        self._editor = prepare(path, label, options)
+        self._editor = prepare(path, label, options, source.crashing)
+        self._chosen = {name for name, reason in self._editor.cpu_reasons.items() if reason == _CHOSEN}
         self._float_edges = quantized_io.float_edges(self._editor)
         if options.quantized_io:
             quantized_io.use_stored_types(self._editor, self._float_edges)
@@ -170,7 +189,9 @@ class Converter:
                 break
             editor.cpu_reasons.update((name_of(node), f"the converter fails: {reason}") for node in self._culprits())
             if not self._options.cpu_fallback:
-                raise self._refusal([node for node in editor.graph if node.name in editor.cpu_reasons])
+                raise self._refusal(
+                    [node for node in editor.graph if node.name in editor.cpu_reasons.keys() - self._chosen]
+                )
         raise QnnError(f"onnxruntime-qnn cannot convert {self._label}: {reason}", _CALL)
 
     def _computes_floats(self, node: ir.Node) -> bool:
@@ -199,6 +220,8 @@ class Converter:
         """
         editor = self._editor
         model = self._convert_all_that_can_be(library or (lambda: contextlib.nullcontext(self._backend)))
+        # A copy has nothing to compute, and the quantization around a node that the user moves may have to follow it.
+        excused = ("Identity", *(QUANTIZING if self._chosen else ()))
         metadata, refused = Metadata(warnings=editor.warnings), []
         for node, share in partition.trace_origins(editor, model.graph).items():
             metadata.nodes[name_of(node)] = list(dict.fromkeys(editor.origin_of(each).label for each in share))
@@ -207,8 +230,7 @@ class Converter:
                 node.attributes.add(ir.AttrString("partition_name", name))
                 files.set_binary(node, None)
             else:
-                # An output that is only a copy of another tensor has nothing to compute.
-                refused += [each for each in share if each.op_type != "Identity"]
+                refused += [each for each in share if each.op_type not in excused and each.name not in self._chosen]
         if refused and not self._options.cpu_fallback:
             raise self._refusal(refused)
         if self._options.quantized_io:

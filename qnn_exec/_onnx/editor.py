@@ -1,7 +1,7 @@
 """A model on its way to the converter, with what the passes have decided about its nodes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,15 @@ _NEVER_FOLDED = {*RANDOM_OPS, "DequantizeLinear"}
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """The source model's node that a node stands for, as `Graph.parts` and as messages call it."""
+    """The source model's node that a node stands for, as users, `Graph.parts` and messages call it."""
 
+    name: str
     label: str
     mention: str
 
     @staticmethod
     def of(node: ir.Node) -> "Origin":
-        return Origin(graphs.label(node), graphs.mention(node))
+        return Origin(graphs.short_name(node), graphs.label(node), graphs.mention(node))
 
 
 def array_of(value: ir.Value | None) -> NDArray[Any] | None:
@@ -63,6 +64,11 @@ class Editor:
 
     def origin_of(self, node: ir.Node) -> Origin:
         return self.origins[name_of(node)]
+
+    def nodes_called(self, names: Collection[str]) -> list[ir.Node]:
+        """Return the nodes that stand for these of the source's nodes."""
+        origins = ((node, self.origin_of(node)) for node in self.graph)
+        return [node for node, origin in origins if origin.name in names or origin.label in names]
 
     def prune(self) -> None:
         self.model = graphs.prune(self.model)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from . import serde
 
@@ -158,6 +159,11 @@ def sort(model: ir.Model) -> None:
             _refuse_reading(node, [value for value in inputs_of(node) if value.producer() in later])
             later.remove(node)
         raise
+
+
+def inline_functions(model: ir.Model) -> None:
+    if model.functions:
+        InlinePass()(model)
 
 
 def values_of(graph: ir.Graph) -> dict[str, ir.Value]:

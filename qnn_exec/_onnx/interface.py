@@ -88,6 +88,12 @@ def node_results(file: OnnxFile) -> list[str]:
     return [name_of(value) for node in nodes for value in graphs.outputs_of(node)]
 
 
+def node_names(file: OnnxFile) -> dict[str, str]:
+    """Return each node's label by its short name, once the model's own functions are inlined."""
+    graphs.inline_functions(file.model)
+    return {graphs.short_name(node): graphs.label(node) for node in file.model.graph}
+
+
 def describe(file: OnnxFile) -> dict[str, Any]:
     """Return the graph as `qnn-exec inspect` shows it."""
 

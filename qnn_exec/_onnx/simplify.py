@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from . import graphs
 from .editor import Editor, array_of
@@ -98,8 +97,7 @@ def _inline(editor: Editor, node: ir.Node, body: ir.Graph, inputs: Sequence[ir.V
 def simplify(model: ir.Model, shapes: Mapping[str, Sequence[int]], folder: Path) -> Editor:
     """Return the simplified model. `shapes` has every input that is a tensor, and `folder` is for scratch files."""
     model.opset_imports.setdefault("", _DEFAULT_OPSET)
-    if model.functions:
-        passes.InlinePass()(model)
+    graphs.inline_functions(model)
     graphs.sort(model)
     model.graph.inputs[:] = graphs.fed_inputs(model.graph)
     _fix_shapes(model.graph, shapes)

@@ -32,8 +32,10 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
             editor.evaluator.infer(node)
             if editor.fold(node):
                 continue
+        if editor.is_constant(node) or node.name in editor.cpu_reasons:
+            continue
         site = Site(editor, node)
-        if editor.is_constant(node) or not (rule := next((rule for rule in rules if applies(rule, site)), None)):
+        if not (rule := next((rule for rule in rules if applies(rule, site)), None)):
             continue
         if replacement := site.rewrite(rule):
             history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))

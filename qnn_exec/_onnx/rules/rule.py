@@ -72,9 +72,9 @@ class Site:
         return array_of(self.inputs[position]) if self.has(position) else None
 
     def producer(self, position: int, *ops: str) -> "Site | None":
-        """Returns an input's producer if it is one of these ops."""
+        """Returns an input's producer if it is one of these ops, and is not kept from the NPU."""
         node = produced_by(self.inputs[position], *ops) if self.has(position) else None
-        return Site(self.editor, node) if node else None
+        return Site(self.editor, node) if node and node.name not in self.editor.cpu_reasons else None
 
     @property
     def is_quantized(self) -> bool:
