@@ -43,12 +43,17 @@ def _source_signature() -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Compilation:
-    """A job that writes a binary, the files that it reads, and each of its graphs' weights."""
+    """A job that writes a binary, the files that it reads, and each of its graphs' weights.
+
+    `describe` gives JSON data for what is compiled, apart from the files and the options.
+    """
 
     request: Request
     job: jobs.Job[Path]
+    describe: Callable[[], object]
     files: Mapping[str, Blob] = dataclasses.field(default_factory=dict)
     weights: Sequence[Weights] = ()
+    run: Callable[[jobs.Job[Path], Mapping[str, Blob]], Blob] | None = None  # in place of `jobs.compile`
 
     @property
     def _shares_weights(self) -> bool:
@@ -59,7 +64,10 @@ class Compilation:
 
     def _compile(self, weight_sharing: bool) -> Blob:
         options = dataclasses.replace(self.job.options, weight_sharing=weight_sharing)
-        start, result = events.now(), jobs.compile(dataclasses.replace(self.job, options=options), self.files)
+        start, result = (
+            events.now(),
+            (self.run or jobs.compile)(dataclasses.replace(self.job, options=options), self.files),
+        )
         duration, backend = events.now() - start, self.request.backend.description
         event = sm.Event("compile", start, duration, result.nbytes, *events.user_line(), backend=backend)
         events.emit(event, self.request.init.tracer)
@@ -74,16 +82,19 @@ class Compilation:
             logger.warning("compiling again without weight sharing, after: %s", error)
         return self._compile(False)
 
-    def result(self, key: Callable[[], object]) -> Blob:
-        """Return what the job writes. `key` gives JSON data for what is compiled, apart from files and options."""
-        soc, options = self.job.soc, dataclasses.replace(self.job.options, weight_sharing=self._shares_weights)
-        if options.weight_sharing and socs.find(soc) and not socs.shares_weights(soc):
-            warn_user(f"shared weights need HTP v73 or later, so the {socs.name_of(soc)} may refuse this binary")
-        if not options.cache:
-            return self._compile_as_chosen()
+    def cache_key(self) -> list[object]:
+        options = dataclasses.replace(self.job.options, weight_sharing=self._shares_weights)
         files = {name: file.signature for name, file in self.files.items()}
         software = [*self.request.backend.release, sm.__version__, _source_signature()]
-        return cached([key(), files, soc, options.key, software], self._compile_as_chosen)
+        return [self.describe(), files, self.job.soc, options.key, software]
+
+    def result(self) -> Blob:
+        """Return what the job writes."""
+        if self._shares_weights and socs.find(soc := self.job.soc) and not socs.shares_weights(soc):
+            warn_user(f"shared weights need HTP v73 or later, so the {socs.name_of(soc)} may refuse this binary")
+        return (
+            cached(self.cache_key(), self._compile_as_chosen) if self.job.options.cache else self._compile_as_chosen()
+        )
 
     def loadable(self, result: Blob, binary_in: Callable[[Blob], Blob] = lambda result: result) -> Blob:
         """Return the result's binary, with whatever this backend needs to load it."""

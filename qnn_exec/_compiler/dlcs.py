@@ -93,7 +93,7 @@ def _blaming_the_file(file: Blob) -> Iterator[None]:
 def dlc_binary(file: Blob, request: Request) -> Blob:
     job = CompileDlc(request.backend.path, request.target_soc, request.options, file.label)
     with _blaming_the_file(file):
-        return Compilation(request, job, {_NAME: file}).result(lambda: "dlc")
+        return Compilation(request, job, lambda: "dlc", {_NAME: file}).result()
 
 
 def dlc_interface(file: Blob, backend_path: str) -> BinaryInfo:

@@ -31,6 +31,7 @@ Result = TypeVar("Result")
 JOB, STAGE, OUTPUT, OUTCOME, BINARY = "job", "stage", "output", "outcome", "model.bin"
 INPUTS, COPIED = "inputs", "inputs-copied"
 
+_KILLED = -9  # SIGKILL, as an exit status
 _QUIET_SECONDS = 1.0
 _POLL_SECONDS = 0.1
 
@@ -83,6 +84,7 @@ class CompilerCrash(QnnError):
     """The worker died. `stage` is the last thing that it reported."""
 
     stage = ""
+    was_killed = False
 
 
 class WorkerTraceback(Exception):
@@ -162,7 +164,7 @@ def _finished(job: Job[Result], files: Mapping[str, Blob]) -> Iterator[Result]:
         if status or not (path / OUTCOME).exists():
             message = f"QNN's compiler crashed ({system.describe_ending(status)}) at: {folder.stage}"
             crash = CompilerCrash("\n  ".join([message, *printed[-4:]]), "compile", 0, printed)
-            crash.stage = folder.stage
+            crash.stage, crash.was_killed = folder.stage, status == _KILLED
             raise crash
         outcome: Outcome[Result] = pickle.loads((path / OUTCOME).read_bytes())
         for level, line in outcome.log:

@@ -22,6 +22,7 @@ from .._qnn.backend import Backend
 from .._storage.archives import Archive
 from .._storage.blob import Blob
 from .compilation import Compilation, weights_of
+from .crashes import compile_around_crashes
 from .onnx_job import BINARY_MEMBER, CompileOnnx, model_member
 from .programs import program_plans
 from .request import Request
@@ -131,9 +132,9 @@ def compile_graphs(graphs: Sequence[OnnxGraph], program: Program | None, names: 
     sources, needed = _sources(graphs, dump)
     job = CompileOnnx(library, soc, dataclasses.replace(request.options, shapes=None), sources, built)
     weights = [*map(weights_of, built), *(files.weight_samples(graph.file) for graph in graphs if len(graphs) > 1)]
-    compilation = Compilation(request, job, needed, weights)
+    compilation = Compilation(request, job, lambda: _key_of(job), needed, weights, compile_around_crashes)
 
-    result = compilation.result(lambda: _key_of(job))
+    result = compilation.result()
     has_binary = BINARY_MEMBER in Archive.open(result).members
     binaries = (compilation.loadable(result, lambda each: _member(each, BINARY_MEMBER)),) if has_binary else ()
     compiled = {}

@@ -53,8 +53,8 @@ def compile_program(program: Program, request: Request) -> Model:
     soc = request.target_soc
     graphs = with_named_data(program._dumping(request.options.dump)._graphs.values(), request.init.named_data)
     job = CompileProgram(request.backend.path, soc, request.options, graphs)
-    compilation = Compilation(request, job, weights=list(map(weights_of, graphs)))
-    binary = compilation.loadable(compilation.result(lambda: Program(graphs).signature))
+    compilation = Compilation(request, job, lambda: Program(graphs).signature, weights=list(map(weights_of, graphs)))
+    binary = compilation.loadable(compilation.result())
     return Model((binary,), functools.partial(program_plans, program), is_compiled_here=True)
 
 

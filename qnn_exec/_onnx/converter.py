@@ -29,7 +29,7 @@ from .simplify import simplify
 _PROVIDER = "QNNExecutionProvider"
 _CALL = "onnxruntime-qnn"
 _MOST_SEARCHES = 64
-_CHOSEN = "cpu_nodes names it"
+_CHOSEN, _CRASHES = "cpu_nodes names it", "QNN's compiler crashes on it"
 # It would put padding back into the pools that QNN gets wrong.
 _UNDOING_RULES = ["Pad_Fusion"]
 # Every SoC takes this, so if it fails too, no node is to blame.
@@ -80,7 +80,7 @@ def prepare(path: Path, label: str, options: CompileOptions, crashing: Collectio
         editor.cpu_reasons |= dict.fromkeys(map(name_of, editor.nodes_called(set(options.cpu_nodes))), _CHOSEN)
         for crashed in editor.nodes_called(crashing):
             alike = (node for node in editor.graph if editor.evaluator.are_alike(node, crashed))
-            editor.cpu_reasons |= dict.fromkeys(map(name_of, alike), "QNN's compiler crashes on it")
+            editor.cpu_reasons |= dict.fromkeys(map(name_of, alike), _CRASHES)
         apply_rules(editor)
     except (ValueError, onnx.checker.ValidationError) as error:
         raise ValueError(f"{label} is not a valid ONNX model: {error}") from error

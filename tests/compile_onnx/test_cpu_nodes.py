@@ -1,4 +1,4 @@
-"""Nodes that the user moves to the CPU, and nodes that move there because QNN's compiler crashes on them."""
+"""Nodes that the user moves to the CPU."""
 
 import numpy as np
 import pytest
