@@ -23,6 +23,7 @@ from .metadata import Metadata
 from .partition import Partition
 from .protobuf import Pieces
 from .rules import apply_rules
+from .rules.rounding import round_for_the_cpu
 from .rules.rule import Site
 from .simplify import simplify
 
@@ -237,5 +238,6 @@ class Converter:
             metadata.quantization = self._float_edges
         else:
             metadata.float_edges = list(self._float_edges)
+        metadata.nodes |= {name: [] for name in round_for_the_cpu(editor, model.graph)}
         metadata.add_to(model)
         return files.to_pieces(model)

@@ -19,6 +19,11 @@ from .graphs import QUANTIZING, dtype_of, inputs_of, name_of, outputs_of, shape_
 
 # Larger constants are weights, which onnxruntime folds itself. Shapes, axes and indices are smaller.
 _MOST_FOLDED = 1 << 16
+# onnxruntime has these whatever the model's opset. Each is given with the schema that fits it.
+_AT_EVERY_OPSET = {
+    "LayerNormalization": ("LayerNormalization", 17),
+    "SimplifiedLayerNormalization": ("RMSNormalization", 23),
+}
 
 
 def is_small(value: ir.Value) -> bool:
@@ -74,6 +79,8 @@ class Evaluator:
         try:
             if node.domain == "com.microsoft" and node.op_type in QUANTIZING:  # How older opsets get 16 bits.
                 return onnx.defs.get_schema(node.op_type, 21)
+            if node.op_type in _AT_EVERY_OPSET:
+                return onnx.defs.get_schema(*_AT_EVERY_OPSET[node.op_type])
             return onnx.defs.get_schema(node.op_type, self._versions.opset_imports.get(node.domain, 1), node.domain)
         except onnx.defs.SchemaError:
             return None

@@ -13,7 +13,8 @@ from .graphs import dtype_of, inputs_of, name_of, outputs_of, shape_of
 from .rules.pools import Pool
 
 # onnxruntime's CPU provider only has these as functions, but QNN has them whole, and for quantized tensors too.
-_KEPT_WHOLE = {"GroupNormalization", "HardSwish", "ReduceLogSumExp"}
+# It lacks the last three only for float16.
+_KEPT_WHOLE = {"GroupNormalization", "HardSwish", "ReduceLogSumExp", "Gelu", "LogSoftmax", "Softmax"}
 _DEFAULT_OPSET = 17
 
 

@@ -28,6 +28,7 @@ class Case:
     model: bytes
     inputs: dict
     outputs: dict
+    tolerance: float = TOLERANCE
 
 
 def _value(given):
@@ -100,7 +101,7 @@ def _is_right(graph, case, inputs, wanted):
     found = graph.run(inputs)
     if b"QLinear" in case.model:  # Quantized arithmetic may round to the next step.
         return all(agree(*(np.float32(side[name]) for side in (found, wanted)), 0, 1) for name in wanted)
-    return all(agree(found[name], value) for name, value in wanted.items())
+    return all(agree(found[name], value, case.tolerance, case.tolerance) for name, value in wanted.items())
 
 
 def _overflows_inside(case):

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from node_cases import ON_CPU, ON_NPU, SPLIT, Case, judge, on_cpu
+from node_cases import ON_CPU, ON_NPU, SPLIT, TOLERANCE, Case, judge, on_cpu
 from onnx_models import parsed
 from support import HELPERS
 from warm_compiler import warm_compiler
@@ -28,13 +28,13 @@ def ints(*shape):
     return RANDOM.integers(-99, 99, shape, np.int32)
 
 
-def case(body, verdict, opset=19, y="y", weights=None, **inputs):
+def case(body, verdict, opset=19, y="y", weights=None, tolerance=TOLERANCE, **inputs):
     model = parsed(f"g () => ({y}) {{ {body} }}", opset, **weights or {})
     for name, array in inputs.items():
         code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, array.shape))
     source = model.SerializeToString()
-    return Case(body, source, inputs, on_cpu(source, inputs)), verdict
+    return Case(body, source, inputs, on_cpu(source, inputs), tolerance), verdict
 
 
 def resize(attributes, verdict, size=None, scale=None):
@@ -49,6 +49,7 @@ def pool(op, attributes, offset=0):
 
 BRANCH = "b () => (float[4] a) { a = Cast<to=1>(x) }"
 SCALED = "m = ReduceMax<keepdims=0>(x)  s = Div(m, top)  y = QuantizeLinear(x, s)"
+QUANTIZED_LOG_SOFTMAX = "a = DequantizeLinear(x, s, z)  b = LogSoftmax(a)  y = QuantizeLinear(b, s, z)"
 COLUMN = (np.arange(32) % 16 < np.repeat([16, 5], 16)).reshape(32, 1)
 
 # fmt: off
@@ -59,7 +60,7 @@ CASES = {
     "subgraph": case(f"y = If<then_branch = {BRANCH}, else_branch = {BRANCH}>(c)", ON_CPU,
                      c=np.array(True), x=np.uint8([0, 1, 2, 200])),
     "wide integer": case("y = Add(x, c)", ON_CPU, weights={"c": np.int64(2**40)}, x=np.int64([7])),
-    "huge float": case("y = Div(x, c)", ON_CPU, weights={"c": np.float32(1e6)}, x=np.float32([60000, 90])),
+    "huge float": case("y = Mul(x, c)", ON_CPU, weights={"c": np.float32(1e6)}, x=np.float32([0.01, 90])),
     "infinity": case("a = Neg(x)  y = IsInf(a)", ON_CPU, x=np.float32([1, INF])),
     "Equal to infinity": case("a = ReduceMax(x, last)  y = Equal(a, c)", ON_NPU, weights={"last": [1], "c": -INF},
                               x=np.float32([[-INF, -INF], [-INF, -60000]])),
@@ -73,12 +74,35 @@ CASES = {
     "Cast and back": case("a = Cast<to=6>(x)  y = Cast<to=1>(a)", ON_NPU, x=np.float32([2.7, -0.5])),
     "Mod": case("y = Mod(a, b)", ON_NPU, a=np.int32([70001, -70001, 7, -7]), b=np.int32([3, 3, -2, -2])),
     "Div": case("y = Div(x, c)", ON_NPU, weights={"c": np.int32(2)}, x=np.int32([-3, -2, 3])),
-    "Softmax": case("a = Mul(x, c)  y = Softmax(a)", ON_NPU, weights={"c": np.float32(-0.5)}, x=floats(2, 3, 7)),
     "packed output": case("a = Relu(x)  y = QuantizeLinear<output_dtype=22>(a, s)", SPLIT, 21,
                           weights={"s": np.float32(0.5)}, x=np.float32([1, 2, 3, -1])),
     "Clip of integers": case("y = Clip(x, a, b)", ON_NPU, weights={"a": np.int32(0), "b": np.int32(2**24 + 3)},
                              x=np.int32([-1, 5, 2**30])),
-    "Pow": case("y = Pow(a, b)", ON_NPU, a=np.float32([0, 2, -2]), b=np.float32([0, 3, 2])),
+    "random": case("y = RandomNormalLike<mean=3.0, scale=1e-6>(x)", ON_CPU, x=floats(2, 3)),
+    "whole output": case("y = Ceil(x)", ON_NPU, tolerance=0, x=np.float32([2.5])),
+    "ReduceL2": case("y = ReduceL2(x)", ON_NPU, x=np.full((1, 768), 30, np.float32)),
+    "mean of squares": case("a = Mul(x, x)  y = ReduceMean(a)", ON_NPU, x=np.float32([[400, 1, 1, 1]])),
+    "root of squares": case("a = Mul(x, x)  b = ReduceSum(a)  y = Sqrt(b)", ON_NPU, x=np.float32([[1000, 1]])),
+    "long CumSum": case("y = CumSum(x, a)", ON_NPU, weights={"a": np.int64(0)}, x=np.ones(8000, np.float32)),
+    "large angle": case("y = Cos(x)", ON_NPU, x=np.float32([1, 100, 2000])),
+    "Tan": case("y = Tan(x)", ON_CPU, x=np.float32([1, 1.5625, 1.5664062])),
+    "Pow with a fixed exponent": case("y = Pow(x, c)", ON_NPU, weights={"c": np.float32(2)},
+                                      x=np.float32([-0.0, -1e-9, 3])),
+    "Pow with a fixed base": case("y = Pow(c, x)", ON_NPU, weights={"c": np.float32(10)}, x=np.float32([-50, 2])),
+    "Pow": case("y = Pow(a, b)", ON_NPU, a=np.float32([-0.0, 0.001, -2]), b=np.float32([2, 15, 3])),
+    "Pow of zero": case("y = Pow(a, b)", ON_NPU, a=np.float32([0, 2, -2]), b=np.float32([0, 3, 2])),
+    "Div of floats": case("y = Div(a, b)", ON_NPU, a=np.float32([30000, 1e-5]), b=np.float32([20000, 2**-20])),
+    "Mean": case("y = Mean(a, b, a)", ON_NPU, a=np.float32([60000]), b=np.float32([50000])),
+    "Clip by attributes": case("y = Clip<min=0.0, max=6.0>(x)", ON_NPU, 10, x=np.float32([-3, 0.5, 9])),
+    "Exp": case("y = Exp(x)", ON_NPU, x=np.float32([-100, 1])),
+    "Atan": case("y = Atan(x)", ON_NPU, x=np.float32([-40000, 1, 65504])),
+    "HardSwish in two": case("a = HardSigmoid<alpha=0.16666667>(x)  y = Mul(x, a)", ON_NPU, x=floats(3, 20)),
+    "Softplus": case("y = Softplus(x)", ON_NPU, x=np.float32([*np.linspace(-12, 12, 5000), -100, 100])),
+    "Softmax": case("a = Mul(x, c)  y = Softmax(a)", ON_NPU, weights={"c": np.float32(-0.5)}, x=floats(2, 3, 7)),
+    "LogSoftmax of one": case(QUANTIZED_LOG_SOFTMAX, ON_NPU, weights={"s": np.float32(0.1), "z": np.uint8(128)},
+                              x=np.uint8([[3], [200]])),
+    "LogSoftmax": case("y = LogSoftmax(x)", ON_NPU, x=floats(2, 65)),
+    "ReduceLogSumExp": case("y = ReduceLogSumExp(x)", ON_NPU, x=np.zeros((256, 256), np.float32)),
     "Gather": case("y = Gather(x, i)", ON_NPU, weights={"i": np.arange(32).reshape(2, 1, 1, 16)}, x=COLUMN),
     "GatherND": case("y = GatherND(x, i)", ON_CPU, x=ints(1, 4, 3, 2, 2), i=np.int64([[0, 1], [0, 3]])),
     "Where": case("y = Where(c, a, b)", ON_NPU, c=floats(2, 2, 3, 1, 1) > 0, a=floats(1, 2, 1, 1, 3),
@@ -87,15 +111,10 @@ CASES = {
     "OneHot": case("y = OneHot(i, d, v)", ON_NPU, weights={"d": np.int64(4), "v": np.float32([0, 1])},
                    i=np.int64([0, -1, -5])),
     "TopK": case("v, y = TopK(x, k)", ON_CPU, y="v, y", weights={"k": [3]}, x=np.int64([0, 0, 0, 0])),
-    "ReduceLogSumExp": case("y = ReduceLogSumExp(x)", ON_CPU, x=np.zeros((256, 256), np.float32)),
     "Slice": case("y = Slice(x, a, b, c, d)", ON_CPU, weights={"a": [-1], "b": [-99], "c": [0], "d": [-1]},
                   x=ints(2, 4, 2, 1, 2)),
     "negative index": case("y = GatherElements(x, i)", ON_NPU, x=floats(3, 2), i=np.int64([[-1, 0], [1, -2]])),
     "negative index of integers": case("y = Gather(x, i)", ON_NPU, x=ints(5, 2), i=np.int64([-1, 0, -3])),
-    "HardSwish in two": case("a = HardSigmoid<alpha=0.16666667>(x)  y = Mul(x, a)", ON_NPU, x=floats(3, 20)),
-    "Softplus": case("y = Softplus(x)", ON_NPU, x=np.linspace(-12, 12, 5000, dtype=np.float32)),
-    "Tan": case("y = Tan(x)", ON_CPU, x=np.float32([1, 1.5625, 1.5664062])),
-    "LogSoftmax": case("y = LogSoftmax<axis=1>(x)", ON_NPU, x=floats(2, 1, 3)),
     "AveragePool": pool("AveragePool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", 3),
     "LpPool": case('y = LpPool<kernel_shape=[2,2], auto_pad="SAME_UPPER">(x)', ON_CPU, x=floats(2, 3, 6, 6)),
     "MaxPool": pool("MaxPool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", -3),

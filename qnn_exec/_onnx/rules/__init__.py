@@ -9,11 +9,30 @@ import onnx_ir as ir
 
 from ..editor import Editor
 from ..graphs import name_of
-from . import arithmetic, casts, convolutions, indexing, pools, ranges, ranks, resizing, shapes
+from . import (
+    activations,
+    angles,
+    arithmetic,
+    casts,
+    convolutions,
+    indexing,
+    noise,
+    norms,
+    pools,
+    powers,
+    ranges,
+    ranks,
+    resizing,
+    rounding,
+    shapes,
+)
 from .rule import Rule, Site
 
 # Of the rules that apply to a node, the first one counts.
-_FAMILIES = (shapes, ranges, ranks, casts, arithmetic, indexing, pools, convolutions, resizing)
+_FAMILIES = (
+    shapes, ranges, noise, rounding, ranks, casts, arithmetic, norms, angles, powers, activations, indexing, pools,
+    convolutions, resizing,
+)  # fmt: skip
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 
 

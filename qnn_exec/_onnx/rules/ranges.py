@@ -114,7 +114,5 @@ RULES = (
          selects=_computing_scales),
     Rule("IsNaN", "IsNaN", "QNN takes infinity and large numbers for NaN, which only a Softmax rules out",
          lambda site: site.dtype() != "float16" and not site.producer(0, "Softmax")),
-    Rule("ReduceLogSumExp", "ReduceLogSumExp", "the sum of so many elements can overflow half precision",
-         lambda site: np.prod(site.shape()) > LARGEST_HALF * np.prod(site.output_shape)),
 )
 # fmt: on

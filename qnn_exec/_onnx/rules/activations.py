@@ -1,0 +1,128 @@
+"""Rules for exponentials, and for the activations that are built on them."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from .floats import Rows, can_exceed, clipped, in_half, number, reduce_rows, reduced_axes, shaped, times
+from .ranges import LARGEST_HALF
+from .rule import Rule, Site
+
+# QNN's exponential wraps around where float32's exponent ends. Within this, a form is as right on the CPU.
+LARGEST_EXPONENT = 87
+# Half precision holds the sum of this many numbers up to one.
+_MOST_TERMS = 60000
+# The arc tangent is within 1e-4 of its limit from here on.
+_LARGEST_TANGENT = 16384
+# log(1 + x) / x, from the highest power down. It gives the logarithm to within 1e-4 for x from 0 to 1.
+_LOG1P = (-0.0587527, 0.2256685, -0.4712839, 0.9974442)
+
+
+def _clip_first(name: str, reason: str, limit: float) -> Rule:
+    return Rule(
+        name,
+        name,
+        reason,
+        lambda site: in_half(site) and can_exceed(site.input(), limit),
+        lambda site: site.again(clipped(site, site.input(), -limit, limit)),
+    )
+
+
+def _clip_by_max_and_min(site: Site) -> ir.Value:
+    result, shape = site.input(), () if site.opset >= 8 else site.shape()  # Before that, nothing is broadcast.
+    for op, name in (("Max", "min"), ("Min", "max")):
+        if abs(bound := site.attributes.get(name, math.inf)) <= LARGEST_HALF:
+            result = site.step(op, result, site.constant(np.full(shape, bound), site.dtype()))
+    return result
+
+
+def _softplus_by_polynomial(site: Site) -> ir.Value:
+    small = site.step("Exp", site.step("Neg", site.step("Abs", site.input())))
+    bend = site.step("Mul", small, number(site, -_LOG1P[0]))
+    for coefficient in _LOG1P[1:]:
+        bend = site.step("Mul", small, site.step("Add", bend, number(site, -coefficient)))
+    # QNN would merge an Add with the Tanh of a Mish, which it then computes more coarsely.
+    return site.step("Sub", site.step("Relu", site.input()), bend)
+
+
+def _negative_factor(site: Site) -> tuple[Site, int] | None:
+    """Return a Mul or Div in front of the node that has a negative constant, and that constant's position."""
+    if product := site.producer(0, "Mul", "Div"):
+        for position, factor in enumerate(map(product.array, (0, 1))):
+            if factor is not None and factor.size == 1 and factor < 0:
+                return product, position
+    return None
+
+
+def _negate_first(site: Site) -> ir.Value | None:
+    if not (found := _negative_factor(site)):
+        return None
+    product, position = found
+    factor = site.constant(-np.asarray(product.array(position)), site.dtype())
+    other = site.step("Neg", product.input(1 - position))
+    return site.again(site.step(product.node.op_type, *((other, factor) if position else (factor, other))))
+
+
+def _softmax_axes(site: Site) -> range:
+    rank = len(site.shape())
+    axis = site.attributes.get("axis", -1 if site.opset >= 13 else 1) % rank
+    return range(axis, axis + 1 if site.opset >= 13 else rank)
+
+
+def _log_sum_exp(site: Site, rows: Rows) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Return each row's greatest value, the rows less that value, and the log of the sum of their exponentials."""
+    peak = reduce_rows(site, "ReduceMax", rows.value)
+    below = site.step("Sub", rows.value, peak)
+    shrink = math.ceil(rows.length / _MOST_TERMS)
+    total = site.step("Log", reduce_rows(site, "ReduceSum", times(site, site.step("Exp", below), 1 / shrink)))
+    return peak, below, site.step("Add", total, number(site, math.log(shrink))) if shrink > 1 else total
+
+
+def _log_softmax_from_the_peak(site: Site) -> ir.Value:
+    rows = Rows(site, site.input(), _softmax_axes(site))
+    _, below, total = _log_sum_exp(site, rows)
+    return rows.restore(site.step("Sub", below, total))
+
+
+def _log_sum_exp_from_the_peak(site: Site) -> ir.Value:
+    peak, _, total = _log_sum_exp(site, Rows(site, site.input(), reduced_axes(site) or ()))
+    return shaped(site, site.step("Add", peak, total), site.output_shape)
+
+
+def _probabilities(site: Site) -> Site | None:
+    producer = site.producer(0, "Sigmoid", "Softmax")
+    return producer if producer and in_half(producer) else None
+
+
+def _log_in_one_step(site: Site) -> ir.Value | None:
+    if not (producer := _probabilities(site)):
+        return None
+    if producer.node.op_type == "Softmax":
+        return site.step("LogSoftmax", producer.input(), **producer.attributes)
+    return site.step("Neg", site.step("Softplus", site.step("Neg", producer.input())))
+
+
+# fmt: off
+RULES = (
+    Rule("Clip by attributes", "Clip", "the converter ignores the bounds before opset 11",
+         lambda site: site.attributes, _clip_by_max_and_min),
+    _clip_first("Exp", "QNN's result wraps around for arguments beyond 88", LARGEST_EXPONENT),
+    _clip_first("Atan", "QNN's result overflows for arguments beyond 32768", _LARGEST_TANGENT),
+    Rule("HardSwish in two", "Mul", "the converter makes x * HardSigmoid(x) into x * HardSwish(x)",
+         lambda site: site.producer(1, "HardSigmoid"), lambda site: site.again(*reversed(site.inputs))),
+    Rule("Softplus", "Softplus", "QNN's approximation is up to 9% off",
+         lambda site: not site.is_quantized, _softplus_by_polynomial),
+    Rule("Softmax", "Softmax", "QNN takes a factor in front of it for its own scale, even a negative one",
+         _negative_factor, _negate_first),
+    Rule("LogSoftmax of one", "LogSoftmax", "QNN gives large negative numbers along an axis of one element",
+         lambda site: all(site.shape()[axis] == 1 for axis in _softmax_axes(site)),
+         lambda site: site.step("Sub", site.input(), site.input())),
+    Rule("LogSoftmax", "LogSoftmax", "QNN shifts a row that has 65 values, or one far below the greatest",
+         in_half, _log_softmax_from_the_peak),
+    Rule("ReduceLogSumExp", "ReduceLogSumExp", "QNN's exponentials wrap around, and their sum can overflow",
+         lambda site: in_half(site) and reduced_axes(site), _log_sum_exp_from_the_peak),
+    Rule("Log of a probability", "Log", "a small probability is zero in half precision",
+         _probabilities, _log_in_one_step, is_fusion=True),
+)
+# fmt: on

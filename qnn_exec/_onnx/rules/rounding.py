@@ -1,0 +1,79 @@
+"""Keeps whole numbers whole. Where QNN widens half precision to float32, it sets the last bit: 3 becomes 3.0000002."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ..editor import Editor, array_of
+from ..evaluator import is_small
+from ..graphs import EP_CONTEXT, dtype_of, name_of, outputs_of
+from .floats import PICKING_OPS
+from .ranges import LARGEST_HALF
+from .rule import Rule, Site
+
+_ROUNDING_OPS = {"Ceil", "Floor", "Round", "Sign"}
+# Their results are whole if all their inputs are.
+_KEEPING_WHOLE = {
+    *PICKING_OPS, "Abs", "Add", "Cast", "Clip", "Concat", "CumSum", "GatherElements", "GatherND", "Gemm", "MatMul",
+    "Max", "MaxPool", "Min", "Mul", "Neg", "OneHot", "Pad", "ReduceMax", "ReduceMin", "ReduceSum", "Relu", "Sub",
+    "Sum", "Trilu", "Where",
+}  # fmt: skip
+
+
+def _is_given_whole(value: ir.Value) -> bool:
+    if dtype_of(value).kind in "biu":
+        return True
+    array = array_of(value) if is_small(value) and dtype_of(value).kind == "f" else None
+    return array is not None and bool(np.all((array == np.rint(array)) & (np.abs(array) <= LARGEST_HALF)))
+
+
+def _whole_floats(graph: ir.Graph) -> set[ir.Value]:
+    """Find the float32 results that are whole numbers, whatever the model's inputs."""
+    whole = set[ir.Value]()
+    for node in graph:
+        inputs_are_whole = (value in whole or _is_given_whole(value) for value in node.inputs if value)
+        # Such as a Gemm's alpha, or in old opsets a Clip's bounds.
+        has_fraction = any(each.type == ir.AttributeType.FLOAT and each.value % 1 for each in node.attributes.values())
+        keeps_whole = node.op_type in _KEEPING_WHOLE and not has_fraction and all(inputs_are_whole)
+        if keeps_whole or node.op_type in _ROUNDING_OPS:
+            whole.update(outputs_of(node))
+    return {value for value in whole if dtype_of(value) == np.float32}
+
+
+def _making_whole_outputs(editor: Editor) -> list[ir.Node]:
+    nodes = (value.producer() for value in _whole_floats(editor.graph) if value.is_graph_output())
+    sites = (Site(editor, node) for node in nodes if node and len(node.outputs) == 1)
+    # QNN's cast from an integer is exact already.
+    return [site.node for site in sites if not (site.node.op_type == "Cast" and site.dtype().kind in "iu")]
+
+
+def _through_integers(site: Site) -> ir.Value:
+    result = site.input() if site.node.op_type == "Cast" else site.again()
+    return site.cast(site.cast(result, np.int32), np.float32)
+
+
+def round_for_the_cpu(editor: Editor, converted: ir.Graph) -> list[str]:
+    """Drop that bit from the whole numbers that the CPU's nodes get from the NPU. Returns the new nodes' names."""
+    added = []
+    whole = set(map(name_of, _whole_floats(editor.graph)))
+    for value in [value for node in converted if node.op_type == EP_CONTEXT for value in node.outputs]:
+        uses = [use for use in value.uses() if use.node.op_type != EP_CONTEXT]
+        if value.name in whole and uses:
+            result = value
+            for dtype in (ir.DataType.INT32, ir.DataType.FLOAT):
+                cast = editor.new_node(name_of(value), "Cast", [result], attributes={"to": dtype.value})
+                converted.append(cast)
+                (result,) = cast.outputs
+                cast.name, result.type, result.shape = result.name, ir.TensorType(dtype), value.shape
+                added.append(name_of(cast))
+            for node, position in uses:
+                node.replace_input_with(position, result)
+    converted.sort()
+    return added
+
+
+# fmt: off
+RULES = (
+    Rule("whole output", "", "QNN would add a little to each whole number",
+         rewrite=_through_integers, selects=_making_whole_outputs),
+)
+# fmt: on
