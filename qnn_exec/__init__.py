@@ -14,6 +14,7 @@ from ._frontends.ort_binding import IOBinding
 from ._frontends.ort_interface import ModelMetadata, NodeArg
 from ._frontends.ort_session import InferenceSession
 from ._frontends.torch_modules import compile_torch
+from ._frontends.verify import verify
 from ._model.builder import GraphBuilder, Value
 from ._model.init_context import InitContext
 from ._model.onnx_model import OnnxModel
@@ -25,7 +26,6 @@ from ._run.binding import Binding
 from ._run.context import Context
 from ._run.graph import Graph, Part
 from ._verify.report import OutputReport, VerifyReport
-from ._verify.verify import verify
 
 __all__ = [
     "Binding",

@@ -13,7 +13,7 @@ from ._formats import table
 from ._formats.program import open_program
 from ._model.builder import Definition
 from ._model.init_context import InitContext
-from ._model.onnx_model import OnnxModel
+from ._model.onnx_model import OnnxModel, feeds_in
 from ._model.options import CompileOptions
 from ._model.plan import Model, chosen_graphs
 from ._model.program import GraphSource, Program, definitions_in
@@ -52,10 +52,10 @@ def _checked(init: InitContext | None) -> InitContext:
     return init or InitContext()
 
 
-def _open(source: Source, request: Request) -> Model:
+def open_source(source: Source | Blob, request: Request) -> Model:
     if isinstance(source, Program):
         return open_program(source, request)
-    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+    if not isinstance(source, Blob | str | os.PathLike | bytes | bytearray | memoryview):
         raise TypeError(f"load takes a path, bytes or a Program, not a {type(source).__name__}: see qe.compile")
     return table.open_model(Blob.of(source), request)
 
@@ -79,7 +79,7 @@ def load(
         cache: As for `compile`.
     """
     request = Request(backend, _checked(init), soc, CompileOptions(cache=cache))
-    return open_context(request.backend, _open(source, request), request.init)
+    return open_context(request.backend, open_source(source, request), request.init)
 
 
 def load_group(
@@ -100,7 +100,7 @@ def load_group(
     if isinstance(sources, str | bytes | os.PathLike):
         raise TypeError("load_group takes a list of models")
     request = Request(backend, _checked(init), soc)
-    library, models = request.backend, [_open(source, request) for source in sources]
+    library, models = request.backend, [open_source(source, request) for source in sources]
     sizes = [read_info(binary, library.path).spill_fill_size for model in models for binary in model.binaries]
     largest = max(sizes, default=0)
 
@@ -169,6 +169,7 @@ def compile(
         return open_context(request.backend, programs.compile_program(program, request), request.init)
 
     from ._compiler import onnx_models
+    from ._verify.self_check import CheckedCompile
 
     from_onnx = onnx_models.read_graphs(
         [source for source in sources if isinstance(source, OnnxModel)], request.options
@@ -178,7 +179,7 @@ def compile(
     if repeated := [name for position, name in enumerate(names) if name in names[:position]]:
         raise ValueError(f"two graphs are named {repeated[0]!r}: give each OnnxModel its own name")
     chosen_graphs(names, request.init.method_name)
-    model = onnx_models.compile_graphs(from_onnx, Program(built) if built else None, names, request)
+    model = CheckedCompile(from_onnx, Program(built) if built else None, names, request).model()
     return open_context(request.backend, model, request.init)
 
 
@@ -195,6 +196,7 @@ def compile_onnx(
     cpu_fallback: bool = False,
     quantized_io: bool = False,
     cpu_nodes: Iterable[str] = (),
+    samples: Iterable[Mapping[str, Any]] | None = None,
     cache: bool = True,
 ) -> Context:
     """Compile an ONNX model into one graph with the same inputs and outputs.
@@ -212,13 +214,18 @@ def compile_onnx(
         quantized_io: Give a quantized model's float inputs and outputs their stored type.
         cpu_nodes: Nodes to run on the CPU, even without `cpu_fallback`. Each is given by its name, or by its first
             output's if it has none.
+        samples: Real inputs, each a dict of arrays as for `Graph.run`, on which the compiled model is checked against
+            onnxruntime's CPU provider. With `cpu_fallback`, a node that is wrong moves to the CPU. Either way a
+            `RuntimeWarning` names it and the cause. Their shapes fix the dynamic ones.
         cache: As for `compile`.
     """
     request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))
-    from ._compiler import onnx_models
+    from ._compiler.onnx_models import OnnxGraph
     from ._onnx import files
+    from ._verify.self_check import CheckedCompile
 
-    return open_context(request.backend, onnx_models.compile_model(files.read_source(path), request), request.init)
+    graph = OnnxGraph.of(files.read_source(path), request.options, feeds_in(samples))
+    return open_context(request.backend, CheckedCompile([graph], None, [graph.name], request).model(), request.init)
 
 
 def check(

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from .._frontends.verify import verify as verify_model
 from .._model.specs import make_spec
 from .._storage.blob import Blob
-from .._verify.verify import verify as verify_model
 from . import common, input_files, run
 
 

@@ -20,8 +20,8 @@ from .request import Request
 
 # A binary with shared weights only loads on a device, so a small saving is not worth it.
 _LEAST_WORTH_SHARING = 64 << 10
-# The code that decides what a binary holds.
-_SOURCES = [Path(__file__).parents[1] / folder for folder in ("_compiler", "_model", "_onnx", "_qnn")]
+# The code that decides what a binary holds, and what its check finds.
+_SOURCES = [Path(__file__).parents[1] / folder for folder in ("_compiler", "_model", "_onnx", "_qnn", "_verify")]
 
 # A graph's weights: for each, something that tells it from the others, and its size.
 Weights = set[tuple[Hashable, int]]

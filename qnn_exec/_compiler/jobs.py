@@ -112,7 +112,12 @@ def _wait_with_progress(worker: "subprocess.Popen[bytes]", folder: JobFolder) ->
 
 def _run_worker(folder: Path, copy_inputs: Callable[[], None]) -> int:
     """Run the worker, and return its exit status. It makes its imports while its inputs are copied."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SHAREDMEM_")}
+    # The caller's budget and debug mode are not meant for the worker, but a board's libcdsprpc is.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("SHAREDMEM_") or name == "SHAREDMEM_LIBCDSPRPC"
+    }
     # The worker must find this very package, and the same dependencies, however they were put on the path.
     environment["PYTHONPATH"] = os.pathsep.join([*filter(None, map(str, sys.path)), str(Path(__file__).parents[2])])
     command = [sys.executable, "-P", "-m", "qnn_exec._compiler.worker", str(folder)]

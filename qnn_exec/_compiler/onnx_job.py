@@ -11,6 +11,7 @@ from .._model.builder import Definition
 from .._onnx import protobuf
 from .._onnx.converter import Converter, Source
 from .._qnn.errors import QnnError, complaints, forward_log
+from .._storage.archives import Archive
 from .._storage.blob import Blob
 from . import compose, jobs
 from .context_writer import ContextWriter
@@ -22,6 +23,13 @@ BINARY_MEMBER = "context.bin"
 
 def model_member(position: int) -> str:
     return f"{position}.onnx"
+
+
+def member_of(result: Blob, name: str, label: str = "the compiled model") -> Blob | None:
+    """Return a member of the job's result. It has no binary if nothing runs on the NPU."""
+    archive = Archive.open(result)
+    data = archive.stored(name) if name in archive.members else None
+    return data and data.span(0, data.nbytes, label)
 
 
 class _SessionFailed(QnnError):

@@ -4,10 +4,11 @@ import dataclasses
 import difflib
 import importlib.metadata
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
-from .._log import listed, warn_user
+from .._log import listed
 from .._model.binary_info import BinaryInfo
 from .._model.onnx_model import OnnxModel
 from .._model.options import CompileOptions
@@ -19,11 +20,10 @@ from .._onnx.files import OnnxFile
 from .._onnx.metadata import Metadata
 from .._qnn import libraries, socs
 from .._qnn.backend import Backend
-from .._storage.archives import Archive
 from .._storage.blob import Blob
 from .compilation import Compilation, weights_of
 from .crashes import compile_around_crashes
-from .onnx_job import BINARY_MEMBER, CompileOnnx, model_member
+from .onnx_job import BINARY_MEMBER, CompileOnnx, member_of, model_member
 from .programs import program_plans
 from .request import Request
 
@@ -38,6 +38,23 @@ class OnnxGraph:
     name: str
     file: OnnxFile
     options: CompileOptions
+    samples: Sequence[Mapping[str, Any]] = ()
+
+    @classmethod
+    def of(
+        cls, file: OnnxFile, options: CompileOptions, samples: Sequence[Mapping[str, Any]] = (), name: str = ""
+    ) -> Self:
+        """Make a graph, by default of the model's own name. The first sample fixes the shapes that are left open."""
+        if samples and isinstance(options.shapes, Mapping | None):
+            options = dataclasses.replace(
+                options, shapes={**interface.shapes_of(file, samples[0]), **(options.shapes or {})}
+            )
+        return cls(name or interface.graph_name(file), file, options, samples)
+
+    def with_cpu_nodes(self, names: Iterable[str]) -> Self:
+        return dataclasses.replace(
+            self, options=dataclasses.replace(self.options, cpu_nodes=[*self.options.cpu_nodes, *names])
+        )
 
 
 def read_graphs(models: Sequence[OnnxModel], options: CompileOptions) -> list[OnnxGraph]:
@@ -48,8 +65,8 @@ def read_graphs(models: Sequence[OnnxModel], options: CompileOptions) -> list[On
         path = os.path.abspath(os.fsdecode(model.source)) if isinstance(model.source, str | os.PathLike) else None
         if (key := path or id(model.source)) not in sources:
             sources[key] = files.read_source(model.source)
-        name = model.name or (Path(path).stem if path and path.isprintable() else interface.graph_name(sources[key]))
-        graphs.append(OnnxGraph(name, sources[key], options.updated(vars(model))))
+        name = model.name or (Path(path).stem if path and path.isprintable() else "")
+        graphs.append(OnnxGraph.of(sources[key], options.updated(vars(model)), model.samples or (), name))
     return graphs
 
 
@@ -108,39 +125,55 @@ def _key_of(job: CompileOnnx) -> list[object]:
 
 
 def _member(result: Blob, name: str, label: str = "the compiled model") -> Blob:
-    data = Archive.open(result).stored(name)
-    assert data is not None
-    return data.span(0, data.nbytes, label)
+    member = member_of(result, name, label)
+    assert member is not None
+    return member
 
 
-def _warn_of_surprises(graph: OnnxGraph, compiled: OnnxFile, soc: int) -> None:
+def _surprises(graph: OnnxGraph, compiled: OnnxFile, soc: int) -> Iterator[str]:
     metadata, label = Metadata.of(compiled.model), graph.file.label
     if graph.options.quantized_io and not metadata.quantization:
-        warn_user(f"quantized_io changes nothing: {label} quantizes no input and dequantizes no output")
+        yield f"quantized_io changes nothing: {label} quantizes no input and dequantizes no output"
     if not compiled.has_npu_part:
         nodes = list(dict.fromkeys(node for labels in metadata.nodes.values() for node in labels))
         where = f"the CPU runs {listed(nodes)}" if nodes else "its outputs are constants or inputs"
         advice = f". {socs.quantized_model_advice(soc, is_onnx=True)}" if nodes and socs.lacks_floats(soc) else ""
-        warn_user(f"no part of {label} runs on the NPU: {where}{advice}")
+        yield f"no part of {label} runs on the NPU: {where}{advice}"
 
 
-def compile_graphs(graphs: Sequence[OnnxGraph], program: Program | None, names: list[str], request: Request) -> Model:
-    """Compile these models and the program's graphs into one context, in the order of `names`."""
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """A compiled context, with each ONNX graph's EPContext model, what to warn of, and how it was made."""
+
+    model: Model
+    files: dict[str, OnnxFile]
+    warnings: list[str]
+    job: CompileOnnx
+    inputs: Mapping[str, Blob]
+
+
+def compilation_of(graphs: Sequence[OnnxGraph], program: Program | None, request: Request) -> Compilation:
     soc, library = request.target_soc, _converter_library(request.backend)
     dump, dumping = _dumped(request.options.dump, graphs, program)
     built = with_named_data(dumping._graphs.values(), request.init.named_data) if dumping else []
     sources, needed = _sources(graphs, dump)
     job = CompileOnnx(library, soc, dataclasses.replace(request.options, shapes=None), sources, built)
     weights = [*map(weights_of, built), *(files.weight_samples(graph.file) for graph in graphs if len(graphs) > 1)]
-    compilation = Compilation(request, job, lambda: _key_of(job), needed, weights, compile_around_crashes)
+    return Compilation(request, job, lambda: _key_of(job), needed, weights, compile_around_crashes)
 
+
+def compile_graphs(
+    graphs: Sequence[OnnxGraph], program: Program | None, names: list[str], request: Request
+) -> Compiled:
+    """Compile these models and the program's graphs into one context, in the order of `names`."""
+    compilation = compilation_of(graphs, program, request)
     result = compilation.result()
-    has_binary = BINARY_MEMBER in Archive.open(result).members
+    has_binary = member_of(result, BINARY_MEMBER) is not None
     binaries = (compilation.loadable(result, lambda each: _member(each, BINARY_MEMBER)),) if has_binary else ()
-    compiled = {}
-    for position, graph in enumerate(graphs):
-        compiled[graph.name] = files.read(_member(result, model_member(position), graph.file.label), any_size=True)
-        _warn_of_surprises(graph, compiled[graph.name], soc)
+    compiled = {
+        graph.name: files.read(_member(result, model_member(position), graph.file.label), any_size=True)
+        for position, graph in enumerate(graphs)
+    }
 
     def plans(infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
         by_name = {plan.name: plan for plan in program_plans(program, infos)} if program else {}
@@ -148,10 +181,7 @@ def compile_graphs(graphs: Sequence[OnnxGraph], program: Program | None, names: 
             by_name[name] = dataclasses.replace(ep_context_reader.plan_of(file, infos), name=name)
         return [by_name[name] for name in names]
 
-    return Model(binaries, plans, is_compiled_here=True)
-
-
-def compile_model(file: OnnxFile, request: Request) -> Model:
-    """Compile one model into a graph of the model's own name."""
-    graph = OnnxGraph(interface.graph_name(file), file, request.options)
-    return compile_graphs([graph], None, [graph.name], request)
+    job = compilation.job
+    assert isinstance(job, CompileOnnx)
+    warnings = [warning for graph in graphs for warning in _surprises(graph, compiled[graph.name], job.soc)]
+    return Compiled(Model(binaries, plans, is_compiled_here=True), compiled, warnings, job, compilation.files)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._compiler.request import Request
+from .._log import warn_user
 from .._model.plan import Model
 from .._storage.blob import Blob
 from .descriptions import describe_model
@@ -23,6 +24,10 @@ def open_model(file: Blob, request: Request) -> Model:
         return ep_context_reader.open_model(read)
     if not request.compiles_onnx:
         raise ValueError(f"{file.label} is an ONNX model that has not been compiled: use qe.compile_onnx")
-    from .._compiler.onnx_models import compile_model
+    from .._compiler.onnx_models import OnnxGraph, compile_graphs
 
-    return compile_model(read, request)
+    graph = OnnxGraph.of(read, request.options)
+    compiled = compile_graphs([graph], None, [graph.name], request)
+    for warning in compiled.warnings:
+        warn_user(warning)
+    return compiled.model

@@ -11,17 +11,19 @@ from typing import Any
 import sharedmem as sm
 
 from .._compiler.request import Request
-from .._entry import compile_onnx
 from .._formats import table
 from .._log import warn_user
 from .._model.init_context import InitContext
+from .._model.options import CompileOptions
+from .._model.plan import Model
 from .._qnn import backends, libraries
 from .._qnn.errors import QnnError
-from .._run.context import Context, open_context
+from .._run.context import open_context
 from .._run.cpu_part import CpuSession
-from .._run.graph import Graph
+from .._run.graph import Graph, Part
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
+from .._verify.samples import Example
 from . import ort_hidden_options, ort_options
 from .ort_binding import IOBinding
 from .ort_interface import Interface, ModelMetadata, NodeArg, ort_value
@@ -44,6 +46,8 @@ class InferenceSession:
         backend: As for `compile_onnx`. It takes precedence over the provider's options.
         soc: As for `compile_onnx`. It takes precedence over the provider's options.
         max_shapes: How many sets of input shapes are compiled. Any further set runs on the CPU.
+        check: Check the model on the first feed of each set of shapes, as `compile_onnx` does on `samples`. The
+            verdict is cached, whatever the feed's values were.
         **kwargs: onnxruntime's other keywords, which are ignored with that warning.
     """
 
@@ -57,6 +61,7 @@ class InferenceSession:
         backend: PathLike | None = None,
         soc: str | int | None = None,
         max_shapes: int = 8,
+        check: bool = True,
         **kwargs: Any,
     ) -> None:
         if operator.index(max_shapes) < 1:
@@ -73,6 +78,9 @@ class InferenceSession:
         # By process id: a forked child must not wait for a thread that only its parent has.
         self._locks: dict[int, threading.RLock] = {}
         self._graphs: dict[Shapes, Graph | None] = {}  # None stands for the CPU.
+        # For each graph that awaits its first feed: its model, and what checks that and gives the one to use.
+        self._unchecked: dict[Shapes, tuple[Model, Callable[[Mapping[str, Any]], Model]]] = {}
+        self._checks, self._saved_path = check, ""
         self._cpu_session: Any = None
         self._warned: set[str] = set()
 
@@ -101,6 +109,11 @@ class InferenceSession:
             self._save_compiled(graph, settings.context_path, path_or_bytes)
         self._warn_of_ignored(settings.ignored)
 
+    @property
+    def parts(self) -> dict[tuple[tuple[int, ...], ...], tuple[Part, ...]]:
+        """What runs where, as in `Graph.parts`, for each set of input shapes that has been compiled."""
+        return {key: graph.parts if graph else (Part("cpu", ()),) for key, graph in list(self._graphs.items())}
+
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
@@ -117,6 +130,7 @@ class InferenceSession:
             self._settings.ignored.append("ep.context_enable (it needs fixed shapes, and an .onnx path to write to)")
         else:
             self._context.save(path)
+            self._saved_path = path
 
     def _fall_back(self, reason: str) -> None:
         if not self._settings.cpu_fallback or self._is_compiled:
@@ -128,14 +142,45 @@ class InferenceSession:
             self._cpu_session = CpuSession(files.to_bytes(files.read(self._source).model), self._source.label)
         self._warn_once(f"{self._source.label} runs on onnxruntime's CPU provider instead of the NPU: {reason}")
 
-    def _open(self, shapes: dict[str, tuple[int, ...]]) -> Context:
+    def _open(self, key: Shapes) -> Model:
         libraries.refuse_if_forked()
         init = InitContext(tracer=self._profile)
         if self._is_compiled:
-            request = Request(self._backend, init, self._soc)
-            return open_context(request.backend, table.open_model(self._source, request), init)
-        options: dict[str, Any] = {"cpu_fallback": self._settings.cpu_fallback, **self._settings.compile_options}
-        return compile_onnx(self._source, self._soc, shapes, self._backend, init=init, **options)
+            return table.open_model(self._source, Request(self._backend, init, self._soc))
+        from .._compiler.onnx_models import OnnxGraph
+        from .._onnx import files
+        from .._verify.self_check import CheckedCompile
+
+        shapes = dict(zip(self._interface.inputs, key, strict=True))
+        options = CompileOptions(shapes=shapes, cpu_fallback=self._settings.cpu_fallback).updated(
+            self._settings.compile_options
+        )
+        graph = OnnxGraph.of(files.read_source(self._source), options)
+        compiler = CheckedCompile([graph], None, [graph.name], Request(self._backend, init, self._soc, options))
+        model = compiler.model()
+        if self._checks:
+            self._unchecked[key] = model, lambda feed: compiler.model({graph.name: [Example(feed)]})
+        return model
+
+    def _load(self, key: Shapes, model: Model) -> Graph:
+        self._context = open_context(backends.get(self._backend), model, InitContext(tracer=self._profile))
+        if self._settings.performance:
+            self._context.set_performance(self._settings.performance)
+        self._graphs[key] = graph = self._context.graph()
+        return graph
+
+    def _checked_graph(self, key: Shapes, feed: Mapping[str, Any]) -> Graph | None:
+        """Check a graph on its first feed. Other threads wait for the verdict."""
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            if key in self._unchecked:
+                libraries.refuse_if_forked()
+                model, check = self._unchecked[key]
+                if (checked := check(feed)) is not model:
+                    self._load(key, checked)
+                    if self._saved_path:
+                        self._context.save(self._saved_path)
+                del self._unchecked[key]
+            return self._graphs[key]
 
     def _graph_for(self, key: Shapes) -> Graph | None:
         shapes = dict(zip(self._interface.inputs, key, strict=True))
@@ -150,17 +195,13 @@ class InferenceSession:
                 self._fall_back(f"it has met more than max_shapes={self._max_shapes} sets of input shapes")
                 return None
             try:
-                self._context = self._open(shapes)
+                return self._load(key, self._open(key))
             except (QnnError, ValueError) as error:
                 if not self._settings.cpu_fallback or self._is_compiled:
                     raise
                 self._fall_back(str(error))
                 self._graphs[key] = None
                 return None
-            if self._settings.performance:
-                self._context.set_performance(self._settings.performance)
-            self._graphs[key] = graph = self._context.graph()
-            return graph
 
     def _run(
         self, feed: Mapping[str, Any], bound: dict[str, Any], earlier: Mapping[str, Any], run_options: Any
@@ -177,7 +218,10 @@ class InferenceSession:
         arrays = {name: interface.array_for(name, feed[name]) for name in interface.inputs if name in feed}
         if self._non_numeric_input is None:
             key = tuple([array.shape for array in arrays.values()])
-            if graph := self._graphs.get(key) or self._graph_for(key):
+            graph = self._graphs.get(key) or self._graph_for(key)
+            if graph and key in self._unchecked:
+                graph = self._checked_graph(key, arrays)
+            if graph:
                 reused = {
                     name: array
                     for name, array in earlier.items()

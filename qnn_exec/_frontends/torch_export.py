@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from sharedmem.runtime import as_numpy
+
 _EXPORTERS_LOGS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
@@ -128,6 +130,27 @@ def _rename(graph: Any, inputs: list[str], outputs: list[str]) -> None:
             value.name = f"{value.name}::inner"
     for value, name in zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True):
         value.name = name
+
+
+def _as_array(tensor: Any) -> Any:
+    return as_numpy(tensor.detach().contiguous())
+
+
+def run(module: Any, example_inputs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Run the module in eval mode, and return its inputs and outputs as arrays, named as `export` names them."""
+    flat, results = _FlatModule(module, example_inputs), list[tuple[str, str, bool]]()
+    flat.note, feed = results.extend, feed_of(module, example_inputs)
+    with _set_up_for_export(module):
+        tensors = flat(*(tensor for _, tensor in flat.examples()))
+    names = _unique_names([name for name, _, is_tensor in results if is_tensor], list(feed), "_out")
+    return feed, dict(zip(names, map(_as_array, tensors), strict=True))
+
+
+def feed_of(module: Any, example_inputs: Any) -> dict[str, Any]:
+    """Return the example tensors as arrays, by the names that `export` gives the inputs."""
+    examples = _FlatModule(module, example_inputs).examples()
+    names = _unique_names([name for name, _ in examples], [], "_")
+    return {name: _as_array(tensor) for name, (_, tensor) in zip(names, examples, strict=True)}
 
 
 def export(module: Any, example_inputs: Any, path: Path) -> list[str]:

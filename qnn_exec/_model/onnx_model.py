@@ -1,11 +1,19 @@
 """An ONNX model as `qe.compile` takes it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .builder import checked_name
 from .options import names_in
+
+
+def feeds_in(samples: Iterable[Mapping[str, Any]] | None) -> tuple[Mapping[str, Any], ...]:
+    """Return the `samples` option as a tuple. One feed may stand for a list of it."""
+    feeds = tuple(samples) if isinstance(samples, Iterable) and not isinstance(samples, Mapping) else (samples,)
+    if wrong := [feed for feed in feeds if not isinstance(feed, Mapping | None)]:
+        raise TypeError(f"samples is a list of dicts of arrays by input name, and not of {type(wrong[0]).__name__}s")
+    return tuple(feed for feed in feeds if feed is not None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,6 +27,7 @@ class OnnxModel:
         cpu_fallback: As for `compile_onnx`.
         quantized_io: As for `compile_onnx`.
         cpu_nodes: As for `compile_onnx`.
+        samples: As for `compile_onnx`.
     """
 
     source: Any = dataclasses.field(repr=False)
@@ -28,10 +37,12 @@ class OnnxModel:
     cpu_fallback: bool = False
     quantized_io: bool = False
     cpu_nodes: Iterable[str] = ()
+    samples: Sequence[Mapping[str, Any]] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.name is not None:
             checked_name(self.name, "a graph's name")
         object.__setattr__(self, "cpu_nodes", names_in(self.cpu_nodes, "cpu_nodes"))
+        object.__setattr__(self, "samples", feeds_in(self.samples))
         if isinstance(self.shapes, Mapping):
             object.__setattr__(self, "shapes", dict(self.shapes))  # A loop may go on to change the caller's.

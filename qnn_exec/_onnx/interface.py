@@ -106,6 +106,14 @@ def describe(file: OnnxFile) -> dict[str, Any]:
     return {"name": graph.name or "", "nodes": len(graph), **sides}
 
 
+def shapes_of(file: OnnxFile, feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of a feed's tensors. A name that the model lacks is a ValueError."""
+    declared = inputs(file)
+    if unknown := [name for name in feed if name not in declared]:
+        raise ValueError(f"unknown inputs {unknown}: the model has {list(declared)}")
+    return {name: tuple(np.shape(value)) for name, value in feed.items() if declared[name].dtype is not None}
+
+
 def _size(name: str, given: Any) -> int:
     # The command line cannot tell a size from a shape of one extent.
     size = given[0] if isinstance(given, tuple | list) and len(given) == 1 else given

@@ -1,1 +1,1 @@
-"""`verify`: does the backend compute what onnxruntime's CPU provider does, and if not, from which node on?"""
+"""Checks a compiled model against onnxruntime's CPU provider, and finds the nodes that are wrong."""

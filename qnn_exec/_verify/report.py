@@ -1,7 +1,7 @@
 """How far a result is from its reference, row by row."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,17 @@ from numpy.typing import NDArray
 
 from sharedmem._text import columns, printable
 
-from .._model.specs import is_float, is_number
+from .._log import listed
+from .._model.specs import TensorSpec, is_float, is_number
 
 # Shares of a row's largest value. Half precision keeps 3 digits and a deep model loses one; 8 bits keep 2.
 FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.1
 # Below this, half precision's own steps are as large as the values.
 _SMALLEST_SCALE = 1e-3
+CPU_PROVIDER = "onnxruntime's CPU provider"
 _ROWS_SHOWN = 8
+# Deep models drift: a few elements may be this many times the tolerance off, where the whole is well within it.
+_WORST_DRIFT = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +63,11 @@ class VerifyReport:
         backend: The backend and the SoC that it ran on.
         outputs: Each output's report, by name.
         cpu_nodes: The nodes that ran on the CPU.
-        node: The first node that diverges, if an output does.
+        node: The node to blame for a mismatch, if one is wrong when run alone on the reference's inputs.
         op: That node's op type.
-        hint: What may be the cause.
+        hint: The cause of a mismatch, such as an overflow or drift.
+        made_up: The inputs that were not given, and were made up.
+        reference: What the outputs were compared with.
     """
 
     model: str
@@ -71,6 +77,8 @@ class VerifyReport:
     node: str | None = None
     op: str | None = None
     hint: str = ""
+    made_up: tuple[str, ...] = ()
+    reference: str = CPU_PROVIDER
 
     @property
     def ok(self) -> bool:
@@ -82,14 +90,17 @@ class VerifyReport:
 
     def __str__(self) -> str:
         heading = ["output", "", "difference", "error", "tolerance", ""]
-        lines = [f"{self.model} on {self.backend}, against onnxruntime's CPU provider"]
+        lines = [f"{self.model} on {self.backend}, against {self.reference}"]
         lines += columns([heading, *(row for output in self.outputs.values() for row in output._rows())])
         if self.cpu_nodes:
-            shown = ", ".join(self.cpu_nodes[:_ROWS_SHOWN]) + ", ..." * (len(self.cpu_nodes) > _ROWS_SHOWN)
-            lines.append(f"These nodes ran on the CPU, and need cpu_fallback=True: {shown}")
+            lines.append(f"These nodes ran on the CPU, and need cpu_fallback=True: {listed(self.cpu_nodes)}")
+        if self.made_up:
+            lines.append(f"These inputs were made up, and real ones may show more: {listed(self.made_up)}")
         lines.append("Every output agrees." if self.ok else "The outputs do not agree.")
         if self.node is not None:
             lines.append(f"The first node that diverges is {self.node!r} ({self.op}). {self.hint}")
+        elif self.hint:
+            lines.append(self.hint)
         return "\n".join(printable(line.rstrip()) for line in lines)
 
 
@@ -127,3 +138,30 @@ def compare(name: str, ours: Any, theirs: Any, tolerance: float, batch: int | No
     peaks = sizes.max(axis=1, initial=0)
     scales = np.maximum(peaks, max(float(np.median(peaks)), _SMALLEST_SCALE))
     return OutputReport(name, tuple(largest.tolist()), tuple((largest / scales).tolist()), tolerance)
+
+
+def allowing_drift(report: OutputReport, ours: Any, theirs: Any) -> OutputReport:
+    """Widen a failed report's tolerance if each row is right on the whole, by the root mean square of its errors."""
+    if report.ok or not report.tolerance or not isinstance(theirs, np.ndarray) or not np.isfinite(report.errors).all():
+        return report
+    found, wanted = (
+        np.nan_to_num(side.astype(np.float64), posinf=0, neginf=0).reshape(len(report.errors), -1)
+        for side in (ours, theirs)
+    )
+    is_close = np.linalg.norm(found - wanted, axis=1) <= report.tolerance * np.linalg.norm(wanted, axis=1)
+    passes = is_close | (np.array(report.errors) <= report.tolerance)
+    return dataclasses.replace(report, tolerance=_WORST_DRIFT * report.tolerance) if passes.all() else report
+
+
+def tolerance_for(is_quantized: bool, chosen: float | None = None) -> float:
+    return (QUANTIZED_TOLERANCE if is_quantized else FLOAT_TOLERANCE) if chosen is None else chosen
+
+
+def batch_of(feed: Mapping[str, Any]) -> int | None:
+    return next((len(value) for value in feed.values() if getattr(value, "ndim", 0) > 1), None)
+
+
+def as_reals(ours: Mapping[str, Any], specs: Mapping[str, TensorSpec], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """Dequantize the outputs that the reference has as real numbers."""
+    quantized = (name for name in theirs if specs[name].quantization and is_float(theirs[name].dtype))
+    return {**ours, **{name: specs[name].dequantize(ours[name]) for name in quantized}}

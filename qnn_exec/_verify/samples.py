@@ -1,14 +1,81 @@
-"""Seeded inputs that a model is likely to accept, and whose rows differ."""
+"""The inputs of a check: those that the user gave, and seeded ones that a model is likely to accept."""
 
+import pickle
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._model.specs import TensorSpec, is_float
+from sharedmem.runtime import as_numpy
+
+from .._model.specs import TensorSpec, is_float, make_spec
+from .._storage.digests import sha256
+
+if TYPE_CHECKING:
+    from .._onnx.files import OnnxFile
+
+Feed = Mapping[str, Any]
 
 _FEW = 4
+# Faults in rotary angles show only at late positions.
+_LATEST_POSITION = 2048
+
+
+class Example(dict[str, Any]):
+    """A feed that the user gave for another purpose. Its values may differ at each start, so no key covers them."""
+
+
+def signature(feed: Feed) -> str:
+    if isinstance(feed, Example):
+        return "example"
+    return sha256([pickle.dumps([(name, _plain(value)) for name, value in sorted(feed.items())])])
+
+
+def _plain(value: Any) -> Any:
+    """Return a value in a form that equal values share."""
+    if isinstance(value, list | tuple | dict | str | None) or getattr(value, "dtype", None) == np.dtype(object):
+        return value.tolist() if isinstance(value, np.ndarray) else value
+    array = as_numpy(value)
+    return array.dtype.name, array.shape, array.tobytes()
+
+
+def converted(value: Any, name: str, dtype: np.dtype[Any] | None) -> Any:
+    """Copy an input as this dtype, so that both sides get the very same values."""
+    if dtype is None or dtype.hasobject:
+        return value
+    array = as_numpy(value)
+    with np.errstate(invalid="ignore"):
+        fed = np.array(array, dtype, order="C")
+    if not is_float(dtype) and not np.array_equal(fed, array):
+        raise ValueError(f"input {name!r} is {dtype}, which cannot hold the {array.dtype} values given")
+    return fed
+
+
+def as_reals(value: Any, spec: TensorSpec) -> Any:
+    """Dequantize an input that is given as its stored integers."""
+    is_stored = spec.quantization and as_numpy(value).dtype.kind in "iu"
+    return spec.dequantize(value, np.empty(spec.shape, np.float32)) if is_stored else value
+
+
+def as_fed(feed: Feed, source: "OnnxFile", compiled: "OnnxFile") -> Feed:
+    """Check a sample for the compiled model, and convert it for the source, whose inputs may be real numbers."""
+    from .._onnx import interface
+    from .._onnx.metadata import Metadata
+
+    declared, fixed, shapes = interface.inputs(source), interface.inputs(compiled), interface.shapes_of(source, feed)
+    if missing := [name for name in declared if name not in feed]:
+        raise ValueError(f"a sample lacks the inputs {missing}")
+    for name, shape in shapes.items():
+        if list(shape) != fixed[name].shape:
+            raise ValueError(
+                f"a sample has {name!r} as {list(shape)}, but the model is compiled for {fixed[name].shape}"
+            )
+    reals = dict(feed)
+    for name, quantization in Metadata.of(compiled.model).quantization.items():
+        if name in feed:
+            reals[name] = as_reals(feed[name], make_spec(name, shapes[name], fixed[name].dtype, quantization))
+    return {name: converted(value, name, declared[name].dtype) for name, value in reals.items()}
 
 
 def _padding_mask(shape: tuple[int, ...]) -> NDArray[np.bool_]:
@@ -29,6 +96,8 @@ def _sample(spec: TensorSpec, table_size: int | None, random: "np.random.Generat
     if table_size:
         return random.integers(table_size, size=spec.shape)
     limits = np.iinfo(spec.dtype)
+    if "position" in spec.name.lower() and spec.shape and limits.max >= _LATEST_POSITION >= spec.shape[-1]:
+        return np.broadcast_to(np.arange(_LATEST_POSITION - spec.shape[-1], _LATEST_POSITION), spec.shape)
     low, high = (limits.min, limits.max) if spec.dtype.itemsize == 1 or spec.quantization else (1, _FEW)
     return random.integers(low, high, spec.shape, endpoint=True)
 

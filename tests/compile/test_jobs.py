@@ -21,5 +21,5 @@ def test_a_bug_of_ours_keeps_its_traceback_and_is_not_called_a_crash():
 def test_every_keyword_is_an_option_with_the_same_default(function):
     defaults = {field.name: field.default for field in dataclasses.fields(CompileOptions)}
     keywords = {p.name: p.default for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY}
-    keywords.pop("init", None)
+    keywords = {name: default for name, default in keywords.items() if name not in ("init", "samples")}
     assert keywords and keywords.items() <= defaults.items()

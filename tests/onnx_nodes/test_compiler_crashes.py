@@ -9,6 +9,11 @@ import qnn_exec as qe
 from qnn_exec._compiler import jobs
 
 
+@pytest.fixture
+def warm():
+    """In place of this folder's, whose one worker would not have the fault."""
+
+
 def placed(graph):
     return [(part.device, *part.nodes) for part in graph.parts]
 

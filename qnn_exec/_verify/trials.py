@@ -1,0 +1,163 @@
+"""The jobs that run a model beside onnxruntime's CPU provider. In the compiler's worker, a crash harms nobody."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._compiler import jobs
+from .._compiler.onnx_job import BINARY_MEMBER, CompileOnnx, member_of, model_member
+from .._model.init_context import InitContext
+from .._model.plan import Model
+from .._model.specs import is_float
+from .._onnx import ep_context_reader, files
+from .._onnx.checking import SourceGraph
+from .._onnx.converter import Source
+from .._qnn import backends
+from .._run.context import open_context
+from .._run.cpu_part import CpuSession
+from .._storage.blob import Blob
+from . import report
+from .report import OutputReport
+from .samples import Feed
+
+LARGEST_HALF = int(np.finfo(np.float16).max)
+# Among a trial's files, if the model is compiled already.
+COMPILED_MODEL, COMPILED_BINARY = "compiled.onnx", "compiled.bin"
+
+# Models mask with such values, and it does not matter that the NPU makes them smaller.
+_MASKING = -1e9
+_piece_numbers = itertools.count()
+
+
+class UnusableSample(ValueError):
+    """The CPU provider cannot run the model on a sample, so there is nothing to compare with."""
+
+
+def _is_floats(value: object) -> bool:
+    return isinstance(value, np.ndarray) and is_float(value.dtype)
+
+
+def _without_masks(ours: Any, theirs: Any) -> tuple[Any, Any]:
+    if not _is_floats(theirs) or ours.shape != theirs.shape:
+        return ours, theirs
+    is_masked = (theirs.astype(np.float64) <= _MASKING) & (ours <= -LARGEST_HALF / 2)
+    return np.where(is_masked, 0, ours), np.where(is_masked, 0, theirs)
+
+
+def _in_half_precision(value: Any) -> Any:
+    is_held = _is_floats(value) and np.all(np.abs(value) <= LARGEST_HALF)
+    return np.asarray(value.astype(np.float16), value.dtype) if is_held else value
+
+
+class _Reference:
+    """The source model in the worker, where pieces of it run on the CPU provider."""
+
+    def __init__(self, source: Source, folder: jobs.JobFolder) -> None:
+        self._path, self._label = folder.input(source.file), source.label
+        self.graph = SourceGraph(files.read(Blob.open(self._path, source.label), own_name=self._path.name))
+
+    def piece(self, outputs: Sequence[str], given: Mapping[str, Any]) -> Path:
+        path = self._path.with_name(f"qnn-exec-piece-{next(_piece_numbers)}.onnx")
+        self.graph.write_piece(outputs, given, path)
+        return path
+
+    def run(self, piece: Path, feeds: Sequence[Feed]) -> list[dict[str, Any]]:
+        try:
+            return list(map(CpuSession(piece, self._label, is_optimized=False).run, feeds))
+        except ValueError as error:
+            raise UnusableSample(*error.args) from error
+
+
+def _model_in(compiled: Blob, binaries: tuple[Blob, ...]) -> Model:
+    file = files.read(compiled, any_size=True)
+    return Model(binaries, lambda infos: [ep_context_reader.plan_of(file, infos)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
+    """Computes some values on the backend and on the CPU provider, and compares them for each feed.
+
+    The result is a string, with the reason, if the CPU provider cannot compute them.
+
+    Attributes:
+        run_backend: The library that runs the model, which the converter's may not be.
+        pinned: Intermediates that both sides take from the CPU provider. There is only one feed then.
+        rounds_inputs: Round all inputs to half precision first, as the NPU would.
+        allows_drift: Pass an output whose errors are small on the whole, and nowhere gross.
+    """
+
+    run_backend: str
+    source: Source
+    feeds: Sequence[Feed]
+    outputs: Sequence[str]
+    tolerance: float
+    pinned: Sequence[str] = ()
+    rounds_inputs: bool = False
+    allows_drift: bool = False
+
+    def _model(self, folder: jobs.JobFolder, piece: Path, feed: Feed) -> Model:
+        if (compiled := folder.input(COMPILED_MODEL)).exists():
+            path = folder.input(COMPILED_BINARY)
+            return _model_in(Blob.open(compiled), (Blob.open(path),) if path.exists() else ())
+        shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
+        options = dataclasses.replace(
+            self.source.options, shapes=shapes, cpu_fallback=True, quantized_io=False, dump=False
+        )
+        source = dataclasses.replace(self.source, file=str(piece), options=options)
+        result = Blob.open(CompileOnnx(self.backend_path, self.soc, self.options, {"piece": source}, []).run(folder))
+        model, binary = (member_of(result, name) for name in (model_member(0), BINARY_MEMBER))
+        assert model is not None
+        return _model_in(model, (binary,) if binary else ())
+
+    def _compare(self, name: str, ours: Any, theirs: Any, feed: Feed, graph: SourceGraph) -> OutputReport:
+        if name not in graph.outputs:
+            ours, theirs = _without_masks(ours, theirs)
+        found = report.compare(name, ours, theirs, self.tolerance, report.batch_of(feed), name in graph.quantized)
+        return report.allowing_drift(found, ours, theirs) if self.allows_drift else found
+
+    def run(self, folder: jobs.JobFolder) -> list[dict[str, OutputReport]] | str:
+        folder.report(f"running {self.source.label} on the CPU, to check {self.outputs[0]!r}")
+        reference, feeds, given = _Reference(self.source, folder), self.feeds, {}
+        try:
+            if self.pinned:
+                given = reference.run(reference.piece(self.pinned, {}), feeds)[0]
+                feeds = [{**feeds[0], **given}]
+            if self.rounds_inputs:
+                feeds = [{name: _in_half_precision(value) for name, value in feed.items()} for feed in feeds]
+            wanted = reference.run(piece := reference.piece(self.outputs, given), feeds)
+        except UnusableSample as error:
+            return str(error)
+
+        reports, model = [], self._model(folder, piece, feeds[0])
+        with (
+            warnings.catch_warnings(action="ignore"),
+            open_context(backends.get(self.run_backend), model, InitContext()) as context,
+        ):
+            graph = context.graph()
+            for position, (feed, theirs) in enumerate(zip(feeds, wanted, strict=True), 1):
+                folder.report(f"checking {self.outputs[0]!r} of {self.source.label}, sample {position} of {len(feeds)}")
+                ours = report.as_reals(graph.run(feed), graph.outputs, theirs)
+                reports.append({n: self._compare(n, ours[n], theirs[n], feed, reference.graph) for n in self.outputs})
+        return reports
+
+
+@dataclasses.dataclass(frozen=True)
+class FindOverflows(jobs.Job[dict[str, float]]):
+    """Finds the inputs and intermediates that half precision cannot hold, with the largest magnitude of each."""
+
+    source: Source
+    feed: Feed
+
+    def run(self, folder: jobs.JobFolder) -> dict[str, float]:
+        folder.report(f"looking for overflows in {self.source.label}")
+        reference = _Reference(self.source, folder)
+        names = reference.graph.intermediates
+        values = {**self.feed, **(reference.run(reference.piece(names, {}), [self.feed])[0] if names else {})}
+        floats = {name: value.astype(np.float32, copy=False) for name, value in values.items() if _is_floats(value)}
+        peaks = {name: float(np.abs(v[~(v <= _MASKING)]).max(initial=0)) for name, v in floats.items()}
+        return {name: peak for name, peak in peaks.items() if not peak <= LARGEST_HALF}
