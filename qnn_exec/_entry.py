@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ._compiler import programs
@@ -220,12 +221,27 @@ def compile_onnx(
         cache: As for `compile`.
     """
     request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))
+    return compile_checked(path, request, feeds_in(samples))
+
+
+def onnx_request(soc: str | int | None, backend: PathLike, **options: Any) -> Request:
+    """Return what `compile_onnx` would make of these keywords. One that it lacks is a TypeError."""
+    inspect.signature(compile_onnx).bind(None, **options)
+    return Request(backend, _checked(options.get("init")), soc, CompileOptions().updated(options))
+
+
+def compile_checked(
+    source: Any, request: Request, samples: Sequence[Mapping[str, Any]], names_cpu_nodes: bool = False
+) -> Context:
     from ._compiler.onnx_models import OnnxGraph
     from ._onnx import files
     from ._verify.self_check import CheckedCompile
 
-    graph = OnnxGraph.of(files.read_source(path), request.options, feeds_in(samples))
-    return open_context(request.backend, CheckedCompile([graph], None, [graph.name], request).model(), request.init)
+    graph = OnnxGraph.of(files.read_source(source), request.options, samples)
+    compiler = CheckedCompile(
+        [dataclasses.replace(graph, names_cpu_nodes=names_cpu_nodes)], None, [graph.name], request
+    )
+    return open_context(request.backend, compiler.model(), request.init)
 
 
 def check(

@@ -11,6 +11,7 @@ from .._compiler.request import Request
 from .._formats import saving, table
 from .._formats.descriptions import describe_infos
 from .._log import listed
+from .._model.options import CompileOptions
 from .._qnn.system import read_info
 from .._storage.blob import Blob
 from . import common
@@ -24,8 +25,18 @@ def _quantization(given: dict[str, Any] | None) -> str:
     return f"scale {given['scale']:g}, zero point {given['zero_point']}"
 
 
+def _cpu_work(work: dict[str, Any]) -> str:
+    if work["share"] is None:
+        return f"unknown: {work['reason']}"
+    if not work["nodes"]:
+        return "nothing"
+    count = len(work["nodes"])
+    return f"about {work['share']:.0%} of the work, in {count} node{'s' * (count != 1)}, above all {work['reason']}"
+
+
 def _lines(model: dict[str, Any]) -> Iterator[str]:
-    yield from columns([[key, str(value)] for key, value in model.items() if key != "graphs" and value is not None])
+    facts = {key: value for key, value in model.items() if key != "graphs" and value is not None}
+    yield from columns([[key, _cpu_work(value) if key == "cpu" else str(value)] for key, value in facts.items()])
     for graph in model["graphs"]:
         yield f"\ngraph {printable(graph['name'])}"
         yield from columns(
@@ -42,12 +53,14 @@ def _lines(model: dict[str, Any]) -> Iterator[str]:
 def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=common.MODEL_HELP)
     common.add_backend_argument(parser, "htp")
+    common.add_target_arguments(parser)
     common.add_json_argument(parser)
 
 
 def inspect(arguments: argparse.Namespace) -> int:
-    """List a model's graphs, inputs and outputs, without compiling or running it."""
-    details = table.describe(Blob.open(arguments.model), Request(arguments.backend))
+    """List a model's graphs, inputs and outputs, and what an ONNX model leaves to the CPU, without compiling it."""
+    request = Request(arguments.backend, soc=arguments.soc, options=CompileOptions(shapes=dict(arguments.shape)))
+    details = table.describe(Blob.open(arguments.model), request)
     common.show(arguments, details, _lines(details))
     return 0
 

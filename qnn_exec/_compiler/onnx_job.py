@@ -3,26 +3,32 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._model.builder import Definition
 from .._onnx import protobuf
-from .._onnx.converter import Converter, Source
+from .._onnx.converter import Converted, Converter, CutAnew, Source
+from .._onnx.work import CpuWork
 from .._qnn.errors import QnnError, complaints, forward_log
 from .._storage.archives import Archive
 from .._storage.blob import Blob
 from . import compose, jobs
 from .context_writer import ContextWriter
-from .relay import Relay
+from .relay import Relay, RelayedGraph
 
-# The result is an archive of this, and of an EPContext model for each source that names its graphs in it.
+# The result is an archive of this, and for each source of its `CpuWork` and an EPContext model that names its graphs.
 BINARY_MEMBER = "context.bin"
 
 
 def model_member(position: int) -> str:
     return f"{position}.onnx"
+
+
+def cpu_work_member(position: int) -> str:
+    return f"{position}.json"
 
 
 def member_of(result: Blob, name: str, label: str = "the compiled model") -> Blob | None:
@@ -33,13 +39,13 @@ def member_of(result: Blob, name: str, label: str = "the compiled model") -> Blo
 
 
 class _SessionFailed(QnnError):
-    """A session of the converter failed. A context cannot drop its graphs, and so is of no more use."""
+    """QNN failed on a converted model. A context cannot drop its graphs, and so is of no more use."""
 
 
 def _convert_into(
     context: ContextWriter, converter: Converter, name: str, taken: set[str], folder: Path
-) -> protobuf.Pieces:
-    """Add a model's NPU parts to the context. The first has the model's name there, and the others are numbered."""
+) -> tuple[Converted, list[RelayedGraph]]:
+    """Compose a model's NPU parts in the context. The first has the model's name there, and the others are numbered."""
     numbered = (f"{name}.{number}" for number in itertools.count(1))
     names = itertools.chain([name], (other for other in numbered if other not in taken))
     relay = Relay(context, lambda given: next(names))
@@ -57,9 +63,18 @@ def _convert_into(
             ) from None
         context.check_vtcm()
 
-    pieces = converter.convert(library, lambda given: relay.graphs[given].name)
+    converted = converter.convert(library, lambda given: relay.graphs[given].name)
     taken.update(graph.name for graph in relay.graphs.values())
-    return pieces
+    return converted, list(relay.graphs.values())
+
+
+def _finalize(context: ContextWriter, parts: Sequence[RelayedGraph], label: str, folder: jobs.JobFolder) -> None:
+    for position, part in enumerate(parts, 1):
+        folder.report(f"finalizing {label}" + f", part {position} of {len(parts)}" * (len(parts) > 1))
+        try:
+            context.finalize(part.handle, part.name)
+        except QnnError as error:
+            raise _SessionFailed(str(error), error.call, error.code, error.log) from None
 
 
 def _write_archive(members: Mapping[str, protobuf.Pieces], path: Path) -> Path:
@@ -71,41 +86,60 @@ def _write_archive(members: Mapping[str, protobuf.Pieces], path: Path) -> Path:
 
 
 @dataclasses.dataclass(frozen=True)
-class CompileOnnx(jobs.Job[Path]):
+class _OnnxJob(jobs.Job[jobs.Result]):
     sources: dict[str, Source]  # by the name of the graph that each becomes
     built: list[Definition]
 
-    def _convert_all(
-        self, converters: Mapping[str, Converter], folder: jobs.JobFolder
-    ) -> tuple[ContextWriter, list[protobuf.Pieces]]:
-        context, taken = self.new_context(), {*self.sources, *(graph.name for graph in self.built)}
-        try:
-            compose.add_graphs(context, self.built, folder.report)
-            return context, [
-                _convert_into(context, each, name, taken, folder.path) for name, each in converters.items()
-            ]
-        except _SessionFailed:
-            context.free()
-            raise
+    def _try_to_convert(
+        self, converters: Mapping[str, Converter], folder: jobs.JobFolder, finalizes: bool
+    ) -> tuple[ContextWriter, list[Converted]]:
+        while True:
+            context, taken, models = self.new_context(), {*self.sources, *(graph.name for graph in self.built)}, []
+            try:
+                compose.add_graphs(context, self.built, folder.report)
+                for name, converter in converters.items():
+                    model, parts = _convert_into(context, converter, name, taken, folder.path)
+                    _finalize(context, parts if finalizes else (), self.sources[name].label, folder)
+                    models.append(model)
+                return context, models
+            except CutAnew:
+                context.free()
+            except _SessionFailed:
+                context.free()
+                raise
 
-    def run(self, folder: jobs.JobFolder) -> Path:
+    def _convert(self, folder: jobs.JobFolder, finalizes: bool) -> tuple[ContextWriter, list[Converted]]:
         converters = {
             name: Converter(folder.input(each.file), each, self.backend_path, self.soc, folder.report)
             for name, each in self.sources.items()
         }
         try:
-            context, models = self._convert_all(converters, folder)
+            return self._try_to_convert(converters, folder, finalizes)
         except _SessionFailed as failure:
             try:
                 for converter in converters.values():
-                    converter.convert()  # On its own, it finds the nodes to blame, and leaves them out from then on.
+                    converter.find_failing_nodes()
             except QnnError as refusal:
                 message = "\n  QNN: ".join([str(refusal), *failure.log[-4:]])
                 raise QnnError(message, refusal.call, 0, failure.log) from None
-            context, models = self._convert_all(converters, folder)
+        return self._try_to_convert(converters, folder, finalizes)
 
-        members = {model_member(position): pieces for position, pieces in enumerate(models)}
+
+class CompileOnnx(_OnnxJob[Path]):
+    def run(self, folder: jobs.JobFolder) -> Path:
+        context, converted = self._convert(folder, finalizes=True)
+        members: dict[str, protobuf.Pieces] = {}
+        for position, each in enumerate(converted):
+            members[model_member(position)] = each.model
+            members[cpu_work_member(position)] = [json.dumps(dataclasses.asdict(each.cpu_work)).encode()]
         if context.has_graphs:
             members[BINARY_MEMBER] = [Blob.open(context.write(folder.path / BINARY_MEMBER, folder.report))]
         context.free()
         return _write_archive(members, folder.path / jobs.BINARY)
+
+
+class FindCpuWork(_OnnxJob[list[CpuWork]]):
+    """Finds what each model would leave to the CPU. Nothing is finalized, which is what takes a compile's time."""
+
+    def run(self, folder: jobs.JobFolder) -> list[CpuWork]:
+        return [each.cpu_work for each in self._convert(folder, finalizes=False)[1]]

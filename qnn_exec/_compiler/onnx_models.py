@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import importlib.metadata
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,27 +19,31 @@ from .._onnx import ep_context_reader, files, interface
 from .._onnx.converter import Source
 from .._onnx.files import OnnxFile
 from .._onnx.metadata import Metadata
+from .._onnx.work import CpuWork
 from .._qnn import libraries, socs
 from .._qnn.backend import Backend
 from .._storage.blob import Blob
+from . import jobs
 from .compilation import Compilation, weights_of
 from .crashes import compile_around_crashes
-from .onnx_job import BINARY_MEMBER, CompileOnnx, member_of, model_member
+from .onnx_job import BINARY_MEMBER, CompileOnnx, FindCpuWork, cpu_work_member, member_of, model_member
 from .programs import program_plans
 from .request import Request
 
 # Beside the model's external data, whose names it must not take.
 _SOURCE_NAME = "qnn-exec-source.onnx"
+_MOST_NODES_NAMED = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class OnnxGraph:
-    """A model that is to become the graph `name`."""
+    """A model that is to become the graph `name`. With `names_cpu_nodes`, any that fall back are warned of."""
 
     name: str
     file: OnnxFile
     options: CompileOptions
     samples: Sequence[Mapping[str, Any]] = ()
+    names_cpu_nodes: bool = False
 
     @classmethod
     def of(
@@ -130,15 +135,26 @@ def _member(result: Blob, name: str, label: str = "the compiled model") -> Blob:
     return member
 
 
-def _surprises(graph: OnnxGraph, compiled: OnnxFile, soc: int) -> Iterator[str]:
-    metadata, label = Metadata.of(compiled.model), graph.file.label
-    if graph.options.quantized_io and not metadata.quantization:
-        yield f"quantized_io changes nothing: {label} quantizes no input and dequantizes no output"
-    if not compiled.has_npu_part:
-        nodes = list(dict.fromkeys(node for labels in metadata.nodes.values() for node in labels))
-        where = f"the CPU runs {listed(nodes)}" if nodes else "its outputs are constants or inputs"
-        advice = f". {socs.quantized_model_advice(soc, is_onnx=True)}" if nodes and socs.lacks_floats(soc) else ""
-        yield f"no part of {label} runs on the NPU: {where}{advice}"
+def _cpu_warning(graph: OnnxGraph, has_npu_part: bool, work: CpuWork) -> str:
+    label, nodes = graph.file.label, work.nodes
+    if not has_npu_part and not graph.options.cpu_nodes:
+        where = (
+            f"the CPU runs {listed(nodes)}, above all {work.reason}" if nodes else "its outputs are constants or inputs"
+        )
+        return f"no part of {label} runs on the NPU: {where}"
+    if work.share > 1 / 2:
+        return f"about {work.share:.0%} of the work of {label} runs on the CPU, above all {work.reason}"
+    if nodes and graph.names_cpu_nodes:
+        return f"The CPU runs {len(nodes)} of {label}'s nodes in place of the NPU: {listed(nodes, _MOST_NODES_NAMED)}"
+    return ""
+
+
+def _surprises(graph: OnnxGraph, compiled: OnnxFile, work: CpuWork, soc: int) -> Iterator[str]:
+    if graph.options.quantized_io and not Metadata.of(compiled.model).quantization:
+        yield f"quantized_io changes nothing: {graph.file.label} quantizes no input and dequantizes no output"
+    if warning := _cpu_warning(graph, compiled.has_npu_part, work):
+        lacks_floats = work.nodes and socs.lacks_floats(soc)
+        yield f"{warning}. {socs.quantized_model_advice(soc, is_onnx=True)}" if lacks_floats else warning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,5 +199,16 @@ def compile_graphs(
 
     job = compilation.job
     assert isinstance(job, CompileOnnx)
-    warnings = [warning for graph in graphs for warning in _surprises(graph, compiled[graph.name], job.soc)]
+    warnings: list[str] = []
+    for position, graph in enumerate(graphs):
+        work = CpuWork(**json.loads(bytes(_member(result, cpu_work_member(position)).contents())))
+        warnings += _surprises(graph, compiled[graph.name], work, job.soc)
     return Compiled(Model(binaries, plans, is_compiled_here=True), compiled, warnings, job, compilation.files)
+
+
+def cpu_work_of(file: OnnxFile, request: Request) -> CpuWork:
+    """Return what a model would leave to the CPU, at a fraction of a compile's cost."""
+    graph = OnnxGraph.of(file, dataclasses.replace(request.options, cpu_fallback=True))
+    sources, needed = _sources([graph], set())
+    job = FindCpuWork(_converter_library(request.backend), request.target_soc, graph.options, sources, [])
+    return jobs.run(job, needed)[0]

@@ -47,6 +47,8 @@ class Relay:
         self._replace("contextFree", lambda handle, profile: 0)
         self._replace("graphCreate", self._create_graph)
         self._replace("tensorCreateGraphTensor", self._create_tensor)
+        # That is left to our caller, who may first change its mind about how the model is cut.
+        self._replace("graphFinalize", lambda graph, profile, signal: 0)
         # The converter insists on saving a binary. Ours is written once, when it has every graph.
         self._replace("contextGetBinarySize", lambda handle, size: _give(size, 1))
         self._replace("contextGetBinary", lambda handle, memory, capacity, size: _give(size, 1))

@@ -1,12 +1,27 @@
 """An ONNX model: compiled already, with EPContext nodes, or to be compiled when it is opened."""
 
-from typing import Any
+import dataclasses
+from typing import TYPE_CHECKING, Any
 
 from .._compiler.request import Request
 from .._log import warn_user
 from .._model.plan import Model
+from .._qnn.errors import QnnError
 from .._storage.blob import Blob
 from .descriptions import describe_model
+
+if TYPE_CHECKING:
+    from .._onnx.files import OnnxFile
+
+
+def _describe_cpu_work(file: "OnnxFile", request: Request) -> dict[str, Any]:
+    from .._compiler.onnx_models import cpu_work_of
+
+    try:
+        work = cpu_work_of(file, request)
+    except (ValueError, QnnError, ImportError) as error:
+        return {"cpu": {"share": None, "reason": str(error).splitlines()[0], "nodes": []}}
+    return {"cpu": dataclasses.asdict(work)}
 
 
 def describe(file: Blob, request: Request) -> dict[str, Any]:
@@ -14,7 +29,7 @@ def describe(file: Blob, request: Request) -> dict[str, Any]:
 
     if (read := files.read(file)).is_compiled:
         return {"kind": "EPContext ONNX model", **describe_model(ep_context_reader.open_model(read), request)}
-    return {"graphs": [interface.describe(read)]}
+    return {"graphs": [interface.describe(read)], **_describe_cpu_work(read, request)}
 
 
 def open_model(file: Blob, request: Request) -> Model:

@@ -1,33 +1,18 @@
 """Compiles a torch module by way of ONNX."""
 
 import importlib.util
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._compiler import scratch
-from .._entry import compile_onnx
-from .._log import listed
+from .._entry import compile_checked, onnx_request
+from .._log import warn_user
 from .._model.onnx_model import feeds_in
-from .._qnn import backends, socs
+from .._qnn import backends
 from .._run.context import Context
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
 from .._verify.samples import Example
-
-_MOST_NODES_NAMED = 32
-_UNNAMED = ("one that the converter added",)
-
-
-def _cpu_warning(context: Context, kind: str, soc: int) -> str:
-    parts = context.graph().parts
-    nodes = list(dict.fromkeys(node for part in parts if part.device == "cpu" for node in part.nodes or _UNNAMED))
-    # `compile_onnx` has warned already of a model with no part on the NPU.
-    if not nodes or all(part.device == "cpu" for part in parts):
-        return ""
-    named = listed(nodes, _MOST_NODES_NAMED)
-    advice = socs.quantized_model_advice(soc, is_onnx=True) if socs.lacks_floats(soc) else "graph.parts lists them"
-    return f"The CPU runs {len(nodes)} of {kind}'s nodes in place of the NPU: {named}. {advice}"
 
 
 def compile_torch(
@@ -61,17 +46,12 @@ def compile_torch(
     from .torch_export import export, feed_of
 
     # Before the export, which may take minutes.
-    target, kind = backends.get(backend).target_soc(soc), type(module).__name__
+    request = onnx_request(backends.get(backend).target_soc(soc), backend, cpu_fallback=cpu_fallback, **options)
+    kind, given = type(module).__name__, feeds_in(samples)
     with scratch.folder() as folder:
-        path = folder / "module.onnx"
-        left_out = export(module, example_inputs, path)
-        feeds = [*([Example(feed_of(module, example_inputs))] if check else ()), *feeds_in(samples)]
-        context = compile_onnx(
-            Blob.open(path, kind), target, backend=backend, cpu_fallback=cpu_fallback, samples=feeds, **options
-        )
+        left_out = export(module, example_inputs, path := folder / "module.onnx")
+        feeds = [Example(feed_of(module, example_inputs)), *given] if check else given
+        context = compile_checked(Blob.open(path, kind), request, feeds, names_cpu_nodes=True)
     if left_out:
-        message = f"{kind}.forward also returns {', '.join(left_out)}: only tensors become outputs"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    if message := _cpu_warning(context, kind, target):
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn_user(f"{kind}.forward also returns {', '.join(left_out)}: only tensors become outputs")
     return context

@@ -1,17 +1,14 @@
 """Compares a model's outputs on the backend with those of a reference."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from .._compiler import scratch
 from .._compiler.request import Request
-from .._entry import compile_onnx, open_source
+from .._entry import onnx_request, open_source
 from .._log import warn_user
-from .._model.init_context import InitContext
-from .._model.options import CompileOptions
 from .._model.program import Program
 from .._run.context import Context, open_context
 from .._storage.atomic import PathLike
@@ -139,8 +136,7 @@ def verify(
         raise ValueError("verify compares the model's own inputs and outputs: leave out quantized_io")
     if "samples" in options:
         raise TypeError("verify takes its one sample as inputs. To verify a checked model, give it the Context")
-    call = inspect.signature(compile_onnx).bind(source, shapes=shapes, **{"cpu_fallback": True, **options})
-    request = Request(backend, options.get("init") or InitContext(), soc, CompileOptions().updated(call.arguments))
+    request = onnx_request(soc, backend, shapes=shapes, **{"cpu_fallback": True, **options})
     verification = _Verification(request, reference, inputs, tolerance, seed)
 
     if references.is_module(source):

@@ -26,11 +26,13 @@ from .rules import apply_rules
 from .rules.rounding import round_for_the_cpu
 from .rules.rule import Site
 from .simplify import simplify
+from .work import CpuWork, Work
 
 _PROVIDER = "QNNExecutionProvider"
 _CALL = "onnxruntime-qnn"
 _MOST_SEARCHES = 64
 _CHOSEN, _CRASHES = "cpu_nodes names it", "QNN's compiler crashes on it"
+_SMALL = "its part is too small to pay for a call to the NPU"
 # It would put padding back into the pools that QNN gets wrong.
 _UNDOING_RULES = ["Pad_Fusion"]
 # Every SoC takes this, so if it fails too, no node is to blame.
@@ -52,6 +54,18 @@ class Source:
     label: str
     options: CompileOptions
     crashing: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Converted:
+    """An EPContext model with the source's interface and no binary. With no NPU part it has no such node."""
+
+    model: Pieces
+    cpu_work: CpuWork
+
+
+class CutAnew(Exception):
+    """Nodes have left the NPU after their graphs were composed, so the model is to be converted again."""
 
 
 class _Failure(Exception):
@@ -214,17 +228,32 @@ class Converter:
         count = f"{len(mentions)} node{'s' * (len(mentions) != 1)}"
         return QnnError(f"QNN does not support {count} of {self._label}: {listed.rstrip('.')}. {advice}", _CALL)
 
-    def convert(self, library: Library | None = None, graph_name: Callable[[str], str] = str) -> Pieces:
-        """Return an EPContext model with the source's interface and no binary. With no NPU part it has no such node.
+    def _reason_for(self, node: ir.Node) -> str:
+        """Say why a node is on the CPU. The converter gives no reason for those that it refuses."""
+        if reason := self._editor.cpu_reasons.get(name_of(node)):
+            return reason
+        if socs.lacks_floats(self._soc) and self._computes_floats(node):
+            return f"the {socs.name_of(self._soc)} computes no floats"
+        return "QNN does not support it"
 
-        `graph_name` gives the name in the binary for the converter's name of a graph.
-        """
-        editor = self._editor
-        model = self._convert_all_that_can_be(library or (lambda: contextlib.nullcontext(self._backend)))
+    def find_failing_nodes(self) -> None:
+        """Convert on QNN's own library, to find the nodes that it fails on. They are left out from then on."""
+        self._convert_all_that_can_be(lambda: contextlib.nullcontext(self._backend))
+
+    def convert(self, library: Library, graph_name: Callable[[str], str]) -> Converted:
+        """Compose the NPU's graphs in `library`. `graph_name` gives the binary's name for each of the converter's."""
+        editor, work = self._editor, Work(self._editor)
+        model = self._convert_all_that_can_be(library)
+        shares = partition.trace_origins(editor, model.graph)
+        if self._options.cpu_fallback and (
+            small := {*map(name_of, work.in_small_parts(shares))} - {*editor.cpu_reasons}
+        ):
+            editor.cpu_reasons |= dict.fromkeys(small, _SMALL)
+            raise CutAnew
         # A copy has nothing to compute, and the quantization around a node that the user moves may have to follow it.
         excused = ("Identity", *(QUANTIZING if self._chosen else ()))
         metadata, refused = Metadata(warnings=editor.warnings), []
-        for node, share in partition.trace_origins(editor, model.graph).items():
+        for node, share in shares.items():
             metadata.nodes[name_of(node)] = list(dict.fromkeys(editor.origin_of(each).label for each in share))
             if node.op_type == EP_CONTEXT:
                 name = graph_name(node.attributes["partition_name"].as_string())
@@ -240,4 +269,5 @@ class Converter:
             metadata.float_edges = list(self._float_edges)
         metadata.nodes |= {name: [] for name in round_for_the_cpu(editor, model.graph)}
         metadata.add_to(model)
-        return files.to_pieces(model)
+        needed = [node for node in refused if editor.cpu_reasons.get(name_of(node)) != _SMALL]
+        return Converted(files.to_pieces(model), work.on_cpu(needed, self._reason_for))

@@ -132,8 +132,7 @@ class CheckedCompile:
         feeds = {graph.name: graph.samples for graph in self._graphs if graph.samples} if feeds is None else feeds
         verdict = self._verdict(feeds) if feeds else _Verdict()
         compiled = self._compile(verdict.moved)
-        # What the check says explains the nodes on the CPU already.
-        for warning in verdict.warnings if verdict.moved else (*compiled.warnings, *verdict.warnings):
+        for warning in (*compiled.warnings, *verdict.warnings):
             if warning not in self._warned:
                 self._warned.add(warning)
                 warn_user(warning)
