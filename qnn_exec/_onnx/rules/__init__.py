@@ -65,5 +65,6 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
 
 def apply_rules(editor: Editor) -> None:
     """Rewrite the nodes that QNN would get wrong, and keep those from the NPU that have no right form."""
-    _apply(editor, [rule for rule in RULES if rule.is_fusion])
+    # With the rules for shapes, so that no fusion sees a tensor whose shape is unknown.
+    _apply(editor, [rule for rule in RULES if rule.is_fusion or rule in shapes.RULES])
     _apply(editor, [rule for rule in RULES if not rule.is_fusion])
