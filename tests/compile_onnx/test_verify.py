@@ -13,9 +13,10 @@ from qnn_exec._verify.report import compare
 
 pytestmark = pytest.mark.usefixtures("warm")
 
-# Half precision cannot hold the square of a large number.
+# Half precision cannot hold the product of two large numbers.
 NORM = """g (float[N,8] x) => (float[N,8] y, float[N,8] fine) {
-    a = Neg(x)   fine = Abs(a)   [square] b = Mul(fine, fine)   c = Sqrt(b)   d = Add(c, fine)   y = Neg(d) }"""
+    a = Neg(x)   fine = Abs(a)   twice = Add(fine, fine)   [square] b = Mul(fine, twice)   c = Sqrt(b)
+    d = Add(c, fine)   y = Neg(d) }"""
 ROWS = np.float32([[1] * 8, [1000] * 8])
 
 
