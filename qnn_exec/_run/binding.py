@@ -9,15 +9,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedmem import Buffer, runtime
+from sharedmem import Buffer, Event, runtime
 from sharedmem.runtime import events
 
 from .. import _core
+from .appending import Appender, Cache, new_cache, shared_cache
 from .arguments import Argument, Arguments, check_names
 from .awaiting import in_thread
 from .loaded import LoadedModel
 from .overlap import Warned, outputs_in_inputs, warn_once
-from .reasons import SAME_ADDRESS
+from .reasons import APPENDED, SAME_ADDRESS
 from .runner import Report, Runner
 from .state import State, check_shareable, new_state, read_by, written_by
 
@@ -42,16 +43,21 @@ class _LiveMapping(Mapping[str, NDArray[Any]]):
 
 
 def _bound_arguments(
-    runner: Runner, warned: Warned, inputs: Any, outputs: Any, state: State, overlap: bool
+    runner: Runner, warned: Warned, inputs: Any, outputs: Any, state: State, cache: Cache | None, overlap: bool
 ) -> Iterator[Arguments]:
     """Yield the arguments of even runs and, with state, those of odd runs. Only the state's buffers differ."""
     model, is_banned = runner.model, events.copies_are_banned()
+    cached = cache.arrays if cache else {}
+    if both := [name for name in read_by(0, state.given) if name in cached]:
+        raise ValueError(f"{both} are in both state and append: an input is either replaced or appended to")
     for parity in range(2 if state else 1):
         read, written = read_by(parity, state.given), written_by(parity, state.given)
-        given = {**inputs, **read}, {**outputs, **written}
+        given = {**inputs, **read, **cached}, {**outputs, **written}
         arguments = Arguments(runner.inputs, runner.outputs, *given, model.new_array, allocates_inputs=True)
         for argument in arguments.fixed:
             argument.refuse_copy(also_ordinary=is_banned)
+        if cache:
+            cache.check_apart(arguments.fixed)
         overlaps = outputs_in_inputs(arguments.fixed)
         for output, inside in overlaps:
             if output.spec.name in written or inside.spec.name in read:
@@ -72,20 +78,29 @@ class Binding:
     def __init__(self) -> None:
         raise TypeError("a Binding comes from Graph.bind")
 
-    def _init(self, runner: Runner, warned: Warned, inputs: Any, outputs: Any, state: Any, overlap: bool) -> Self:
+    def _init(
+        self, runner: Runner, warned: Warned, inputs: Any, outputs: Any, state: Any, append: Any, overlap: bool
+    ) -> Self:
         self._model: LoadedModel = runner.model
         self._warned = warned
         inputs = check_names(inputs, runner.inputs, "input", False)
         outputs = check_names(outputs, runner.outputs, "output", False)
-        if not isinstance(state, Binding):
-            state = new_state(runner.plan, {} if state is None else state, inputs, outputs, self._model.new_array)
-        elif state._model is self._model:
+        if any(isinstance(other, Binding) and other._model is not self._model for other in (state, append)):
+            raise ValueError("only bindings of one context can share state or a cache")
+        if isinstance(state, Binding):
             check_shareable(state := state._state, runner.plan, inputs, outputs)
         else:
-            raise ValueError("only bindings of one context can share state")
+            state = new_state(runner.plan, {} if state is None else state, inputs, outputs, self._model.new_array)
+        cache: Cache | None
+        if isinstance(append, Binding):
+            cache = shared_cache(append._cache, runner.plan, inputs)
+        else:
+            cache = new_cache(runner.plan, {} if append is None else append, inputs, self._model.new_array)
         self._state: State = state
-        # These three are indexed by the state's parity.
-        self._arguments = arguments = list(_bound_arguments(runner, warned, inputs, outputs, state, overlap))
+        self._cache: Cache | None = cache
+        # These four are indexed by the state's parity.
+        self._arguments = arguments = list(_bound_arguments(runner, warned, inputs, outputs, state, cache, overlap))
+        self._appenders = [Appender(cache, each.outputs) if cache else None for each in arguments]
         self._tensors = [runner.gather(each) | state.own_tensors(parity) for parity, each in enumerate(arguments)]
         self._runners = [runner.copy() for _ in arguments]
         self._references: list[object] = []
@@ -102,11 +117,15 @@ class Binding:
         if state:
             self._inputs = _LiveMapping(lambda: arrays[state.parity])
             self._outputs = _LiveMapping(lambda: arguments[1 - state.parity if state.runs else 0].outputs)
-        calls = tuple(each.calls_for_c() for each in self._runners)
-        self._calls = calls if calls[0] else ()  # empty if the run needs Python
+        calls = [each.calls_for_c() for each in self._runners]
+        with_appending = (
+            (appender.check_room, *parts, appender.append) if appender else parts
+            for parts, appender in zip(calls, self._appenders, strict=True)
+        )
+        self._calls = tuple(with_appending) if calls[0] else ()  # empty if the run needs Python
         self._lock, self._state_if_any = self._model.lock, state or None
         # C can report only a run that is one call.
-        self._is_one_call = not state and runner.only_call() is not None
+        self._is_one_call = not state and not cache and runner.only_call() is not None
         return self
 
     @property
@@ -119,11 +138,25 @@ class Binding:
         """The arrays that hold the last run's results, by name. Later runs overwrite them."""
         return self._outputs
 
+    @property
+    def length(self) -> int:
+        """The positions of the cache that are in use, and so where the next run appends. Needs `append=`.
+
+        It starts at 0, and can be set to anything up to the cache's size. That leaves the contents as they are.
+        """
+        return self._own_cache().length
+
+    @length.setter
+    def length(self, length: int) -> None:
+        cache = self._own_cache()
+        self._lock.call(setattr, cache, "length", cache.checked_length(length))
+
     def run(self) -> Mapping[str, NDArray[Any]]:
         """Run the graph once on the bound arrays, and return `outputs`.
 
         Raises:
-            ValueError: The context is closed, or torch has moved a bound tensor, as it does in `share_memory_()`.
+            ValueError: The cache has no room for this run, the context is closed, or torch has moved a bound tensor,
+                as it does in `share_memory_()`. Nothing has been written.
             QnnError: QNN failed to run the graph.
         """
         if self._torch_tensors:
@@ -142,8 +175,21 @@ class Binding:
         return in_thread(self.run, events.user_line())
 
     def reset(self) -> None:
-        """Set the state to zero, or to its zero point if quantized. A model's own state goes back to its start."""
-        self._model.locked(self._state.reset)
+        """Set the state and the cache to zero, or to their zero point if quantized, and `length` to 0.
+
+        A model's own state goes back to its start.
+        """
+        self._model.locked(self._reset_locked)
+
+    def _reset_locked(self) -> None:
+        if self._cache:
+            self._cache.reset()
+        self._state.reset()
+
+    def _own_cache(self) -> Cache:
+        if self._cache is None:
+            raise AttributeError("this binding has no cache, and so no length: bind it with append={input: output}")
+        return self._cache
 
     def _keep_memory(self, argument: Argument) -> None:
         """Stop an array's owner from taking its memory away, since the calls keep its address from run to run."""
@@ -194,15 +240,23 @@ class Binding:
         self._run_in_python()
 
     def _run_in_python(self) -> None:
-        if report := self._model.locked(self._run_locked):
+        report, appended = self._model.locked(self._run_locked)
+        if report:
             report()
+        if appended:
+            events.emit(appended, self._model.tracer)
 
-    def _run_locked(self) -> Report | None:
+    def _run_locked(self) -> tuple[Report | None, Event | None]:
         parity = self._state.parity
-        runner = self._runners[parity]
+        runner, appender = self._runners[parity], self._appenders[parity]
         if not runner.is_current or self._model.closed:
             self._model.ensure_loaded()
             self._set_addresses(parity)
+        if appender:
+            appender.check_room()
         report = runner.run(self._arguments[parity], self._tensors[parity])
-        self._state.runs += 1
-        return report
+        start = events.now()
+        _core.end_run(self._state, appender.append if appender else None)
+        if report and appender:
+            return report, runner.copy_event(start, appender.label, appender.nbytes, APPENDED)
+        return report, None

@@ -152,6 +152,7 @@ class Graph:
         outputs: Mapping[str, Any] | None = None,
         *,
         state: Mapping[str, str] | Binding | None = None,
+        append: Mapping[str, str] | Binding | None = None,
         overlap: bool = False,
     ) -> Binding:
         """Fix the arrays of every later run, and register them now.
@@ -162,6 +163,9 @@ class Graph:
             state: Inputs, each with the output that becomes it after a run, as in `{"h": "h_next"}`. The two need one
                 shape, dtype and quantization, and get two buffers that swap roles. Or another binding of this
                 context, whose state the new one shares.
+            append: Inputs that form a cache, each with the output that holds its new positions, as in
+                `{"keys": "new_keys"}`. After a run that output is copied into the input at `Binding.length`, along
+                the one axis where it is shorter. Or another binding of this context, whose cache the new one shares.
             overlap: True says that the graph is safe to run with an output inside an input, which is otherwise a
                 `RuntimeWarning`.
 
@@ -169,7 +173,8 @@ class Graph:
             sm.CopyError: An array would have to be converted, so that later writes to it would be lost.
             QnnError: The backend refused to register an array. Nothing from this call stays registered.
         """
-        return object.__new__(Binding)._init(self._open_runner(), self._warned, inputs, outputs, state, overlap)
+        runner = self._open_runner()
+        return object.__new__(Binding)._init(runner, self._warned, inputs, outputs, state, append, overlap)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"

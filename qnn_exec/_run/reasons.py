@@ -8,6 +8,7 @@ REFUSED = "mapping refused"
 SAME_ADDRESS = "same place as another tensor"
 OVERLAP = "overlaps an input"
 DATA_DEPENDENT = "shape depends on the data"
+APPENDED = "appended to a cache"
 FLOAT_EDGE = "float edge of a quantized model"
 
 events.add_reasons(
@@ -18,6 +19,7 @@ events.add_reasons(
         SAME_ADDRESS: "start it at another offset: an address has one registered shape",
         OVERLAP: "give the output memory of its own, or pass overlap=True if the graph is safe to run in place",
         DATA_DEPENDENT: "give the result a fixed shape in the model, as with TopK or padding, or accept this copy",
+        APPENDED: "none is needed: only the new positions are copied, and the cache stays where it is",
         FLOAT_EDGE: "compile with quantized_io=True and use the stored type, which the graph now converts at each run",
     }
 )

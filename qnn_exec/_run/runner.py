@@ -172,7 +172,7 @@ class Runner:
                 start = events.now()
                 argument.transfer(argument.array)
                 if found is not None:
-                    found.append(self._copy_event(start, argument.spec.name, argument.array.nbytes, argument.reason))
+                    found.append(self.copy_event(start, argument.spec.name, argument.array.nbytes, argument.reason))
 
     def _shared_copy(self, name: str, value: Any, found: list[Event] | None) -> Any:
         if not isinstance(value, np.ndarray):
@@ -181,7 +181,7 @@ class Runner:
         result = np.empty_like(value) if value.dtype.hasobject else sm.empty_like(value)
         result[...] = value
         if found is not None:
-            found.append(self._copy_event(start, name, value.nbytes, reasons.DATA_DEPENDENT))
+            found.append(self.copy_event(start, name, value.nbytes, reasons.DATA_DEPENDENT))
         return result
 
     # ---- Events ----
@@ -207,7 +207,7 @@ class Runner:
 
         return report
 
-    def _copy_event(self, start: int, name: str, nbytes: int, reason: str) -> Event:
+    def copy_event(self, start: int, name: str, nbytes: int, reason: str) -> Event:
         duration, line = events.now() - start, events.user_line()
         return Event("tensor", start, duration, nbytes, *line, self.plan.name, name, events.COPIED, reason)
 

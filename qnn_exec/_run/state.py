@@ -54,12 +54,17 @@ def written_by(parity: int, state: list[DoubleBuffer]) -> dict[str, NDArray[Any]
     return {each.output: each.buffers[1 - parity] for each in state}
 
 
+def fill_with_zero(buffer: NDArray[Any], spec: TensorSpec) -> None:
+    """Fill a tensor with real zero, which for a quantized one is its zero point."""
+    buffer[...] = spec.quantization._broadcast(buffer.ndim, np.int64)[1] if spec.quantization else 0
+
+
 def _reset(pair: DoubleBuffer, parity: int) -> None:
-    buffer, quantization = pair.buffers[parity], pair.input.quantization
+    buffer = pair.buffers[parity]
     if pair.initial is not None:
         buffer[...] = pair.initial.reshape(buffer.shape)
     else:
-        buffer[...] = quantization._broadcast(buffer.ndim, np.int64)[1] if quantization else 0
+        fill_with_zero(buffer, pair.input)
 
 
 def own_state(plan: GraphPlan, allocate: Allocate) -> list[DoubleBuffer]:
@@ -74,24 +79,31 @@ def own_state(plan: GraphPlan, allocate: Allocate) -> list[DoubleBuffer]:
     return state
 
 
-def _checked_pairs(plan: GraphPlan, pairs: Any) -> list[tuple[TensorSpec, TensorSpec]]:
+def paired_specs(plan: GraphPlan, pairs: Any, option: str) -> list[tuple[TensorSpec, TensorSpec]]:
+    """Return each input with its output, from what the user gave for this option of `bind`."""
     inputs, outputs = ({spec.name: spec for spec in specs} for specs in (plan.inputs, plan.outputs))
     if not isinstance(pairs, Mapping) or not all(isinstance(name, str) for name in pairs.values()):
-        raise TypeError(f"state is a mapping from input names to output names, or a binding, not {pairs!r:.80}")
+        raise TypeError(f"{option} is a mapping from input names to output names, or a binding, not {pairs!r:.80}")
     check_names(pairs, inputs, "input", False)
     if len(check_names(dict.fromkeys(pairs.values()), outputs, "output", False)) < len(pairs):
-        raise ValueError("state feeds one output to two inputs: each needs an output of its own")
-    for name, output in pairs.items():
-        if dataclasses.replace(outputs[output], name=name) != inputs[name] or not has_fixed_shape(inputs[name]):
-            raise ValueError(
-                f"output {output!r} cannot become input {name!r}: they need one fixed shape, dtype and quantization, "
-                f"but are {outputs[output]} and {inputs[name]}"
-            )
+        raise ValueError(f"{option} feeds one output to two inputs: each needs an output of its own")
     return [(inputs[name], outputs[output]) for name, output in pairs.items()]
 
 
-def _buffer(spec: TensorSpec, value: Any) -> NDArray[Any]:
-    argument = Argument(spec, True, value)  # Each is written to in its turn.
+def _checked_pairs(plan: GraphPlan, pairs: Any) -> list[tuple[TensorSpec, TensorSpec]]:
+    specs = paired_specs(plan, pairs, "state")
+    for read, written in specs:
+        if dataclasses.replace(written, name=read.name) != read or not has_fixed_shape(read):
+            raise ValueError(
+                f"output {written.name!r} cannot become input {read.name!r}: they need one fixed shape, dtype and "
+                f"quantization, but are {written} and {read}"
+            )
+    return specs
+
+
+def writable_buffer(spec: TensorSpec, value: Any) -> NDArray[Any]:
+    """Return the user's array for a tensor that runs write to, even if the graph has it as an input."""
+    argument = Argument(spec, True, value)
     argument.refuse_copy(also_ordinary=False)
     return argument.given
 
@@ -103,7 +115,7 @@ def new_state(
     given = []
     for pair in _checked_pairs(plan, pairs):
         first, second = (
-            _buffer(spec, arrays[spec.name]) if spec.name in arrays else allocate(spec)
+            writable_buffer(spec, arrays[spec.name]) if spec.name in arrays else allocate(spec)
             for spec, arrays in zip(pair, (inputs, outputs), strict=True)
         )
         given.append(DoubleBuffer(pair[0], pair[1].name, (first, second)))
