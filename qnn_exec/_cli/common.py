@@ -57,11 +57,23 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cpu_nodes_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cpu-node",
+        dest="cpu_nodes",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="run this ONNX node on the CPU",
+    )
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, backend: str | None = "htp") -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_backend_argument(parser, backend)
     add_target_arguments(parser)
     parser.add_argument("--cpu-fallback", action="store_true", help="use the CPU for ONNX nodes that QNN refuses")
+    add_cpu_nodes_argument(parser)
     parser.add_argument(
         "--quantized-io",
         action="store_true",
@@ -83,11 +95,15 @@ def model_of(arguments: argparse.Namespace) -> Model:
     init = InitContext(method_name=arguments.graph, named_data=arguments.named_data)
     file = Blob.open(arguments.model)
     options = CompileOptions(shapes=dict(arguments.shape)).updated(vars(arguments))
-    if (options.cpu_fallback or options.quantized_io) and kind_of(file) is not Kind.ONNX:
-        raise ValueError(f"--cpu-fallback and --quantized-io are for ONNX models, which {file.label} is not")
+    if (options.cpu_fallback or options.cpu_nodes or options.quantized_io) and kind_of(file) is not Kind.ONNX:
+        raise ValueError(
+            f"--cpu-fallback, --cpu-node and --quantized-io are for ONNX models, which {file.label} is not"
+        )
     model = table.open_model(
         file, Request(backend_of(arguments).path, init, arguments.soc, options, compiles_onnx=True)
     )
+    if options.cpu_nodes and not model.is_compiled_here:
+        raise ValueError(f"{file.label} is compiled already, so --cpu-node cannot move its nodes")
     if options.quantized_io and not model.is_compiled_here:
         raise ValueError(f"{file.label} is compiled already, so --quantized-io cannot change its inputs and outputs")
     return model

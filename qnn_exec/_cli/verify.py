@@ -1,4 +1,4 @@
-"""`qnn-exec verify`: checks an ONNX model's results against onnxruntime's."""
+"""`qnn-exec verify`: checks a model's results against onnxruntime's."""
 
 import argparse
 import contextlib
@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from .._entry import load
+from .._frontends.verify import is_loadable
 from .._frontends.verify import verify as verify_model
 from .._model.specs import make_spec
 from .._storage.blob import Blob
@@ -17,10 +19,14 @@ from . import common, input_files, run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX model that has not been compiled")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX model, or with --reference any file that run takes")
     run.add_input_arguments(parser)
+    parser.add_argument(
+        "--reference", metavar="ONNX", help="the model that it was compiled or quantized from (default: itself)"
+    )
     common.add_backend_argument(parser, "htp")
     common.add_target_arguments(parser)
+    common.add_cpu_nodes_argument(parser)
     # Every command that compiles takes it. Here the report lists what fell back, so it is always on.
     parser.add_argument("--cpu-fallback", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
@@ -64,10 +70,16 @@ def _for_json(value: Any) -> Any:
 
 
 def verify(arguments: argparse.Namespace) -> int:
-    """Compare an ONNX model's outputs with those of onnxruntime's CPU provider, and name the node that diverges."""
+    """Compare a model's outputs with those of onnxruntime's CPU provider, and name the node that diverges."""
     source, shapes = Blob.open(arguments.model), dict(arguments.shape)
-    inputs = _read_inputs(source, shapes, arguments) if arguments.inputs else None
-    options = {"tolerance": arguments.tolerance, "seed": arguments.seed}
-    report = verify_model(source, inputs, arguments.soc, shapes, arguments.backend, **options)
+    options = {name: getattr(arguments, name) for name in ("reference", "tolerance", "seed", "cpu_nodes")}
+    if arguments.inputs and arguments.reference and is_loadable(source):
+        with load(arguments.model, arguments.backend, soc=arguments.soc) as context:
+            graph = context.graph()
+            inputs = run.read_inputs(run.files_of(arguments.inputs, graph.inputs), graph, arguments.raw)
+            report = dataclasses.replace(verify_model(context, inputs, **options), model=source.label)
+    else:
+        given = _read_inputs(source, shapes, arguments) if arguments.inputs and not is_loadable(source) else None
+        report = verify_model(source, given, arguments.soc, shapes, arguments.backend, **options)
     common.show(arguments, {"ok": report.ok, **_for_json(dataclasses.asdict(report))}, [str(report)])
     return 0 if report.ok else 1

@@ -19,7 +19,7 @@ from .._verify.report import VerifyReport
 from . import references
 
 
-def _is_loadable(source: Any) -> bool:
+def is_loadable(source: Any) -> bool:
     """Whether `load` opens this. All else is taken for an ONNX model, whose reader says what is wrong with it."""
     if not isinstance(source, Blob):
         return isinstance(source, Context | Program)
@@ -143,13 +143,11 @@ def verify(
         return verification.of_module(source)
     if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         source = Blob.of(source)
-    if not _is_loadable(source):
+    if not is_loadable(source):
         return verification.of_onnx(source, inputs if isinstance(inputs, Mapping) else {})
     label = source.label if isinstance(source, Blob) else "the given model"
     if reference is None:
-        raise ValueError(
-            f"{label} is compiled already: give reference= the ONNX model or torch module that it came from"
-        )
+        raise ValueError(f"{label} is compiled already: give the model that it came from as reference= (--reference)")
     if isinstance(source, Context):
         return verification.of_context(source, label)
     with open_context(request.backend, open_source(source, request), request.init) as context:

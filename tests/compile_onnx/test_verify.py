@@ -99,4 +99,5 @@ def test_the_command_exits_1_on_a_mismatch(tmp_path, monkeypatch, capsys):
     assert main(["verify", "m.onnx", "rows.npy", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], report["node"], len(report["outputs"]["y"]["errors"])) == (False, "square", 2)
+    assert main(["verify", "m.onnx", "rows.npy", "--cpu-node", "square", "--cpu-node", "c"]) == 0
     assert main(["verify", "m.onnx"]) == 1 and "dynamic shape" in capsys.readouterr().err
