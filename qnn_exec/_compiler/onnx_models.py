@@ -201,7 +201,8 @@ def compile_graphs(
     assert isinstance(job, CompileOnnx)
     warnings: list[str] = []
     for position, graph in enumerate(graphs):
-        work = CpuWork(**json.loads(bytes(_member(result, cpu_work_member(position)).contents())))
+        stored = member_of(result, cpu_work_member(position))
+        work = CpuWork(**json.loads(bytes(stored.contents()))) if stored else CpuWork(0, "", [])
         warnings += _surprises(graph, compiled[graph.name], work, job.soc)
     return Compiled(Model(binaries, plans, is_compiled_here=True), compiled, warnings, job, compilation.files)
 
