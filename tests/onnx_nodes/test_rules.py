@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from node_cases import ON_CPU, ON_NPU, SPLIT, TOLERANCE, Case, judge, on_cpu
+from node_cases import ON_CPU, ON_NPU, SPLIT, TOLERANCE, Case, judge
 from onnx_models import parsed
 from support import HELPERS
 from warm_compiler import warm_compiler
@@ -15,6 +15,7 @@ from warm_compiler import warm_compiler
 from qnn_exec._model.options import CompileOptions
 from qnn_exec._onnx.converter import prepare
 from qnn_exec._onnx.rules import RULES
+from qnn_exec._run.cpu_part import CpuSession
 
 RANDOM = np.random.default_rng(0)
 INF = np.float32(np.inf)
@@ -34,7 +35,8 @@ def case(body, verdict, opset=19, y="y", weights=None, tolerance=TOLERANCE, **in
         code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, array.shape))
     source = model.SerializeToString()
-    return Case(body, source, inputs, on_cpu(source, inputs), tolerance), verdict
+    reference = CpuSession(source, body, is_optimized=False)  # onnxruntime's optimizer has faults of its own.
+    return Case(body, source, inputs, reference.run(inputs), tolerance), verdict
 
 
 def resize(attributes, verdict, size=None, scale=None):
@@ -45,6 +47,17 @@ def resize(attributes, verdict, size=None, scale=None):
 
 def pool(op, attributes, offset=0):
     return case(f"y = {op}<{attributes}>(x)", ON_NPU, 22, x=floats(2, 3, 6, 6) + offset)
+
+
+def quantized(body, weights=None, verdict=ON_NPU, **inputs):
+    """`body` makes `r` of `d`. A step of the result is within the tolerance."""
+    scales = {"s": np.float32(0.004), "t": np.float32(0.007), "z": np.uint8(100)}
+    body = f"d = DequantizeLinear(x, s, z)  {body}  q = QuantizeLinear(r, t, z)  y = DequantizeLinear(q, t, z)"
+    return case(body, verdict, 21, weights=scales | (weights or {}), **inputs)
+
+
+def steps(*shape):
+    return RANDOM.integers(0, 256, shape, np.uint8)
 
 
 BRANCH = "b () => (float[4] a) { a = Cast<to=1>(x) }"
@@ -111,10 +124,9 @@ CASES = {
     "OneHot": case("y = OneHot(i, d, v)", ON_NPU, weights={"d": np.int64(4), "v": np.float32([0, 1])},
                    i=np.int64([0, -1, -5])),
     "TopK": case("v, y = TopK(x, k)", ON_CPU, y="v, y", weights={"k": [3]}, x=np.int64([0, 0, 0, 0])),
-    "Slice": case("y = Slice(x, a, b, c, d)", ON_CPU, weights={"a": [-1], "b": [-99], "c": [0], "d": [-1]},
+    "Slice": case("y = Slice(x, a, b, c, d)", ON_NPU, weights={"a": [-1], "b": [-99], "c": [0], "d": [-1]},
                   x=ints(2, 4, 2, 1, 2)),
     "negative index": case("y = GatherElements(x, i)", ON_NPU, x=floats(3, 2), i=np.int64([[-1, 0], [1, -2]])),
-    "negative index of integers": case("y = Gather(x, i)", ON_NPU, x=ints(5, 2), i=np.int64([-1, 0, -3])),
     "AveragePool": pool("AveragePool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", 3),
     "LpPool": case('y = LpPool<kernel_shape=[2,2], auto_pad="SAME_UPPER">(x)', ON_CPU, x=floats(2, 3, 6, 6)),
     "MaxPool": pool("MaxPool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", -3),
@@ -134,11 +146,26 @@ CASES = {
                        g=np.float32(np.indices((9, 9)).T[None] / 4 - 1)),
     "Attention": case("y = Attention<left_window_size=1>(x, x, x)", ON_NPU, 25, x=floats(1, 2, 6, 4) / 2),
     "SpaceToDepth": case('y = SpaceToDepth<blocksize=2, mode="CRD">(x)', ON_CPU, 28, x=floats(1, 2, 4, 6)),
+    "Cast to int64": case("a = Neg(x)  y = Cast<to=7>(a)", ON_NPU, x=floats(3, 40).round(1) * 7.5),
+    "Cast to int64 over five axes": case("y = Cast<to=7>(x)", ON_CPU, x=ints(2, 3, 2, 2, 4)),
+    "int64 over five axes": case("a = Unsqueeze(x, c)  y = Less(a, c)", ON_NPU, weights={"c": [0]},
+                                 x=np.int64(ints(2, 8, 3, 16))),
+    "transposed int64": case("a = Transpose(x)  y = Cast<to=7>(a)", ON_NPU, x=ints(2, 3, 4) > 0),
+    "ReduceSum": case("y = ReduceSum<keepdims=0>(x, a)", ON_NPU, weights={"a": [0]}, x=ints(12, 16, 1, 2, 7)),
+    "RMSNormalization": case("y = RMSNormalization(x, w)", ON_NPU, 23, weights={"w": floats(48)},
+                             x=floats(1, 12, 16, 48)),
+    "MatMul between Reshapes": case("a = Reshape(x, r)  b = MatMul(a, w)  y = Reshape(b, s)", ON_NPU,
+                                    weights={"r": [-1, 8], "w": floats(8, 8), "s": [2, 3, 16]}, x=floats(2, 3, 16)),
+    "negative index of integers": case("y = Gather(x, i)", ON_NPU, x=ints(5, 2), i=np.int64([-1, 0, -3])),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet
 # for an Attention with windows, so that it arrives expanded. After some cases, the MaxPool is right by chance.
 SAFEGUARDS = {"unknown shape", "empty tensor", "subgraph", "Attention", "MaxPool"}
+# Without these, the compiler crashes, and a slow search for the cause ends in the same place.
+SAFEGUARDS |= {"Cast to int64 over five axes", "int64 over five axes"}
+# These faults depend on what is around the node.
+SAFEGUARDS |= {"Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
 
 
 def test_every_rule_has_a_case():
@@ -168,7 +195,7 @@ def test_no_case_ends_so_without_its_rule():
         lines = [line.removeprefix("verdict ") for line in done.stdout.splitlines() if line.startswith("verdict ")]
         assert done.returncode <= 0, done.stderr
         verdicts.update(zip(left, [*lines, "crash"], strict=False))
-    assert [rule for rule, verdict in verdicts.items() if verdict in (ON_NPU, CASES[rule][1])] == []
+    assert ", ".join(rule for rule, verdict in verdicts.items() if verdict in (ON_NPU, CASES[rule][1])) == ""
 
 
 if __name__ == "__main__":

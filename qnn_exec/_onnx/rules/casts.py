@@ -48,6 +48,18 @@ def _keep_casts_apart(site: Site) -> ir.Value:
     return site.again(site.step("Sub", site.step("Add", source, one), one))
 
 
+def _may_end_in_a_transpose(site: Site) -> bool:
+    """Whether its 64-bit integers come from a Transpose, or may once onnxruntime has moved one past it."""
+    if site.output_dtype != np.int64 or len(site.output_shape) not in (2, 3, 4):
+        return False
+    return bool(site.input().producer() or (site.node.op_type == "Transpose" and not site.output.is_graph_output()))
+
+
+def _stop_transposes(site: Site) -> ir.Value:
+    """Follow the node with a Flatten, which costs nothing, and past which onnxruntime moves no Transpose."""
+    return site.reshape(site.step("Flatten", site.again(), axis=0), site.output_shape)
+
+
 # fmt: off
 RULES = (
     Rule("packed output", "QuantizeLinear", "QNN gives each 4-bit value a byte",
@@ -58,9 +70,13 @@ RULES = (
          _casts("uint8 int32 uint32 int64", "bool"), _compare_with_zero),
     Rule("Cast to uint8", "Cast", "QNN saturates integers where ONNX wraps them",
          _casts("int32 uint32 int64", "uint8"), _wrap_then_cast),
+    Rule("Cast to int64", "Cast", "QNN can round a float to the nearest integer where ONNX drops the fraction",
+         _casts("float16 float32", "int64"), _keep_casts_apart),
     Rule("Cast from uint32", "Cast", "QNN reads values from 2**31 on as negative",
          _casts("uint32", "int64 float32")),
     Rule("Cast and back", "Cast", "QNN merges a float's cast to an integer with the cast back, and keeps the fraction",
          _undoes_a_cast, _keep_casts_apart),
+    Rule("transposed int64", "Transpose ArgMax ArgMin Cast", "the converter leaves a Transpose's result in 32 bits",
+         _may_end_in_a_transpose, _stop_transposes),
 )
 # fmt: on

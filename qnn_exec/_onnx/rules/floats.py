@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ..editor import array_of
 from ..evaluator import is_small
 from ..graphs import produced_by, shape_of
+from .ranks import reduced
 from .rule import Site
 
 RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -107,9 +108,7 @@ def reduced_axes(site: Site) -> tuple[int, ...] | None:
 
 def reduce_rows(site: Site, op: str, rows: ir.Value) -> ir.Value:
     """Add a reduction of the last axis, which stays as an axis of one."""
-    if site.opset >= (13 if op == "ReduceSum" else 18):
-        return site.step(op, rows, site.constant([-1]))
-    return site.step(op, rows, axes=[len(shape_of(rows) or ()) - 1])
+    return reduced(site, op, rows, len(shape_of(rows) or ()) - 1)
 
 
 def shaped(site: Site, value: ir.Value, shape: Sequence[int]) -> ir.Value:

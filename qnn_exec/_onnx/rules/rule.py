@@ -81,6 +81,12 @@ class Site:
         return self.producer(0, "DequantizeLinear") is not None
 
     @property
+    def quantizers(self) -> list["Site"]:
+        """The QuantizeLinear nodes that read the result of a quantized node."""
+        readers = self.output.consumers() if self.is_quantized else ()
+        return [Site(self.editor, node) for node in readers if node.op_type == "QuantizeLinear"]
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         return shape_of(self.output) or ()
 
@@ -130,10 +136,17 @@ class Site:
 
     def requantized(self, value: ir.Value, position: int = 0) -> ir.Value:
         """Quantize a step's result as an input is, for a step that only moves that input's values."""
-        dequantize = self.producer(position, "DequantizeLinear")
-        if not dequantize or shape_of(dequantize.input(1)) not in ((), (1,)):
+        return self._quantized_like(value, self.producer(position, "DequantizeLinear"))
+
+    def quantized_as_output(self, value: ir.Value) -> ir.Value:
+        """Quantize a step's result as the node's own is, where the steps after it only move values."""
+        quantizers = self.quantizers
+        return self._quantized_like(value, quantizers[0] if quantizers and len(self.output.uses()) == 1 else None)
+
+    def _quantized_like(self, value: ir.Value, quantizing: "Site | None") -> ir.Value:
+        if not quantizing or shape_of(quantizing.input(1)) not in ((), (1,)):
             return value
-        parameters, domain = dequantize.inputs[1:], dequantize.node.domain
+        parameters, domain = quantizing.inputs[1:], quantizing.node.domain
         stored = self.step("QuantizeLinear", value, *parameters, domain=domain)
         return self.step("DequantizeLinear", stored, *parameters, domain=domain)
 
