@@ -64,8 +64,9 @@ def _normalize_inputs(editor: Editor, node: ir.Node) -> None:
 def _count_windows(node: ir.Node) -> None:
     """Correct a pool's shape. Before opset 22, ONNX counts a window that starts in the padding. No runtime does."""
     rounds_up = node.op_type.endswith("Pool") and node.attributes.get_int("ceil_mode")
-    if rounds_up and (shape := shape_of(inputs_of(node)[0])) and not (pool := Pool(node)).is_dilated:
-        node.outputs[0].shape = ir.Shape([*shape[:2], *pool.counts])
+    if rounds_up and (shape := shape_of(inputs_of(node)[0])):
+        for value in outputs_of(node):
+            value.shape = ir.Shape([*shape[:2], *Pool(node).counts])
 
 
 def _chosen_branch(node: ir.Node) -> ir.Graph | None:

@@ -18,6 +18,7 @@ from . import (
     indexing,
     noise,
     norms,
+    padding,
     pools,
     powers,
     ranges,
@@ -31,7 +32,7 @@ from .rule import Rule, Site
 # Of the rules that apply to a node, the first one counts.
 _FAMILIES = (
     shapes, ranges, noise, rounding, ranks, casts, arithmetic, norms, angles, powers, activations, indexing,
-    pools, convolutions, resizing,
+    padding, pools, convolutions, resizing,
 )  # fmt: skip
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 

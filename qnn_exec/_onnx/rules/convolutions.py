@@ -1,47 +1,18 @@
-"""Rules for convolutions and for padding."""
+"""Rules for convolutions."""
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from .indexing import as_gathers
+from .indexing import sliced
+from .padding import constant_widths, padded
 from .rule import Rule, Site
 
-
-def padded(site: Site, pads: list[int], mode: str) -> ir.Value:
-    """Add a Pad of the first input."""
-    operands, attributes = ([site.constant(pads)], {}) if site.opset >= 11 else ([], {"pads": pads})
-    return site.requantized(site.step("Pad", site.input(), *operands, mode=mode, **attributes))
+_MOST_SEPARATE_GROUPS = 8
 
 
-def _widths(pad: Site) -> NDArray[np.int64] | None:
-    """Return a row for before each axis and one for after, if a Pad pads with a constant by known amounts."""
-    given = pad.array(1) if pad.has(1) else pad.attributes.get("pads")
-    axes = pad.array(3) if pad.has(3) else np.arange(len(pad.shape()))
-    if given is None or axes is None or not pad.shape() or pad.attributes.get("mode", "constant") != "constant":
-        return None
-    result = np.zeros((2, len(pad.shape())), np.int64)
-    result[:, axes] = np.reshape(given, (2, -1))
-    return result
-
-
-def _pads_only_the_end_of_rows(site: Site) -> bool:
-    """Whether the last axis is padded at its end alone, and another axis is padded too."""
-    pads = _widths(site)
-    return pads is not None and pads[0, -1] == 0 < pads[1, -1] and bool(pads[:, :-1].any())
-
-
-def _pad_both_ends(site: Site) -> ir.Value | None:
-    """Pad the start of the last axis too, and drop that element. QNN would make a Pad of a Concat again."""
-    if (pads := _widths(site)) is None:
-        return None
-    pads[0, -1] = 1
-    if site.has(1):
-        wider = site.again(site.input(), site.constant(pads.ravel()), *site.inputs[2:3])
-    else:
-        wider = site.again(pads=pads.ravel().tolist())
-    kept = site.constant(np.arange(site.output_shape[-1]) + 1)
-    return site.step("Gather", site.requantized(wider), kept, axis=len(site.shape()) - 1)
+def _per_axis(site: Site, name: str, default: int) -> NDArray[np.int64]:
+    return np.array(site.attributes.get(name) or [default] * len(site.shape()[2:]))
 
 
 def _take_over_padding(site: Site) -> ir.Value | None:
@@ -50,17 +21,14 @@ def _take_over_padding(site: Site) -> ir.Value | None:
     if not pad or site.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
     filling = pad.array(2) if pad.has(2) else pad.attributes.get("value", 0)
-    if (pads := _widths(pad)) is None or pads[:, :2].any() or pads.min() < 0 or not np.all(filling == 0):
+    if (pads := constant_widths(pad)) is None or pads[:, :2].any() or pads.min() < 0 or not np.all(filling == 0):
         return None
     total = (pads[:, 2:].ravel() + site.attributes.get("pads", 0)).tolist()
     return site.again(pad.input(), *site.inputs[1:], auto_pad=None, pads=total)
 
 
 def _pads_past_the_kernel(site: Site) -> bool:
-    kernel = site.shape(1)[2:]
-    sides = zip(
-        site.attributes.get("pads", ()), kernel, site.attributes.get("dilations", [1] * len(kernel)), strict=False
-    )
+    sides = zip(site.attributes.get("pads", ()), site.shape(1)[2:], _per_axis(site, "dilations", 1), strict=False)
     return any(before > (size - 1) * step for before, size, step in sides)
 
 
@@ -69,10 +37,66 @@ def _convolve_padded(site: Site) -> ir.Value:
     return site.again(padded(site, [0, 0, *before, 0, 0, *after], "constant"), *site.inputs[1:], pads=None)
 
 
-def _pads_uneven_tiles(site: Site) -> bool:
-    is_padded = any(site.attributes.get("output_padding", ())) or "output_shape" in site.attributes
-    steps = zip(site.shape(1)[2:], site.attributes.get("strides", ()), strict=False)
-    return is_padded and {kernel == stride > 1 for kernel, stride in steps} == {True, False}
+def _strides_over_one_channel(site: Site) -> bool:
+    return site.shape(1)[:2] == (1, 1) and _per_axis(site, "strides", 1).max() > 2 and not site.is_quantized
+
+
+def _with_two_filters(site: Site) -> ir.Value:
+    doubled = (value and site.step("Concat", value, value, axis=0) for value in site.inputs[1:])
+    return sliced(site, site.again(site.input(), *doubled), {1: slice(0, 1, 1)})
+
+
+def _needless_dilations(site: Site) -> NDArray[np.bool]:
+    return np.logical_and(_per_axis(site, "dilations", 1) > 1, np.equal(site.shape(1)[2:], 1))
+
+
+def _without_needless_dilations(site: Site) -> ir.Value:
+    return site.again(dilations=np.where(_needless_dilations(site), 1, _per_axis(site, "dilations", 1)).tolist())
+
+
+def _cropping(site: Site) -> NDArray[np.int64]:
+    """Return what a ConvTranspose cuts from its full result: a row for before each axis, and one for after."""
+    spans = (np.array(site.shape(1)[2:]) - 1) * _per_axis(site, "dilations", 1) + 1
+    total = (np.array(site.shape()[2:]) - 1) * _per_axis(site, "strides", 1) + spans - site.output_shape[2:]
+    mode = site.attributes.get("auto_pad", "NOTSET")
+    if "output_shape" in site.attributes or mode.startswith("SAME"):
+        padding = np.maximum(total + _per_axis(site, "output_padding", 0), 0)
+        before = (padding + (mode != "SAME_UPPER")) // 2
+    else:
+        before = np.array(site.attributes.get("pads") or [0] * len(total))[: len(total)]
+    return np.array([before, total - before])
+
+
+def _crops_wrongly(site: Site) -> bool:
+    cropping, kernel, strides = _cropping(site), site.shape(1)[2:], _per_axis(site, "strides", 1)
+    if cropping.min() < 0 or len(kernel) > 2:
+        return bool(cropping.any())
+    has_uneven_tiles = {size == stride > 1 for size, stride in zip(kernel, strides, strict=True)} == {True, False}
+    is_padded = _per_axis(site, "output_padding", 0).any() or "output_shape" in site.attributes
+    return bool(is_padded and (has_uneven_tiles or site.attributes.get("group", 1) > 1))
+
+
+def _crop_afterwards(site: Site) -> ir.Value:
+    """Compute the full result, from an input with enough zeros after it to reach the output's padding, and crop it."""
+    before, after = _cropping(site)
+    zeros = np.maximum(0, -(after // _per_axis(site, "strides", 1))).tolist()
+    source = padded(site, [*[0] * len(site.shape()), 0, 0, *zeros], "constant") if any(zeros) else site.input()
+    full = site.again(source, *site.inputs[1:], auto_pad=None, pads=None, output_padding=None, output_shape=None)
+    kept = {axis: slice(start, start + site.output_shape[axis], 1) for axis, start in enumerate(before, 2)}
+    return sliced(site, site.quantized_as_output(full), kept)
+
+
+def _group_by_group(site: Site) -> ir.Value | None:
+    if (groups := site.attributes["group"]) > _MOST_SEPARATE_GROUPS or site.is_quantized:
+        return None
+
+    def share(position: int, axis: int, group: int) -> ir.Value:
+        size = site.shape(position)[axis] // groups
+        return sliced(site, site.input(position), {axis: slice(group * size, (group + 1) * size, 1)})
+
+    axes = (1, 0, 0)[: 2 + site.has(2)]
+    operands = ([share(position, axis, group) for position, axis in enumerate(axes)] for group in range(groups))
+    return site.step("Concat", *(site.again(*each, group=1) for each in operands), axis=1)
 
 
 # fmt: off
@@ -81,11 +105,13 @@ RULES = (
          rewrite=_take_over_padding, is_fusion=True),
     Rule("Conv", "Conv", "QNN misplaces padding that is as wide as the kernel",
          _pads_past_the_kernel, _convolve_padded),
-    Rule("ConvTranspose", "ConvTranspose", "QNN misplaces the output's padding if just one stride is the kernel's",
-         _pads_uneven_tiles),
-    Rule("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the last axis",
-         _pads_only_the_end_of_rows, _pad_both_ends),
-    Rule("Pad", "Pad", "QNN pads floats with zeros along the last axis in the mode 'edge'",
-         lambda site: site.attributes.get("mode") == "edge" and not site.is_quantized, as_gathers),
+    Rule("Conv of one channel", "Conv", "QNN gives other values for one channel and a stride above 2",
+         _strides_over_one_channel, _with_two_filters),
+    Rule("dilation of one element", "Conv", "QNN reads other elements if it dilates a kernel of one",
+         lambda site: _needless_dilations(site).any(), _without_needless_dilations),
+    Rule("ConvTranspose in groups", "ConvTranspose", "QNN mixes up the groups in three dimensions",
+         lambda site: len(site.shape()) > 4 and site.attributes.get("group", 1) > 1, _group_by_group),
+    Rule("ConvTranspose", "ConvTranspose", "QNN misplaces this padding, or crashes on it",
+         _crops_wrongly, _crop_afterwards),
 )
 # fmt: on

@@ -1,12 +1,22 @@
 """Rules for ops that pick, place or rank elements."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ..graphs import shape_of
+from .ranks import along_axis, reduced
 from .rule import Rule, Site
+
+# QNN's searches keep an index in 16 bits.
+_LONGEST_SEARCH = 2**16
+_MOST_SHORT_ROWS = 16
+# A list of every element's index is stored in the binary.
+_MOST_LISTED_INDICES = 2**16
 
 
 def picked_indices(site: Site, node: ir.Node) -> list[NDArray[np.int64]] | None:
@@ -20,21 +30,31 @@ def picked_indices(site: Site, node: ir.Node) -> list[NDArray[np.int64]] | None:
     return [np.moveaxis(result, axis, -1)[first].astype(np.int64) for axis, result in enumerate(results)]
 
 
-def gather_along_axes(site: Site, indices: Sequence[NDArray[np.int64]]) -> ir.Value:
-    """Pick these elements of the first input, with a Gather for each axis that changes."""
-    pairs = enumerate(zip(site.shape(), indices, strict=True))
-    changed = [axis for axis, (extent, picked) in pairs if not np.array_equal(picked, np.arange(extent))]
-    result = site.input()
-    for count, axis in enumerate(changed or [0]):
-        result = site.requantized(result) if count else result
-        result = site.step("Gather", result, site.constant(indices[axis]), axis=axis)
+def gather_along_axes(site: Site, source: ir.Value, indices: Sequence[NDArray[np.int64]]) -> ir.Value:
+    """Pick these elements, with a Gather for each axis that changes. `source` is quantized as the first input is."""
+    result = source
+    for axis, (extent, picked) in enumerate(zip(shape_of(source) or (), indices, strict=True)):
+        if not np.array_equal(picked, np.arange(extent)):
+            result = _gathered(site, result if result is source else site.requantized(result), picked, axis)
     return result
+
+
+def _gathered(site: Site, source: ir.Value, picked: NDArray[np.int64], axis: int) -> ir.Value:
+    return along_axis(site, source, axis, lambda value, at: site.step("Gather", value, site.constant(picked), axis=at))
 
 
 def as_gathers(site: Site) -> ir.Value | None:
     """Rewrite a node that only picks elements, along each axis by itself."""
     indices = picked_indices(site, site.node)
-    return None if indices is None else gather_along_axes(site, indices)
+    return None if indices is None else gather_along_axes(site, site.input(), indices)
+
+
+def sliced(site: Site, source: ir.Value, kept: Mapping[int, slice]) -> ir.Value:
+    """Add a Slice, given what it keeps of each axis that it changes."""
+    starts, ends, steps = zip(*((each.start, each.stop, each.step) for each in kept.values()), strict=True)
+    if site.opset < 10 and set(steps) == {1}:
+        return site.step("Slice", source, starts=list(map(int, starts)), ends=list(map(int, ends)), axes=list(kept))
+    return site.step("Slice", source, *map(site.constant, (starts, ends, list(kept), steps)))
 
 
 def _gather_by_flat_indices(site: Site) -> ir.Value:
@@ -51,7 +71,7 @@ def _from_the_start(site: Site, position: int, extents: Sequence[int]) -> ir.Val
 
 def _count_indices_from_the_start(site: Site) -> ir.Value:
     if site.node.op_type.endswith("ND"):
-        extents = site.shape()[site.attributes.get("batch_dims", 0) :][: site.shape(1)[-1]]
+        extents = site.shape()[: site.shape(1)[-1]]
     else:
         extents = site.shape()[site.attributes.get("axis", 0) :][:1]
     return site.again(site.input(), _from_the_start(site, 1, extents), *site.inputs[2:])
@@ -65,13 +85,123 @@ def _count_classes_from_the_start(site: Site) -> ir.Value | None:
     return site.again(site.step("Where", is_outside, indices, _from_the_start(site, 0, [depth])), *site.inputs[1:])
 
 
-def _may_index_integers_from_the_end(site: Site) -> bool:
+def _gather_rows(site: Site) -> ir.Value:
+    """Rewrite a GatherND as a Gather from a matrix, which has a row for each place that the indices can name."""
+    batch, (*places, depth) = site.attributes.get("batch_dims", 0), site.shape(1)
+    batches, extents = math.prod(site.shape()[:batch]), site.shape()[batch : batch + depth]
+    indices = site.reshape(_from_the_start(site, 1, extents), [batches, -1, depth])
+    if depth > 1:
+        strides = [math.prod(extents[axis + 1 :]) for axis in range(depth)]
+        indices = reduced(site, "ReduceSum", site.step("Mul", indices, site.constant(strides)), 2)
+    if batches > 1:
+        indices = site.step("Add", indices, site.constant(np.arange(batches)[:, None, None] * math.prod(extents)))
+    rows = site.requantized(site.reshape(site.input(), [batches * math.prod(extents), -1]))
+    gathered = site.step("Gather", rows, site.reshape(indices, [math.prod(places)]))
+    return site.reshape(site.requantized(gathered), site.output_shape)
+
+
+def _needs_plain_indices(site: Site) -> bool:
+    """Whether a Gather may count from the end among integers, or read 32-bit indices straight from an input."""
     is_integers = site.dtype().kind in "biu" or site.is_quantized
-    return is_integers and ((indices := site.array(1)) is None or bool(np.any(indices < 0)))
+    if (indices := site.array(1)) is None:
+        return is_integers or site.dtype(1) == np.int32
+    return is_integers and bool(np.any(indices < 0))
 
 
-def _steps_backwards_over_five_axes(site: Site) -> bool:
-    return len(site.shape()) > 4 and site.has(4) and bool(np.any(np.asarray(site.array(4), float) < 0))
+def _gathers_many_short_rows(site: Site) -> bool:
+    dequantize = site.producer(0, "DequantizeLinear")
+    stored = dequantize.dtype() if dequantize else site.dtype()
+    element_bytes = 2 if stored.kind == "f" else min(stored.itemsize, 4)
+    row = math.prod(site.shape()[site.attributes.get("axis", 0) :][1:])
+    return row * element_bytes in (8, 16, 32) and math.prod(site.shape(1)) > _MOST_SHORT_ROWS
+
+
+def _gather_single_elements(site: Site) -> ir.Value:
+    """Merge the axis with those after it, and give each element of a row its own index."""
+    axis, dtype = site.attributes.get("axis", 0) % len(site.shape()), site.dtype(1)
+    extent, row = site.shape()[axis], math.prod(site.shape()[axis + 1 :])
+    starts = site.step("Mul", site.reshape(_from_the_start(site, 1, [extent]), [-1, 1]), site.constant(row, dtype))
+    indices = site.reshape(site.step("Add", starts, site.constant(np.arange(row), dtype)), [-1])
+    merged = site.requantized(site.reshape(site.input(), [-1, extent * row]))
+    return site.reshape(site.requantized(site.step("Gather", merged, indices, axis=1)), site.output_shape)
+
+
+def _concatenates_columns_of_integers(site: Site) -> bool:
+    return site.dtype().name in ("int32", "int64") and len(site.shape()) > 2 and site.output_shape[-1] == 1
+
+
+def _concatenate_matrices(site: Site) -> ir.Value:
+    rows = math.prod(site.shape()[: site.attributes["axis"]])
+    matrices = (site.reshape(value, [rows, -1]) for value in site.inputs if value)
+    return site.reshape(site.again(*matrices, axis=1), site.output_shape)
+
+
+def _pieces(site: Site, axis: int) -> Iterator[tuple[int, ir.Value]]:
+    """Cut the first input along an axis into pieces that QNN can search, and yield each with its first index."""
+    extent = site.shape()[axis]
+    count = math.ceil(extent / _LONGEST_SEARCH)
+    for start, stop in itertools.pairwise(extent * piece // count for piece in range(count + 1)):
+        yield start, site.requantized(sliced(site, site.input(), {axis: slice(start, stop, 1)}))
+
+
+def _top_k_in_pieces(site: Site) -> list[ir.Value] | None:
+    """Take the best of each piece of the axis, and then the best of those."""
+    axis = site.attributes.get("axis", -1) % len(site.shape())
+    if site.output_shape[axis] * math.ceil(site.shape()[axis] / _LONGEST_SEARCH) > _LONGEST_SEARCH:
+        return None
+    values, indices = [], []
+    for start, piece in _pieces(site, axis):
+        best, places = site.steps(2, "TopK", piece, *site.inputs[1:], **site.attributes)
+        values.append(site.requantized(best))
+        indices.append(site.step("Add", site.cast(places, np.int32), site.constant(start, np.int32)))
+    candidates = site.requantized(site.step("Concat", *values, axis=axis))
+    best, places = site.steps(2, "TopK", candidates, *site.inputs[1:], **site.attributes)
+    chosen = site.step("GatherElements", site.step("Concat", *indices, axis=axis), places, axis=axis)
+    return [best, site.cast(chosen, np.int64)]
+
+
+def _searches_several_long_rows(site: Site) -> bool:
+    extent: int = site.shape()[site.attributes.get("axis", 0)]
+    return _LONGEST_SEARCH < extent < math.prod(site.shape())
+
+
+def _arg_extreme_in_pieces(site: Site) -> ir.Value:
+    """Search each piece of the axis, and then choose among the pieces by their extremes."""
+    axis, values, indices = site.attributes.get("axis", 0) % len(site.shape()), [], []
+    for start, piece in _pieces(site, axis):
+        values.append(site.requantized(reduced(site, site.node.op_type.replace("Arg", "Reduce"), piece, axis)))
+        places = site.cast(site.again(piece, keepdims=1), np.int32)
+        indices.append(site.step("Add", places, site.constant(start, np.int32)))
+    best = site.again(site.requantized(site.step("Concat", *values, axis=axis)), keepdims=1)
+    chosen = site.step("GatherElements", site.step("Concat", *indices, axis=axis), best, axis=axis)
+    return site.cast(site.reshape(chosen, site.output_shape), np.int64)
+
+
+def _steps_wrongly(site: Site) -> bool:
+    if (steps := site.array(4)) is None:
+        return False
+    if site.dtype().name in ("int32", "int64"):
+        return bool(np.any(steps != 1))
+    return len(site.shape()) > 4 and bool(np.any(steps < 0))
+
+
+def _transposes_few_integers(site: Site) -> bool:
+    return site.dtype().name in ("int32", "int64") and math.prod(site.shape()) <= _MOST_LISTED_INDICES
+
+
+def _transpose_by_indices(site: Site) -> ir.Value:
+    order = np.arange(math.prod(site.shape())).reshape(site.shape()).transpose(site.attributes.get("perm"))
+    gathered = site.step("Gather", site.reshape(site.input(), [-1]), site.constant(order.ravel(), np.int32))
+    return site.reshape(gathered, site.output_shape)
+
+
+def _accumulates_bytes(site: Site) -> bool:
+    return site.dtype().name in ("int8", "uint8") and site.attributes.get("reduction") in ("add", "mul")
+
+
+def _scatter_in_int32(site: Site) -> ir.Value:
+    data, updates = (site.cast(site.input(position), np.int32) for position in (0, 2))
+    return site.cast(site.again(data, site.input(1), updates), site.dtype())
 
 
 # fmt: off
@@ -79,18 +209,30 @@ RULES = (
     Rule("NonZero", "NonZero NonMaxSuppression", "QNN pads the result to the largest size that it could have"),
     Rule("Gather", "Gather", "QNN reads the first row's indices for every row of a result with five axes",
          lambda site: len(site.output_shape) > 4 and len(site.shape(1)) > 1, _gather_by_flat_indices),
-    Rule("GatherND", "GatherND", "QNN picks other elements from integers with five axes",
-         lambda site: len(site.shape()) > 4 and site.dtype().kind != "f"),
+    Rule("Gather of short rows", "Gather", "QNN picks other rows if it gathers many of 8, 16 or 32 bytes",
+         _gathers_many_short_rows, _gather_single_elements),
+    Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",
+         _concatenates_columns_of_integers, _concatenate_matrices),
+    Rule("GatherND", "GatherND", "QNN picks other elements along an axis of one, and from integers with five axes",
+         rewrite=_gather_rows),
     Rule("OneHot", "OneHot", "QNN skips indices that count from the end",
          lambda site: site.opset >= 11, _count_classes_from_the_start),
     Rule("TopK", "TopK", "QNN rounds integers to floats, and puts the last of equal ones first",
          lambda site: site.dtype().kind in "iu"),
-    Rule("Slice", "Slice", "QNN crashes when it steps backwards through a tensor with five axes",
-         _steps_backwards_over_five_axes, as_gathers),
+    Rule("long TopK", "TopK", "QNN keeps only the lower 16 bits of an index",
+         lambda site: site.shape()[site.attributes.get("axis", -1)] > _LONGEST_SEARCH, _top_k_in_pieces),
+    Rule("long ArgMax", "ArgMax ArgMin", "QNN mixes up the upper bits of several rows' indices",
+         _searches_several_long_rows, _arg_extreme_in_pieces),
+    Rule("Slice", "Slice", "QNN rounds integers to floats when it takes steps, and crashes on five axes",
+         _steps_wrongly, as_gathers),
+    Rule("Transpose of integers", "Transpose", "QNN rounds integers to floats",
+         _transposes_few_integers, _transpose_by_indices),
+    Rule("Scatter of bytes", "ScatterElements ScatterND", "QNN saturates bytes where ONNX wraps them",
+         _accumulates_bytes, _scatter_in_int32),
     Rule("negative index", "GatherElements ScatterElements ScatterND", "QNN skips indices that count from the end",
          lambda site: site.array(1) is None, _count_indices_from_the_start),
-    Rule("negative index of integers", "Gather GatherND", "QNN counts from the end only in a tensor of floats",
-         _may_index_integers_from_the_end, _count_indices_from_the_start),
+    Rule("Gather's indices", "Gather", "QNN counts from the end only among floats, and misreads an input's indices",
+         _needs_plain_indices, _count_indices_from_the_start),
     Rule("SpaceToDepth", "SpaceToDepth", "the converter ignores the mode 'CRD'",
          lambda site: site.attributes.get("mode") == "CRD"),
 )

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ..graphs import inputs_of, shape_of
-from .convolutions import padded
+from .indexing import sliced
+from .padding import padded
 from .rule import Rule, Site
 
 
@@ -19,10 +20,13 @@ class Pool:
         self.extents = (shape_of(inputs_of(node)[0]) or ())[2:]
         rank, mode = len(self.extents), given.get("auto_pad", "NOTSET")
         self.kernel, self.strides = given["kernel_shape"], given.get("strides") or [1] * rank
+        spans = [
+            (size - 1) * step + 1 for size, step in zip(self.kernel, given.get("dilations") or [1] * rank, strict=True)
+        ]
         self.is_dilated = any(step != 1 for step in given.get("dilations", ()))
         pads = (mode == "NOTSET" and given.get("pads")) or [0] * 2 * rank
         self.before, self.asked_after, self.after, self.counts = list(pads[:rank]), list(pads[rank:]), [], []
-        for axis, (extent, kernel, stride) in enumerate(zip(self.extents, self.kernel, self.strides, strict=True)):
+        for axis, (extent, kernel, stride) in enumerate(zip(self.extents, spans, self.strides, strict=True)):
             if mode.startswith("SAME"):
                 total = max(0, (math.ceil(extent / stride) - 1) * stride + kernel - extent)
                 self.before[axis] = (total + (mode == "SAME_LOWER")) // 2
@@ -48,6 +52,12 @@ class Pool:
             low, high = (-self.before[axis], extent + self.asked_after[axis]) if with_padding else (0, extent)
             result = np.multiply.outer(result, np.minimum(starts + self.kernel[axis], high) - np.maximum(starts, low))
         return result
+
+
+def _miscounts_padding(site: Site) -> bool:
+    pool = Pool(site.node)
+    counts_it_wrongly = site.attributes.get("count_include_pad") and len(pool.kernel) != 2
+    return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred)
 
 
 def _average_by_convolution(site: Site) -> ir.Value | None:
@@ -76,6 +86,16 @@ def _pad_first(site: Site) -> ir.Value | None:
     return site.again(source, auto_pad=None, ceil_mode=None, pads=None)
 
 
+def _skips_columns(site: Site) -> bool:
+    pool = Pool(site.node)
+    return len(pool.kernel) == 2 and pool.kernel[0] > 1 == pool.kernel[1] and list(pool.strides) == [2, 2]
+
+
+def _drop_columns_first(site: Site) -> ir.Value:
+    columns = sliced(site, site.input(), {3: slice(0, site.shape()[3], 2)})
+    return site.again(site.requantized(columns), strides=[2, 1])
+
+
 def _with_explicit_pads(site: Site) -> ir.Value:
     pool = Pool(site.node)
     return site.again(auto_pad=None, ceil_mode=None, pads=[*pool.before, *pool.after])
@@ -84,11 +104,13 @@ def _with_explicit_pads(site: Site) -> ir.Value:
 # fmt: off
 RULES = (
     Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
-         lambda site: Pool(site.node).overhangs and not Pool(site.node).is_centred, _average_by_convolution),
+         _miscounts_padding, _average_by_convolution),
     Rule("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
          lambda site: Pool(site.node).overhangs),
     Rule("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",
          _has_even_kernel_after_padding, _pad_first),
+    Rule("MaxPool of columns", "MaxPool", "QNN crashes on a kernel of one column with strides of 2",
+         _skips_columns, _drop_columns_first),
     Rule("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter miscounts the windows",
          lambda site: site.attributes.get("ceil_mode") and not Pool(site.node).is_dilated, _with_explicit_pads),
 )

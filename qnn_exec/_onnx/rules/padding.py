@@ -1,0 +1,94 @@
+"""Rules for Pad, and for a Concat that QNN makes a Pad of."""
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from ..graphs import inputs_of, shape_of
+from .indexing import as_gathers, gather_along_axes
+from .rule import Rule, Site
+
+
+def padded(site: Site, pads: list[int], mode: str) -> ir.Value:
+    """Add a Pad of the first input."""
+    operands, attributes = ([site.constant(pads)], {}) if site.opset >= 11 else ([], {"pads": pads})
+    return site.requantized(site.step("Pad", site.input(), *operands, mode=mode, **attributes))
+
+
+def _widths(pad: Site) -> NDArray[np.int64] | None:
+    given = pad.array(1) if pad.has(1) else pad.attributes.get("pads")
+    axes = pad.array(3) if pad.has(3) else np.arange(len(pad.shape()))
+    if given is None or axes is None or not pad.shape():
+        return None
+    result = np.zeros((2, len(pad.shape())), np.int64)
+    result[:, axes] = np.reshape(given, (2, -1))
+    return result
+
+
+def constant_widths(pad: Site) -> NDArray[np.int64] | None:
+    """Return a row for before each axis and one for after, if a Pad pads with a constant by known amounts."""
+    return _widths(pad) if pad.attributes.get("mode", "constant") == "constant" else None
+
+
+def _with_widths(site: Site, pads: NDArray[np.int64] | None) -> ir.Value | None:
+    if pads is None:
+        return None
+    if site.has(1):
+        return site.again(site.input(), site.constant(pads.ravel()), *site.inputs[2:3])
+    return site.again(pads=pads.ravel().tolist())
+
+
+def _innermost_axes(site: Site) -> set[int]:
+    """Return the axes that may come last on the NPU: layers keep their channels last, and Transposes are moved."""
+    rank, neighbours = len(site.shape()), (*site.node.predecessors(), *site.node.successors())
+    if any(node.op_type == "Transpose" for node in neighbours):
+        return set(range(rank))
+    return {rank - 1, 1} if rank > 2 else {rank - 1}
+
+
+def _axes_padded_at_the_end(site: Site) -> list[int]:
+    pads = constant_widths(site)
+    return [] if pads is None else [axis for axis in _innermost_axes(site) if pads[0, axis] == 0 < pads[1, axis]]
+
+
+def _pad_both_ends(site: Site) -> ir.Value | None:
+    """Pad the start of those axes too, and drop that element. QNN would merge a Slice into the Pad again."""
+    extra = np.isin(range(len(site.shape())), _axes_padded_at_the_end(site))
+    if not (wider := _with_widths(site, np.asarray(_widths(site)) + np.outer([1, 0], extra))):
+        return None
+    kept = [np.arange(extent) + more for extent, more in zip(site.output_shape, extra, strict=True)]
+    return gather_along_axes(site, site.requantized(wider), kept)
+
+
+def _appends_a_filling(site: Site) -> bool:
+    """Whether a Concat adds a constant of one value to a tensor, at the end of an innermost axis."""
+    filling = site.array(1) if len(site.inputs) == 2 else None
+    if filling is None or np.any(filling != filling.flat[0]):
+        return False
+    return site.attributes["axis"] % filling.ndim in _innermost_axes(site)
+
+
+def _prepend_and_rotate(site: Site) -> ir.Value:
+    first, filling = inputs_of(site.node)
+    axis, order = site.attributes["axis"], [np.arange(extent) for extent in site.output_shape]
+    order[axis] = np.roll(order[axis], -(shape_of(filling) or ())[axis])
+    return gather_along_axes(site, site.again(filling, first), order)
+
+
+def _copies_wrongly(site: Site) -> bool:
+    mode = site.attributes.get("mode", "constant")
+    return bool((mode == "edge" and not site.is_quantized) or (mode != "constant" and len(site.shape()) > 4))
+
+
+# fmt: off
+RULES = (
+    Rule("Pad with axes", "Pad", "onnxruntime breaks a Pad with axes when it moves a Transpose past it",
+         lambda site: site.has(3), lambda site: _with_widths(site, _widths(site))),
+    Rule("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the innermost axis",
+         _axes_padded_at_the_end, _pad_both_ends),
+    Rule("Concat as a Pad", "Concat", "QNN makes a Pad of it, and leaves other values in the padding",
+         _appends_a_filling, _prepend_and_rotate),
+    Rule("Pad", "Pad", "QNN pads with zeros along the last axis in the mode 'edge', and crashes on five axes",
+         _copies_wrongly, as_gathers),
+)
+# fmt: on
