@@ -175,6 +175,8 @@ CASES = {
                                     x=floats(2, 1, 8, 12)),
     "ConvTranspose in groups": case("y = ConvTranspose<group=2>(x, w)", ON_NPU, weights={"w": floats(4, 3, 2, 2, 2)},
                                     x=floats(1, 4, 3, 4, 4)),
+    "Resize of a volume": case('y = Resize<mode="linear">(x, "", s)', ON_NPU,
+                               weights={"s": np.float32([1, 1, 2, 2, 2])}, x=floats(1, 2, 4, 4, 4)),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet

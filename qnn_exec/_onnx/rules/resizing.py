@@ -84,9 +84,29 @@ def _resize_by_indices(site: Site) -> ir.Value | None:
     repeats = [len(picked) // extent for extent, picked in zip(shape, indices, strict=True)]
     is_repeat = all(map(np.array_equal, indices, map(np.repeat, map(np.arange, shape), repeats)))
     if not (is_repeat and site.opset > 10 and len(shape) == 4 and repeats[:2] == [1, 1]):
-        return gather_along_axes(site, indices)
+        return gather_along_axes(site, site.input(), indices)
     form = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return site.step("Resize", site.input(), site.constant([], np.float32), site.constant(repeats, np.float32), **form)
+
+
+def _resize_planes_then_depth(site: Site) -> ir.Value | None:
+    """Interpolate in three dimensions by two Resizes in two."""
+    (batch, channels, depth, height, width), (*leading, new_depth, new_height, new_width) = (
+        site.shape(),
+        site.output_shape,
+    )
+    if leading != [batch, channels] or _transformation(site) == "tf_crop_and_resize":
+        return None
+    result, nothing = site.input(), site.constant([], np.float32)
+    for old, new in (
+        ([batch, channels * depth, height, width], [new_height, new_width]),
+        ([batch, channels, depth, new_height * new_width], [new_depth, new_height * new_width]),
+    ):
+        if old[2:] != new:
+            planes, sizes = site.requantized(site.reshape(result, old)), site.constant([*old[:2], *new])
+            result = site.again(planes, nothing, nothing, sizes, axes=None, keep_aspect_ratio_policy=None)
+            result = site.requantized(result)
+    return site.reshape(result, site.output_shape)
 
 
 # fmt: off
@@ -99,6 +119,8 @@ RULES = (
          _has_other_scales),
     Rule("Resize to one", "Resize", "QNN samples the middle where pytorch_half_pixel takes the first element",
          _shrinks_to_one),
+    Rule("Resize of a volume", "Resize Upsample", "QNN interpolates wrongly in three dimensions",
+         lambda site: len(site.shape()) == 5 and not _is_nearest(site), _resize_planes_then_depth),
     Rule("exclude_outside", "Resize", "QNN ignores exclude_outside",
          lambda site: site.attributes.get("exclude_outside") and site.attributes.get("mode") == "cubic"),
     Rule("GridSample", "GridSample", "QNN rounds to other neighbours in the mode 'nearest'",
