@@ -177,6 +177,18 @@ CASES = {
                                     x=floats(1, 4, 3, 4, 4)),
     "Resize of a volume": case('y = Resize<mode="linear">(x, "", s)', ON_NPU,
                                weights={"s": np.float32([1, 1, 2, 2, 2])}, x=floats(1, 2, 4, 4, 4)),
+    "constant with many scales": quantized("w = DequantizeLinear<axis=0>(c, u)  r = MatMul(d, w)", x=steps(3, 5, 8),
+                                           weights={"c": np.int8(ints(8)), "u": np.abs(floats(8)) / 99}),
+    "quantized CumSum": quantized("r = CumSum(d, a)", {"a": np.int64(0), "t": np.float32(0.009)}, x=steps(2, 1, 11)),
+    "quantized Scatter": quantized("e = DequantizeLinear(u, t, z)  r = ScatterElements(d, i, e)", {"i": [2, 0]},
+                                   x=steps(6), u=steps(2)),
+    "quantized PRelu": quantized("e = DequantizeLinear(u, t, z)  r = PRelu(d, e)", {"z": np.uint16(20)},
+                                 x=steps(4, 8) * np.uint16(257), u=steps(8) * np.uint16(257)),
+    "quantized Reciprocal": quantized("r = Reciprocal(d)", {"s": np.float32(0.003), "z": np.uint8(0),
+                                                            "t": np.float32(0.01)}, x=steps(32) | 128),
+    "quantized Slice": quantized("a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
+                                 "  r = Reshape(n, to)", {"b": [0], "e": [99], "to": [6, 8]}, x=steps(3, 16)),
+    "quantized Softmax": quantized("r = Softmax(d)", x=steps(3, 4)),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet

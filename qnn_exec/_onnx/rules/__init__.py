@@ -21,6 +21,7 @@ from . import (
     padding,
     pools,
     powers,
+    quantized,
     ranges,
     ranks,
     resizing,
@@ -31,7 +32,7 @@ from .rule import Rule, Site
 
 # Of the rules that apply to a node, the first one counts.
 _FAMILIES = (
-    shapes, ranges, noise, rounding, ranks, casts, arithmetic, norms, angles, powers, activations, indexing,
+    shapes, ranges, noise, rounding, ranks, quantized, casts, arithmetic, norms, angles, powers, activations, indexing,
     padding, pools, convolutions, resizing,
 )  # fmt: skip
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
