@@ -6,7 +6,7 @@ NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 WHEELS := $(addprefix wheel-,manylinux_2_27_x86_64 manylinux_2_27_aarch64 win_amd64 win_arm64)
 
 .PHONY: wheels $(WHEELS)
-.PHONY: demo test test-models test-onnx test-onnx-sample test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
+.PHONY: demo test test-models test-onnx test-onnx-sample fuzz test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
@@ -21,7 +21,10 @@ test-onnx: $(VENV)/developing
 	$(PY) tests/onnx_nodes/survey.py
 
 test-onnx-sample: $(VENV)/developing
-	$(PY) -m pytest -q tests/onnx_nodes
+	$(PY) -m pytest -q tests/onnx_nodes tests/fuzz
+
+fuzz: $(VENV)/developing
+	$(PY) tests/fuzz/fuzz.py $(FUZZ)
 
 test-sanitizers: $(VENV)/developing
 	bash tests/platforms/sanitizers.sh $(PY)

@@ -1,6 +1,7 @@
 """The compiler's worker, kept running between jobs: starting it takes twenty times as long as a small model does."""
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -12,10 +13,10 @@ from qnn_exec._compiler import jobs, worker
 
 
 @contextlib.contextmanager
-def warm_compiler(without_rule=lambda: ""):
+def warm_compiler(without_rule=lambda: "", keeps_small_parts=False):
     """A crash is still reported as one, and the next job gets a new worker.
 
-    `without_rule` names a rule to leave out of the next job.
+    `without_rule` names a rule to leave out of the next job. With `keeps_small_parts`, no NPU part joins the CPU's.
     """
     running = []
 
@@ -25,7 +26,7 @@ def warm_compiler(without_rule=lambda: ""):
             command = [sys.executable, __file__]
             running.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         (folder / jobs.OUTPUT).touch()
-        print(json.dumps([str(folder), without_rule()]), file=running[0].stdin, flush=True)
+        print(json.dumps([str(folder), without_rule(), keeps_small_parts]), file=running[0].stdin, flush=True)
         return 0 if running[0].stdout.readline() else stop() or 1
 
     def stop():
@@ -44,7 +45,7 @@ def warm_compiler(without_rule=lambda: ""):
 def _serve():
     import onnxruntime
 
-    from qnn_exec._onnx import rules
+    from qnn_exec._onnx import rules, work
 
     replies, nowhere = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
@@ -58,9 +59,11 @@ def _serve():
         return session
 
     onnxruntime.InferenceSession = keeping_qnn_started
-    every_rule = rules.RULES
+    gc.set_threshold(worker._OBJECTS_BETWEEN_COLLECTIONS)
+    every_rule, worth_a_call = rules.RULES, work._WORTH_A_CALL
     for line in sys.stdin:
-        folder, left_out = json.loads(line)
+        folder, left_out, keeps_small_parts = json.loads(line)
+        work._WORTH_A_CALL = 0 if keeps_small_parts else worth_a_call
         rules.RULES = [rule for rule in every_rule if rule.name != left_out]
         Path(folder, jobs.OUTCOME).write_bytes(worker.work(Path(folder)))
         print(file=replies, flush=True)

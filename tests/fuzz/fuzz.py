@@ -1,0 +1,43 @@
+"""Compares random chains of ONNX nodes on the NPU with onnxruntime's CPU provider, and prints those that differ."""
+
+import argparse
+import collections
+import itertools
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "helpers"))
+
+from generate import BATCH, generate
+from runner import KINDS, RIGHT, Runner
+from shrink import shrink
+
+
+def verdicts(runner, seeds):
+    """Yields each seed with its chain and its verdict."""
+    for _, batch in itertools.groupby(seeds, lambda seed: seed // BATCH):
+        chains = {seed: generate(seed) for seed in batch}
+        yield from zip(chains, chains.values(), runner.judge(*chains.values()), strict=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="the first chain's seed")
+    parser.add_argument("--count", type=int, default=2000, help="the number of chains")
+    options = parser.parse_args()
+
+    counts, on_npu, on_cpu = collections.Counter(), 0, 0
+    with Runner() as runner:
+        for seed, chain, verdict in verdicts(runner, range(options.seed, options.seed + options.count)):
+            counts[verdict.kind] += 1
+            on_npu, on_cpu = on_npu + verdict.on_npu, on_cpu + verdict.on_cpu
+            if verdict.kind != RIGHT:
+                chain, verdict = shrink(chain, verdict, lambda smaller: runner.judge(smaller)[0])
+                print(f"seed {seed}, {verdict.kind}: {verdict.detail}\n{chain.text()}\n", flush=True)
+    tally = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
+    print(f"{counts.total()} chains: {tally}; {on_npu / max(1, on_npu + on_cpu):.1%} of the nodes on the NPU")
+    return int(counts[RIGHT] < counts.total())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,114 @@
+"""Tells wrong results from those that rounding explains.
+
+The chain is computed again and again on the CPU, each time with random errors of the size that half precision and
+quantization bring to each node. A result is right if it lies among those. So an ill-conditioned chain, or a Floor of
+nearly a whole number, is allowed much, and a chain that only moves values is allowed nothing.
+"""
+
+import numpy as np
+from chains import LARGEST_HALF, Invalid, evaluate
+
+# One step of half precision, relative to the value, and its smallest normal number: the NPU may drop what is below.
+_STEP, _TINY = 2.0**-10, 2.0**-14
+_TRIALS = (0, 8, 32, 160)
+
+# fmt: off
+_EXACT = {
+    "Abs", "ArgMax", "ArgMin", "Ceil", "Clip", "Concat", "DepthToSpace", "Equal", "Expand", "Flatten", "Floor",
+    "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "Greater", "GreaterOrEqual", "Hardmax", "Identity", "Less",
+    "LessOrEqual", "Max", "MaxPool", "Min", "Neg", "OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape",
+    "Round", "Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze",
+    "Where",
+}
+# These are approximated, or pass through values near 1, so their error does not shrink with their result.
+_APPROXIMATED = {
+    "Acos", "Asin", "Atan", "Celu", "Cos", "Elu", "Erf", "GRU", "Gelu", "HardSigmoid", "HardSwish", "LSTM", "Log",
+    "LogSoftmax", "Mish", "RNN", "ReduceLogSum", "ReduceLogSumExp", "Selu", "Sigmoid", "Sin", "Softplus", "Swish",
+    "Tanh",
+}
+# fmt: on
+
+
+def _errors(random, shape):
+    """Returns numbers from -1 to 1: each its own, or all alike, as a bias is."""
+    return random.uniform(-1, 1, shape) if random.random() < 0.6 else np.full(shape, random.choice((-1.0, 1.0)))
+
+
+def _disturbed(random, value, relative, absolute=0.0):
+    if value.dtype.kind != "f":
+        return value
+    wide = value.astype(np.float64)
+    changed = wide + (np.abs(wide) * relative + absolute) * _errors(random, value.shape)
+    if absolute and random.random() < 0.5:
+        changed = np.where(np.abs(wide) < _TINY, 0, changed)
+    # What lies beyond half precision is a mask.
+    return np.where(np.abs(wide) < LARGEST_HALF, changed.astype(np.float16), value).astype(value.dtype)
+
+
+def _operands(random, node, values):
+    """Errors in the operands stand for those in a sum's terms, which may cancel."""
+    if node.op_type == "TopK":  # Equal values come in any order.
+        return values | {node.input[0]: _disturbed(random, values[node.input[0]], _STEP, _TINY)}
+    if node.op_type in _EXACT or node.op_type in ("Cast", "DequantizeLinear"):
+        return values
+    names = node.input[:1] if node.op_type in ("QuantizeLinear", "Resize", "Pow") else filter(None, node.input)
+    return values | {name: _disturbed(random, values[name], _STEP) for name in names}
+
+
+def _result(random, node, value):
+    if node.op_type == "QuantizeLinear":
+        limits = np.iinfo(value.dtype)
+        steps = np.rint(_errors(random, value.shape) * max(1, (limits.max - limits.min) * _STEP / 2))
+        return np.clip(value + steps, limits.min, limits.max).astype(value.dtype)
+    if node.op_type in _EXACT:
+        return value
+    if node.op_type in _APPROXIMATED:
+        return _disturbed(random, value, 4 * _STEP, 2 * _STEP)
+    return _disturbed(random, value, 2 * _STEP, _TINY * (node.op_type != "Cast"))
+
+
+def _trial(random, chain):
+    values = chain.inputs | chain.constants
+    for node in chain.nodes:
+        for name, value in evaluate(node, chain.opset, _operands(random, node, values)).items():
+            # Where rounding leads out of a function's domain, or out of range, any number may come of it.
+            if value.dtype.kind == "f" and (lost := ~(np.abs(value) <= LARGEST_HALF)).any():
+                lost &= np.abs(chain.values[name]) <= LARGEST_HALF
+                value = np.where(lost, LARGEST_HALF * _errors(random, value.shape), value).astype(value.dtype)
+            values[name] = _result(random, node, value)
+    return values
+
+
+def _outside(found, low, high):
+    if found.dtype.kind != "f":
+        return (found < low) | (found > high)
+    # A sample of errors does not reach their extremes.
+    margin = (high - low) / 2 + np.maximum(np.abs(low), np.abs(high)) * _STEP + _TINY
+    return ~((low - margin <= found) & (found <= high + margin)) & (high - low < LARGEST_HALF)
+
+
+@np.errstate(all="ignore")
+def difference(chain, results):
+    """Returns what is wrong with the results, or "" if they are right."""
+    for name in chain.outputs:
+        found, wanted = results[name], chain.values[name]
+        if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+            return f"{name} is {found.dtype}{list(found.shape)}, not {wanted.dtype}{list(wanted.shape)}"
+    random = np.random.default_rng(0)
+    ranges = {name: [chain.values[name].astype(np.float64)] * 2 for name in chain.outputs}
+    for count in _TRIALS:
+        for _ in range(count):
+            try:
+                values = _trial(random, chain)
+            except Invalid:  # An index that was computed from floats has left its table.
+                continue
+            for name, (low, high) in ranges.items():
+                ranges[name] = np.minimum(low, values[name]), np.maximum(high, values[name])
+        wrong = {name: mask for name in ranges if (mask := _outside(results[name], *ranges[name])).any()}
+        if not wrong:
+            return ""
+    name, mask = next(iter(wrong.items()))
+    found, wanted = results[name], chain.values[name]
+    worst = np.unravel_index(np.argmax(np.where(mask, np.abs(np.float64(found) - wanted), -1)), mask.shape)
+    place = f"{name}{list(map(int, worst))}"
+    return f"{mask.sum()} of {mask.size} are wrong: {place} is {found[worst]:.10g}, not {wanted[worst]:.10g}"
