@@ -1,0 +1,101 @@
+"""Graphs that were once wrong, failed or crashed, each as it was first seen."""
+
+import numpy as np
+import pytest
+from chains import Chain
+from runner import RIGHT
+
+RANDOM = np.random.default_rng(0)
+VOCABULARY = 150_000
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape).astype(np.float16).astype(np.float32)
+
+
+def ints(*shape, dtype=np.int32):
+    return RANDOM.integers(-99, 99, shape).astype(dtype)
+
+
+def case(body, constants=None, outputs="y", opset=20, on_cpu=0, **inputs):
+    return Chain.parse(body, inputs, constants, outputs.split(), opset), on_cpu
+
+
+def quantized(body, constants=None, **options):
+    """`body` makes `r` of `d`, which are dequantized from and quantized to bytes, with scales of their own."""
+    scales = {"s": np.float32(0.03), "t": np.float32(0.11), "z": np.uint8(120)}
+    body = f"q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  {body}  y = QuantizeLinear(r, t, z)"
+    return case(body, scales | (constants or {}), **options)
+
+
+def transposed_convolution(attributes, x, w):
+    return case(f"y = ConvTranspose<{attributes}>(x, w)", {"w": floats(*w)}, x=floats(*x))
+
+
+def pad_and_pool(body, pads):
+    return case(body, {"p": pads}, x=floats(2, 8, 12, 16))
+
+
+def scores(*best):
+    result = floats(1, VOCABULARY)
+    result[0, list(best)] = 20 - np.arange(len(best))
+    return result
+
+
+SCORES = scores(100_000, 149_999, 65_536, 7, 131_073)
+PER_AXIS = {"c": ints(8, 1, 1, dtype=np.int8), "cs": np.abs(floats(8)) / 50, "cz": np.zeros(8, np.int8)}
+REQUANTIZE = "m = QuantizeLinear(a, s, z)  n = DequantizeLinear(m, s, z)"
+
+# fmt: off
+CASES = {
+    "int32 sum over five axes": case("y = ReduceSum<keepdims=0>(x, a)", {"a": [0]}, x=ints(12, 16, 1, 2, 7)),
+    "ConvTranspose, then quantized": case(
+        "a = ConvTranspose<output_padding=[3,1], pads=[2,2,0,2], strides=[4,4]>(x, w)  y = QuantizeLinear(a, s, z)",
+        {"s": np.float32(0.1), "z": np.uint8(128)}, x=floats(4, 8, 2, 48), w=floats(8, 2, 3, 3)),
+    "Pad after Relu": pad_and_pool("a = Relu(x)  y = Pad(a, p)", [0, 0, 0, 0, 0, 0, 0, 2]),
+    "Pad after MaxPool": pad_and_pool("a = MaxPool<kernel_shape=[2,2]>(x)  y = Pad(a, p)", [0, 0, 0, 0, 0, 3, 0, 0]),
+    "Pad before MaxPool": pad_and_pool("a = Pad(x, p)  y = MaxPool<kernel_shape=[2,2]>(a)", [0, 0, 0, 0, 0, 1, 1, 0]),
+    "Pad before AveragePool": pad_and_pool("a = Pad(x, p)  y = AveragePool<kernel_shape=[3,3], strides=[2,2]>(a)",
+                                           [0, 0, 0, 0, 0, 0, 1, 1]),
+    "linear Resize of a volume": case('y = Resize<mode="linear">(x, "", s)', {"s": np.float32([1, 1, 2, 2, 2])},
+                                      x=floats(1, 2, 4, 4, 4)),
+    "depthwise ConvTranspose": transposed_convolution("strides=[2,2], pads=[1,1,1,1], output_padding=[1,1], group=4",
+                                                      (1, 4, 8, 8), (4, 1, 3, 3)),
+    "ConvTranspose of a volume in groups": transposed_convolution("strides=[2,2,2], group=2",
+                                                                  (1, 4, 3, 4, 4), (4, 3, 2, 3, 3)),
+    "Gather by a scalar input": case("y = Gather<axis=1>(x, i)", x=floats(2, 16, 64), i=np.int32(5)),
+    "Gather by a negative scalar": case("y = Gather(x, i)", x=floats(2, 16, 64), i=np.int32(-1)),
+    "Gather by negative indices": case("y = Gather(x, i)", x=floats(5, 16, 64), i=np.int64([-1, 2, -5])),
+    "quantized CumSum": quantized("r = CumSum(d, a)", {"a": np.int64(1)}, x=floats(3, 16)),
+    "quantized MatMul by a vector": quantized("w = DequantizeLinear<axis=0>(c, cs, cz)  r = MatMul(d, w)",
+                                              PER_AXIS | {"c": ints(8, dtype=np.int8)}, x=floats(3, 5, 8)),
+    "quantized Slice of everything": quantized(
+        "a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  r = Reshape(n, to)",
+        {"b": [0], "e": [99], "to": [6, 8]}, x=floats(3, 16)),
+    "ScatterElements adds bytes": case('y = ScatterElements<reduction="add">(x, i, u)',
+                                       x=np.uint8([200, 1]), i=np.int64([0]), u=np.uint8([100])),
+    "Unsqueeze of int64": case("y = Unsqueeze(x, a)", {"a": [0]}, on_cpu=1, x=ints(2, 8, 3, 16, dtype=np.int64)),
+    "int64 from Gather and Transpose": case("a = Gather(x, i)  y = Transpose<perm=[1,0,2]>(a)", {"i": [2, 0]},
+                                            x=ints(4, 3, 5, dtype=np.int64)),
+    "per-axis constant after MaxPool": quantized(
+        f"a = MaxPool<kernel_shape=[2,2]>(d)  {REQUANTIZE}  w = DequantizeLinear<axis=0>(c, cs, cz)  r = Sub(n, w)",
+        PER_AXIS, x=floats(1, 8, 6, 6)),
+    "TopK of a vocabulary": case("v, y = TopK(x, k)", {"k": [5]}, "v y", x=SCORES),
+    "TopK of Llama's vocabulary": case("v, y = TopK(x, k)", {"k": [1]}, "v y", x=SCORES[:, :128_256]),
+    "ArgMax of a vocabulary": case("y = ArgMax<axis=-1>(x)", x=np.concatenate([SCORES, scores(149_999)])),
+    "ArgMin of a vocabulary": case("y = ArgMin<axis=0>(x)", x=-SCORES[0]),
+    "Gather from a vocabulary": case("y = Gather(w, i)", {"w": floats(VOCABULARY, 6)},
+                                     i=np.int64([[0, 2049, 65_536, 100_001, 149_999, -2]])),
+    "GatherElements from a vocabulary": case("y = GatherElements<axis=1>(x, i)", x=SCORES,
+                                             i=np.int64([[2049, 65_536, 100_000, 149_999, -2]])),
+    "Reshape, MatMul and back": case("a = Reshape(x, rows)  b = MatMul(a, w)  y = Reshape(b, back)",
+                                     {"rows": [-1, 64], "w": floats(64, 64), "back": [2, 3, 512]}, x=floats(2, 3, 512)),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_right_and_on_the_npu(runner, name):
+    chain, on_cpu = CASES[name]
+    (verdict,) = runner.judge(chain)
+    assert (verdict.kind, verdict.detail, verdict.on_cpu) == (RIGHT, "", on_cpu)
