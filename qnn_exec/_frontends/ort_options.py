@@ -1,6 +1,7 @@
 """Translates onnxruntime's session, provider and run options into ours, and lists those that are ignored."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -47,7 +48,7 @@ _SESSION_FIELDS = """
     enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse execution_mode execution_order graph_optimization_level
     inter_op_num_threads intra_op_num_threads log_verbosity_level optimized_model_filepath use_deterministic_compute
 """.split()  # noqa: SIM905
-_WARNING_LEVEL = 2
+_WARNING_LEVEL, _FATAL_LEVEL = 2, 4
 
 
 @dataclasses.dataclass
@@ -156,8 +157,39 @@ def settings_from(sess_options: Any, providers: Any, provider_options: Any, keyw
     return settings
 
 
+@functools.cache
+def _session_without_inputs() -> Any:
+    import onnxruntime
+
+    from .._onnx import probes
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_LEVEL
+    return onnxruntime.InferenceSession(probes.without_inputs(), options, [CPU], enable_fallback=False)
+
+
+def _refuse_adapters(options: Any) -> list[str]:
+    """Raise if a `RunOptions` has an active adapter, or describe why that cannot be told.
+
+    It has no getter for them. But a run feeds an adapter's parameters as inputs, which a model without inputs refuses.
+    """
+    session = _session_without_inputs()
+    try:
+        session.run(None, {}, options)
+    except Exception as error:  # onnxruntime's exceptions have no common base class.
+        if "Invalid input name" not in str(error):
+            return [f"any active adapter (onnxruntime refuses these run options: {error})"]
+        raise ValueError(
+            "run_options has an active adapter, which cannot be applied, as weights are compiled in. Merge it into "
+            "the model, or remove the initializers that it overrides and pass its parameters in the feed"
+        ) from error
+    return []
+
+
 def ignored_run_options(options: Any) -> list[str]:
+    """Describe the run options that are ignored, and raise for those that a run cannot go on without."""
     if options.terminate:
         raise RuntimeError("the run was not started, because run_options.terminate is set")
     entries = _entries(options.get_run_config_entry, _RUN_KEYS)
-    return [*_ignored_log_level(options), *(f"{key}={value}" for key, value in entries.items())]
+    ignored = [*_ignored_log_level(options), *(f"{key}={value}" for key, value in entries.items())]
+    return ignored + _refuse_adapters(options)

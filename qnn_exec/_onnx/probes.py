@@ -1,4 +1,4 @@
-"""A tiny model that makes onnxruntime show what a `SessionOptions` does to a model's inputs."""
+"""Tiny models that make onnxruntime show what its options do to a model's inputs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +17,13 @@ def passthrough(model: ir.Model, control: str) -> bytes:
     inputs = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in tensors]
     inputs.append(ir.val(control, ir.DataType.FLOAT, ir.Shape([control])))
     graph = ir.Graph(inputs, inputs, nodes=[], opset_imports={"": 17}, name="probe")
+    return files.to_bytes(ir.Model(graph, ir_version=9))
+
+
+def without_inputs() -> bytes:
+    """Return a model that takes nothing, and gives a constant."""
+    node = ir.node("Constant", [], {"value_int": 0}, outputs=[ir.val("zero", ir.DataType.INT64, ir.Shape([]))])
+    graph = ir.Graph([], node.outputs, nodes=[node], opset_imports={"": 17}, name="probe")
     return files.to_bytes(ir.Model(graph, ir_version=9))
 
 

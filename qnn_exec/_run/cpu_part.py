@@ -47,13 +47,20 @@ def _array_of(value: Any) -> NDArray[Any]:
     return unpack(value.element_type(), value.shape(), data)
 
 
+def _decoded(item: object) -> object:
+    """Turn bytes into text. onnxruntime would take their `repr`."""
+    return item.decode() if isinstance(item, bytes | bytearray) else item
+
+
 def _as_given(value: Any, kind: str) -> Any:
     """Convert a value to what onnxruntime's `run` takes for an input of this type."""
+    if "map(" in kind and isinstance(value, Mapping):
+        return {_decoded(key): _decoded(item) for key, item in value.items()}
+    if value is not None and "seq(" in kind:
+        return [_as_given(item, kind.partition("seq(")[2]) for item in value]
     if value is None or "map(" in kind:
         return value
-    if "seq(" in kind:
-        return [_as_given(item, kind.partition("seq(")[2]) for item in value]
-    return np.asarray(value, object) if "string" in kind else as_numpy(value)
+    return np.vectorize(_decoded, [object])(np.asarray(value, object)) if "string" in kind else as_numpy(value)
 
 
 class CpuSession:
@@ -103,8 +110,13 @@ class CpuSession:
     def run(self, inputs: Mapping[str, Any], in_place: Mapping[str, NDArray[Any]] | None = None) -> dict[str, Any]:
         """Run on values of any type, and return the outputs that were not written into `in_place`."""
         if not self.can_bind:
+            given = {}
+            for name, kind in self._inputs.items():
+                try:
+                    given[name] = _as_given(inputs[name], kind)
+                except (TypeError, ValueError) as error:
+                    raise ValueError(f"input {name!r} cannot be used as {kind}: {error}") from None
             try:
-                given = {name: _as_given(inputs[name], kind) for name, kind in self._inputs.items()}
                 return dict(zip(self._outputs, self._session.run(None, given), strict=True))
             except Exception as error:
                 self._raise_failure(error)
