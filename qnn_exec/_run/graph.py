@@ -22,6 +22,7 @@ from .cpu_part import new_sessions
 from .loaded import LoadedModel
 from .overlap import Warned, outputs_in_inputs, warn_once
 from .runner import Report, Runner
+from .scales import ScaleCheck, remember
 from .state import State, own_state
 from .workspace import new_workspace
 
@@ -39,10 +40,11 @@ class Part(NamedTuple):
 
 
 def _allocator_of(spec: TensorSpec) -> Callable[[], NDArray[Any]]:
+    if spec.quantization is None:
+        return functools.partial(sm.empty, spec.shape, spec.dtype)
     # The pool keeps a registered address for the next request of the same shape, dtype and alignment. A quantized
     # tensor is registered as another type than a plain one, so it asks for another alignment.
-    options = {"alignment": 512} if spec.quantization else {}
-    return functools.partial(sm.empty, spec.shape, spec.dtype, **options)
+    return lambda: remember(sm.empty(spec.shape, spec.dtype, alignment=512), spec)
 
 
 class Graph:
@@ -61,6 +63,8 @@ class Graph:
         self._fast = self._new_fast_run(runner)
         self._extra_cache: runtime.ExtraCache | None = None
         self._warned: Warned = set()
+        is_quantized = any(spec.quantization for spec in (*plan.inputs, *plan.outputs))
+        self._scales = ScaleCheck(plan.inputs, plan.outputs) if is_quantized else None
         if runner.workspace:
             model.locked(runner.register_workspace)
         return self
@@ -118,6 +122,8 @@ class Graph:
             sm.CopyError: `copy=False` or `sm.no_copies()` cannot be kept.
             QnnError: QNN failed to run the graph.
         """
+        if self._scales is not None:
+            self._scales.before_run(inputs, out)
         if self._fast is not None and not copy:
             model, report, needs_shared = self._model, None, copy is not None
             if events.watchers or model.tracer is not None:
@@ -174,7 +180,10 @@ class Graph:
             QnnError: The backend refused to register an array. Nothing from this call stays registered.
         """
         runner = self._open_runner()
-        return object.__new__(Binding)._init(runner, self._warned, inputs, outputs, state, append, overlap)
+        binding = object.__new__(Binding)._init(runner, self._warned, inputs, outputs, state, append, overlap)
+        if self._scales is not None:
+            self._scales.after_bind(binding._arguments)
+        return binding
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
