@@ -38,6 +38,8 @@ class NodeSupport:
         op: Its op type.
         supported: Whether the backend takes it.
         reason: Why not, or "".
+        rewritten: The known fault of QNN that the node is compiled in another form to avoid, or "".
+        warning: The known fault that it meets and that no rewrite avoids, or "". `compile` warns of it too.
     """
 
     graph: str
@@ -45,6 +47,8 @@ class NodeSupport:
     op: str
     supported: bool
     reason: str
+    rewritten: str = ""
+    warning: str = ""
 
 
 def _checked(init: InitContext | None) -> InitContext:
@@ -247,7 +251,9 @@ def compile_checked(
 def check(
     graphs: GraphSource | Iterable[GraphSource], soc: str | int | None = None, backend: PathLike = "htp"
 ) -> list[NodeSupport]:
-    """Ask the backend about each node. A graph of supported nodes can still fail to finalize.
+    """Ask the backend about each node, and look for QNN's known faults.
+
+    A graph of supported nodes can still fail to finalize.
 
     Args:
         graphs: Builders, programs and program files, as for `compile`.
@@ -255,4 +261,4 @@ def check(
         backend: As for `load`.
     """
     rows = programs.check_graphs(list(definitions_in(graphs)), Request(backend, soc=soc))
-    return [NodeSupport(graph, name, op, not reason, reason) for graph, name, op, reason in rows]
+    return [NodeSupport(graph, name, op, not reason, reason, *faults) for graph, name, op, reason, *faults in rows]

@@ -16,6 +16,9 @@ from .._qnn.tensors import describe_tensor, type_code
 from .context_writer import ContextWriter
 from .lowering import Lowering
 
+# The fields of `NodeSupport` but `supported`.
+Verdict = tuple[str, str, str, str, str, str]
+
 
 class _Composer:
     """One graph as QNN's structs. With a graph handle, each tensor is also created in that graph."""
@@ -24,8 +27,7 @@ class _Composer:
         self._api, self._graph, self._handle = backend.api, graph, handle
         self._structs = Structs()
         self._tensors, outputs, lowering = [], set(graph.outputs), Lowering(graph, backend.is_htp)
-        self._lowered = {node.outputs: lowering.nodes_for(node) for node in graph.nodes}
-        self._values = lowering.values
+        self.lowered, self._values = lowering.of, lowering.values
         for value in self._values:
             role = abi.INPUT if value._is_input else abi.INTERMEDIATE if value._is_computed else abi.STATIC
             role = abi.OUTPUT if value._index in outputs else role
@@ -55,7 +57,7 @@ class _Composer:
 
     def op_configs(self, node: Node) -> list[Any]:
         """Return what QNN is given for one of the graph's nodes."""
-        return [self._op_config(lowered) for lowered in self._lowered[node.outputs]]
+        return [self._op_config(lowered) for lowered in self.lowered[node.outputs].nodes]
 
     def _op_config(self, node: Node) -> Any:
         structs, name = self._structs, self.name_of(node)
@@ -82,8 +84,8 @@ class _Composer:
         return config[0]
 
 
-def verdicts(context: ContextWriter, graphs: list[Definition]) -> Iterator[tuple[str, str, str, str]]:
-    """Yield each node's graph, name and op, with the reason for refusing it or ''."""
+def verdicts(context: ContextWriter, graphs: list[Definition]) -> Iterator[Verdict]:
+    """Yield each node's graph, name and op, with any reason for refusing, rewriting and distrusting it."""
     backend = context.backend
     for graph in graphs:
         composer = _Composer(backend, graph)
@@ -94,7 +96,8 @@ def verdicts(context: ContextWriter, graphs: list[Definition]) -> Iterator[tuple
             if code := next(filter(None, statuses), 0) & 0xFFFF:
                 advice = composer.float_advice(node, context.soc) if backend.is_htp else ""
                 reason = "; ".join(filter(None, [f"{code} ({code_name(code)})", advice, *complaints(forward_log())]))
-            yield graph.name, composer.name_of(node), node.op, reason
+            lowered = composer.lowered[node.outputs]
+            yield graph.name, composer.name_of(node), node.op, reason, lowered.rewritten, "; ".join(lowered.warnings)
 
 
 def add_graphs(context: ContextWriter, graphs: list[Definition], report: Callable[[str], None]) -> None:

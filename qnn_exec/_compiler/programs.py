@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._log import listed, warn_user
 from .._model.binary_info import BinaryInfo
 from .._model.builder import Definition
 from .._model.plan import GraphPlan, Model, plans_of
@@ -12,10 +13,9 @@ from .._model.program import Program, with_named_data
 from .._model.specs import TensorSpec
 from . import compose, jobs
 from .compilation import Compilation, weights_of
+from .compose import Verdict
+from .lowering import Lowering
 from .request import Request
-
-# A node's graph, name and op, and the reason for refusing it or ''.
-Verdict = tuple[str, str, str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +49,21 @@ def program_plans(program: Program, infos: Sequence[BinaryInfo]) -> list[GraphPl
     ]
 
 
+def warn_of_faults(graphs: Sequence[Definition], request: Request) -> None:
+    """Warn of the nodes that meet a known fault which no rewrite avoids: once for each graph and cause."""
+    for graph in graphs:
+        lowering, by_cause = Lowering(graph, request.backend.is_htp), dict[str, list[str]]()
+        for node in graph.nodes:
+            for cause in lowering.of[node.outputs].warnings:
+                by_cause.setdefault(cause, []).append(f"{graph.values[node.outputs[0]].name!r} ({node.op})")
+        for cause, nodes in by_cause.items():
+            warn_user(f"in graph {graph.name!r}, {listed(nodes)} may be wrong on the NPU: {cause}")
+
+
 def compile_program(program: Program, request: Request) -> Model:
     soc = request.target_soc
     graphs = with_named_data(program._dumping(request.options.dump)._graphs.values(), request.init.named_data)
+    warn_of_faults(graphs, request)
     job = CompileProgram(request.backend.path, soc, request.options, graphs)
     compilation = Compilation(request, job, lambda: Program(graphs).signature, weights=list(map(weights_of, graphs)))
     binary = compilation.loadable(compilation.result())

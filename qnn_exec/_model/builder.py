@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from sharedmem import runtime
 from sharedmem.runtime import as_numpy
 
-from .._log import warn_user
 from .._storage.digests import sha256
 from .quantization import Quantization, quantize_into
 from .specs import (
@@ -133,7 +132,7 @@ def with_data(value: Value, contents: NDArray[Any]) -> Value:
     return dataclasses.replace(value, _data=data, _digest=sha256([data.data]), _key="")
 
 
-def _parameter(op: str, name: str, given: Any) -> NDArray[Any]:
+def make_parameter(op: str, name: str, given: Any) -> NDArray[Any]:
     array = np.array(given)
     if not isinstance(given, np.ndarray | np.generic) and array.size:
         if array.dtype.kind == "f":
@@ -145,12 +144,6 @@ def _parameter(op: str, name: str, given: Any) -> NDArray[Any]:
             array = narrow
     _checked_spec(f"{op}.{checked_name(name, 'a parameter name')}", array.shape, array.dtype, None)
     return array.copy(order="C")
-
-
-def _warn_of_signed_cast(source: Value, result: Value) -> None:
-    """Warn that HTP casts a uint32 as if it were signed. An op's uint32 result is an index, too small to matter."""
-    if source._is_input and source.dtype == np.uint32 and result.dtype.name in ("int64", "float32"):
-        warn_user(f"cast to {result.dtype} on the NPU, values of {source.name!r} from 2**31 up come out negative")
 
 
 class GraphBuilder:
@@ -272,7 +265,7 @@ class GraphBuilder:
         if not isinstance(inputs, Sequence) or not isinstance(params, Mapping | None):
             raise TypeError(f"{op} takes a list of inputs and a mapping of params")
         positions = tuple(None if value is None else self._position_of(value) for value in inputs)
-        parameters = {key: _parameter(op, key, given) for key, given in (params or {}).items()}
+        parameters = {key: make_parameter(op, key, given) for key, given in (params or {}).items()}
         single = {"shape": shape, "dtype": dtype, "name": name, "quantization": quantization}
         if outputs is not None and (not outputs or any(field is not None for field in single.values())):
             raise ValueError(f"{op} takes either a shape or a non-empty list of outputs")
@@ -286,8 +279,6 @@ class GraphBuilder:
                 kind = next((value.dtype for value in inputs if value is not None), None)
             label = self._unused_name(f"{op}_{index}") if label is None else label
             results.append(Value(_checked_spec(label, wanted.get("shape"), kind, wanted.get("quantization")), index))
-        if op == "Cast" and inputs and inputs[0] is not None:
-            _warn_of_signed_cast(inputs[0], results[0])
         self._add(results)
         self._nodes.append(Node(op, package, positions, tuple(value._index for value in results), parameters))
         return results[0] if outputs is None else results

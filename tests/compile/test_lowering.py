@@ -61,12 +61,6 @@ def test_a_frame_of_bytes_becomes_floats():
     assert np.array_equal(qe.compile(b).graph().run({"x": frame})["y"], frame)
 
 
-def test_a_cast_that_would_lose_the_top_bit_warns():
-    b = qe.GraphBuilder()
-    with pytest.warns(RuntimeWarning, match=r"'x'.*2\*\*31"):
-        cast(b, b.input("x", 4, "uint32"), "int64")
-
-
 def test_scalars_work_wherever_numpy_has_them(tmp_path):
     table, b = np.arange(6, dtype="float32").reshape(2, 3) - 2, qe.GraphBuilder()
     s, i, m = b.input("s", (), "float32"), b.input("i", (), "int32"), b.input("m", (2, 3), "float32")
