@@ -154,8 +154,8 @@ def test_several_graphs_and_a_models_own_state_survive_saving(tmp_path):
 
 
 def test_what_is_too_large_for_one_file_goes_beside_it(tmp_path, monkeypatch):
-    text = "g (float[1,256] x) => (y) { a = Neg(x)  b = Mod<fmod=1>(a, v)  c = Mod<fmod=1>(b, w)  y = Neg(c) }"
-    model, inputs = parsed(text, v=noise(128, 256) + 3, w=noise(128, 256) + 4), {"x": noise(1, 256)}
+    text = "g (float[128,256] x) => (y) { a = Neg(x)  b = Mod<fmod=1>(a, v)  c = Mod<fmod=1>(b, w)  y = Neg(c) }"
+    model, inputs = parsed(text, v=noise(128, 256) + 3, w=noise(128, 256) + 4), {"x": noise(128, 256) / 8}
     monkeypatch.setattr(ep_context_reader, "_MOST_WEIGHTS_IN_A_PART", 200_000)
     context = qe.compile_onnx(model, cpu_fallback=True)
     assert [part.device for part in context.graph().parts] == ["npu", "cpu", "cpu", "npu"]
