@@ -10,12 +10,14 @@ from sharedmem import __version__ as __version__
 from sharedmem._exports import publish as _publish
 
 from ._entry import NodeSupport, check, compile, compile_onnx, load, load_group
+from ._frontends.estimate import estimate
 from ._frontends.ort_binding import IOBinding
 from ._frontends.ort_interface import ModelMetadata, NodeArg
 from ._frontends.ort_session import InferenceSession
 from ._frontends.torch_modules import compile_torch
 from ._frontends.verify import verify
 from ._model.builder import GraphBuilder, Value
+from ._model.cost import Cost
 from ._model.init_context import InitContext
 from ._model.onnx_model import OnnxModel
 from ._model.program import Program
@@ -30,6 +32,7 @@ from ._verify.report import OutputReport, VerifyReport
 __all__ = [
     "Binding",
     "Context",
+    "Cost",
     "Graph",
     "GraphBuilder",
     "IOBinding",
@@ -51,6 +54,7 @@ __all__ = [
     "compile",
     "compile_onnx",
     "compile_torch",
+    "estimate",
     "load",
     "load_group",
     "verify",

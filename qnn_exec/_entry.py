@@ -166,12 +166,17 @@ def compile(
         cache: Whether to use the cache of compiled binaries on disk.
     """
     request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))
+    return open_context(request.backend, model_of_graphs(graphs, request), request.init)
+
+
+def model_of_graphs(graphs: Any, request: Request) -> Model:
+    """Compile what `compile` takes, without loading it."""
     sources = list(_graphs_in(graphs))
     built = [source for source in sources if not isinstance(source, OnnxModel)]
     if len(built) == len(sources):
         program = Program(built)
         chosen_graphs(program.graph_names, request.init.method_name)
-        return open_context(request.backend, programs.compile_program(program, request), request.init)
+        return programs.compile_program(program, request)
 
     from ._compiler import onnx_models
     from ._verify.self_check import CheckedCompile
@@ -184,8 +189,7 @@ def compile(
     if repeated := [name for position, name in enumerate(names) if name in names[:position]]:
         raise ValueError(f"two graphs are named {repeated[0]!r}: give each OnnxModel its own name")
     chosen_graphs(names, request.init.method_name)
-    model = CheckedCompile(from_onnx, Program(built) if built else None, names, request).model()
-    return open_context(request.backend, model, request.init)
+    return CheckedCompile(from_onnx, Program(built) if built else None, names, request).model()
 
 
 def compile_onnx(

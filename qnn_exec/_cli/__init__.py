@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         ("doctor", doctor.add_arguments, doctor.doctor),
         ("inspect", models.add_inspect_arguments, models.inspect),
         ("compile", models.add_compile_arguments, models.compile),
+        ("estimate", models.add_estimate_arguments, models.estimate),
         ("run", run.add_arguments, run.run),
         ("verify", verify.add_arguments, verify.verify),
         ("compare", compare.add_arguments, compare.compare),

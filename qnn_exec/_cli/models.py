@@ -1,6 +1,7 @@
 """`qnn-exec inspect` and `qnn-exec compile`."""
 
 import argparse
+import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,9 @@ from sharedmem._text import columns, format_size, printable
 from .._compiler.request import Request
 from .._formats import saving, table
 from .._formats.descriptions import describe_infos
+from .._frontends.estimate import estimate as estimate_model
 from .._log import listed
+from .._model.init_context import InitContext
 from .._model.options import CompileOptions
 from .._qnn.system import read_info
 from .._storage.blob import Blob
@@ -65,6 +68,28 @@ def inspect(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _add_tuning_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--vtcm-mb", type=common.positive, help="the on-chip memory (VTCM) to use, in MB")
+    parser.add_argument("--optimization", type=int, choices=(1, 2, 3), help="the compiler's optimization level")
+
+
+def add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model_arguments(parser)
+    _add_tuning_arguments(parser)
+
+
+def estimate(arguments: argparse.Namespace) -> int:
+    """Show what QNN's compiler expects one run to cost on the NPU: its time, DDR traffic and memory."""
+    given = CompileOptions().updated(vars(arguments))
+    options = {name: value for name, value in vars(given).items() if value != getattr(CompileOptions, name)}
+    init = InitContext(method_name=arguments.graph, named_data=arguments.named_data)
+    cost = estimate_model(
+        arguments.model, arguments.soc, dict(arguments.shape), backend=arguments.backend, init=init, **options
+    )
+    common.show(arguments, dataclasses.asdict(cost), [str(cost)])
+    return 0
+
+
 def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser)
     parser.add_argument(
@@ -74,8 +99,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="the context binary to write, or OUT.onnx for an EPContext model",
     )
-    parser.add_argument("--vtcm-mb", type=common.positive, help="the on-chip memory (VTCM) to use, in MB")
-    parser.add_argument("--optimization", type=int, choices=(1, 2, 3), help="the compiler's optimization level")
+    _add_tuning_arguments(parser)
     parser.add_argument("--io-handles", action="store_true", help="mark inputs and outputs as registered memory")
     parser.add_argument(
         "--no-cache", dest="cache", action="store_false", help="neither read nor write the compile cache"

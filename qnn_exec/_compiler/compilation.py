@@ -15,7 +15,7 @@ from .._qnn.errors import QnnError
 from .._storage.blob import Blob
 from .._storage.cache import cached
 from .._storage.digests import sha256
-from . import jobs
+from . import jobs, results
 from .request import Request
 
 # A binary with shared weights only loads on a device, so a small saving is not worth it.
@@ -96,9 +96,11 @@ class Compilation:
             cached(self.cache_key(), self._compile_as_chosen) if self.job.options.cache else self._compile_as_chosen()
         )
 
-    def loadable(self, result: Blob, binary_in: Callable[[Blob], Blob] = lambda result: result) -> Blob:
+    def loadable(self, result: Blob) -> Blob:
         """Return the result's binary, with whatever this backend needs to load it."""
         if not self._shares_weights:
-            return binary_in(result)
+            return results.binary_of(result)
         backend, cache = self.request.backend, self.job.options.cache
-        return backend.with_shared_weights(binary_in(result), lambda: binary_in(self._compile(False)), cache)
+        return backend.with_shared_weights(
+            results.binary_of(result), lambda: results.binary_of(self._compile(False)), cache
+        )

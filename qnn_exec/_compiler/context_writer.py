@@ -4,15 +4,14 @@ Builders, DLCs and onnxruntime's converter all put their graphs here, so that ev
 each, and so that they can share weights.
 """
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from .._model.cost import PartCost
 from .._model.options import CompileOptions
-from .._qnn import abi, socs
+from .._qnn import abi, costs, socs
 from .._qnn.abi import Structs, ffi
 from .._qnn.backend import Backend
-from .._qnn.errors import check, complaints, forward_log, warn_on_failure
+from .._qnn.errors import LogLine, check, complaints, failure, forward_log, warn_on_failure
 
 
 class ContextWriter:
@@ -25,6 +24,7 @@ class ContextWriter:
         status = backend.api.contextCreate(backend.handle, backend.device(soc), listed, context)
         check(status, "contextCreate", f"The SoC is {self._soc_name}, and weight_sharing is {options.weight_sharing}")
         self.handle, self.has_graphs = context[0], False
+        self.costs: dict[str, PartCost] = {}
 
     @property
     def _soc_name(self) -> str:
@@ -53,31 +53,40 @@ class ContextWriter:
         self.has_graphs = True
         return graph[0]
 
-    def check_vtcm(self) -> None:
+    def check_vtcm(self, log: list[LogLine]) -> None:
         """Raise if vtcm_mb is too large. QNN only logs that, and writes a binary that the device would refuse."""
-        if any("too big for hardware" in line for line in complaints(forward_log())):
+        if any("too big for hardware" in line for line in complaints(log)):
             raise ValueError(f"SoC {self._soc_name} has less VTCM than vtcm_mb={self.options.vtcm_mb}")
 
     def finalize(self, graph: Any, name: str) -> None:
-        status = self.backend.api.graphFinalize(graph, ffi.NULL, ffi.NULL)
+        """Compile a graph, and keep the cost that the compiler reports."""
+        backend, api, profile = self.backend, self.backend.api, ffi.new("handle *")
+        if backend.is_htp:
+            check(api.profileCreate(backend.handle, abi.BASIC_PROFILE, profile), "profileCreate")
+            api.logSetLogLevel(backend.log, abi.LOG_INFO)
+        status = api.graphFinalize(graph, profile[0], ffi.NULL)
+        if backend.is_htp:
+            api.logSetLogLevel(backend.log, abi.LOG_WARNINGS)
         advice = f"The graph is {name!r}, for SoC {self._soc_name}"
         if status & 0xFFFF == abi.OUT_OF_MEMORY:
             advice += (
                 ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
                 "its VTCM. Raise vtcm_mb, quantize the model, or choose a newer soc"
             )
-        if not status:
-            self.check_vtcm()
-        check(status, "graphFinalize", advice)
+        if status:
+            raise failure(status, "graphFinalize", advice)
+        self.check_vtcm(log := forward_log())
+        if backend.is_htp:
+            if cost := costs.reported_cost(costs.profile_events(api, profile[0]), log):
+                self.costs[name] = cost
+            api.profileFree(profile[0])
 
     def free(self) -> None:
         warn_on_failure(self.backend.api.contextFree(self.handle, ffi.NULL), "contextFree")
 
-    def write(self, output: Path, report: Callable[[str], None]) -> Path:
-        report("writing the binary")
+    def binary(self) -> memoryview:
         api, size = self.backend.api, ffi.new("uint64_t *")
         check(api.contextGetBinarySize(self.handle, size), "contextGetBinarySize")
         binary = ffi.new("char[]", size[0])
         check(api.contextGetBinary(self.handle, binary, size[0], size), "contextGetBinary")
-        output.write_bytes(ffi.buffer(binary, size[0]))
-        return output
+        return memoryview(ffi.buffer(binary, size[0]))

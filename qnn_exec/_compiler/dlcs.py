@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._model.binary_info import BinaryInfo, GraphInfo, Port
+from .._model.cost import PartCost
 from .._model.options import CompileOptions
 from .._model.specs import TensorSpec
 from .._qnn import abi, socs
@@ -15,7 +16,7 @@ from .._qnn.errors import check
 from .._qnn.system import system_interface
 from .._qnn.tensors import type_code
 from .._storage.blob import Blob
-from . import jobs
+from . import jobs, results
 from .compilation import Compilation
 from .context_writer import ContextWriter
 from .relay import Relay, RelayedGraph
@@ -61,7 +62,7 @@ class CompileDlc(jobs.Job[Path]):
         for graph in _compose(context, folder, self.label):
             folder.report(f"graph {graph.name!r} of {self.label}")
             context.finalize(graph.handle, graph.name)
-        return context.write(folder.path / jobs.BINARY, folder.report)
+        return results.write(context, folder)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,10 +91,12 @@ def _blaming_the_file(file: Blob) -> Iterator[None]:
         raise ValueError(f"{file.label} is a damaged DLC: QNN crashed while reading it. Copy it again") from crash
 
 
-def dlc_binary(file: Blob, request: Request) -> Blob:
+def dlc_binary(file: Blob, request: Request) -> tuple[Blob, dict[str, PartCost]]:
+    """Compile a DLC, and return its binary with its graphs' costs."""
     job = CompileDlc(request.backend.path, request.target_soc, request.options, file.label)
     with _blaming_the_file(file):
-        return Compilation(request, job, lambda: "dlc", {_NAME: file}).result()
+        result = Compilation(request, job, lambda: "dlc", {_NAME: file}).result()
+    return results.binary_of(result), results.costs_of(result)
 
 
 def dlc_interface(file: Blob, backend_path: str) -> BinaryInfo:

@@ -28,7 +28,7 @@ from .context_writer import ContextWriter
 
 Result = TypeVar("Result")
 
-JOB, STAGE, OUTPUT, OUTCOME, BINARY = "job", "stage", "output", "outcome", "model.bin"
+JOB, STAGE, OUTPUT, OUTCOME, RESULT = "job", "stage", "output", "outcome", "result"
 INPUTS, COPIED = "inputs", "inputs-copied"
 
 _KILLED = -9  # SIGKILL, as an exit status

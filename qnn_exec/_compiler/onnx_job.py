@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,29 +12,18 @@ from .._onnx import protobuf
 from .._onnx.converter import Converted, Converter, CutAnew, Source
 from .._onnx.work import CpuWork
 from .._qnn.errors import QnnError, complaints, forward_log
-from .._storage.archives import Archive
-from .._storage.blob import Blob
-from . import compose, jobs
+from . import compose, jobs, results
 from .context_writer import ContextWriter
 from .relay import Relay, RelayedGraph
 
-# The result is an archive of this, and for each source of its `CpuWork` and an EPContext model that names its graphs.
-BINARY_MEMBER = "context.bin"
 
-
+# For each source, the result also holds an EPContext model that names its graphs, and its `CpuWork`.
 def model_member(position: int) -> str:
     return f"{position}.onnx"
 
 
 def cpu_work_member(position: int) -> str:
     return f"{position}.json"
-
-
-def member_of(result: Blob, name: str, label: str = "the compiled model") -> Blob | None:
-    """Return a member of the job's result. It has no binary if nothing runs on the NPU."""
-    archive = Archive.open(result)
-    data = archive.stored(name) if name in archive.members else None
-    return data and data.span(0, data.nbytes, label)
 
 
 class _SessionFailed(QnnError):
@@ -61,7 +49,7 @@ def _convert_into(
             raise _SessionFailed(
                 f"onnxruntime-qnn cannot convert {name!r}: {failure}", "onnxruntime-qnn", 0, log
             ) from None
-        context.check_vtcm()
+        context.check_vtcm(forward_log())
 
     converted = converter.convert(library, lambda given: relay.graphs[given].name)
     taken.update(graph.name for graph in relay.graphs.values())
@@ -75,14 +63,6 @@ def _finalize(context: ContextWriter, parts: Sequence[RelayedGraph], label: str,
             context.finalize(part.handle, part.name)
         except QnnError as error:
             raise _SessionFailed(str(error), error.call, error.code, error.log) from None
-
-
-def _write_archive(members: Mapping[str, protobuf.Pieces], path: Path) -> Path:
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, pieces in members.items():
-            with archive.open(name, "w", force_zip64=True) as member:
-                member.writelines(protobuf.chunks(pieces))
-    return path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,14 +108,11 @@ class _OnnxJob(jobs.Job[jobs.Result]):
 class CompileOnnx(_OnnxJob[Path]):
     def run(self, folder: jobs.JobFolder) -> Path:
         context, converted = self._convert(folder, finalizes=True)
-        members: dict[str, protobuf.Pieces] = {}
+        members: dict[str, results.Chunks] = {}
         for position, each in enumerate(converted):
-            members[model_member(position)] = each.model
+            members[model_member(position)] = protobuf.chunks(each.model)
             members[cpu_work_member(position)] = [json.dumps(dataclasses.asdict(each.cpu_work)).encode()]
-        if context.has_graphs:
-            members[BINARY_MEMBER] = [Blob.open(context.write(folder.path / BINARY_MEMBER, folder.report))]
-        context.free()
-        return _write_archive(members, folder.path / jobs.BINARY)
+        return results.write(context, folder, members)
 
 
 class FindCpuWork(_OnnxJob[list[CpuWork]]):

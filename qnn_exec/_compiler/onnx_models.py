@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import importlib.metadata
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,10 +22,10 @@ from .._onnx.work import CpuWork
 from .._qnn import libraries, socs
 from .._qnn.backend import Backend
 from .._storage.blob import Blob
-from . import jobs
+from . import jobs, results
 from .compilation import Compilation, weights_of
 from .crashes import compile_around_crashes
-from .onnx_job import BINARY_MEMBER, CompileOnnx, FindCpuWork, cpu_work_member, member_of, model_member
+from .onnx_job import CompileOnnx, FindCpuWork, cpu_work_member, model_member
 from .programs import program_plans
 from .request import Request
 
@@ -129,12 +128,6 @@ def _key_of(job: CompileOnnx) -> list[object]:
     return [sources, job.built and Program(job.built).signature, tools]
 
 
-def _member(result: Blob, name: str, label: str = "the compiled model") -> Blob:
-    member = member_of(result, name, label)
-    assert member is not None
-    return member
-
-
 def _cpu_warning(graph: OnnxGraph, has_npu_part: bool, work: CpuWork) -> str:
     label, nodes = graph.file.label, work.nodes
     if not has_npu_part and not graph.options.cpu_nodes:
@@ -184,10 +177,9 @@ def compile_graphs(
     """Compile these models and the program's graphs into one context, in the order of `names`."""
     compilation = compilation_of(graphs, program, request)
     result = compilation.result()
-    has_binary = member_of(result, BINARY_MEMBER) is not None
-    binaries = (compilation.loadable(result, lambda each: _member(each, BINARY_MEMBER)),) if has_binary else ()
+    binaries = (compilation.loadable(result),) if results.has_binary(result) else ()
     compiled = {
-        graph.name: files.read(_member(result, model_member(position), graph.file.label), any_size=True)
+        graph.name: files.read(results.member_of(result, model_member(position), graph.file.label), any_size=True)
         for position, graph in enumerate(graphs)
     }
 
@@ -201,10 +193,10 @@ def compile_graphs(
     assert isinstance(job, CompileOnnx)
     warnings: list[str] = []
     for position, graph in enumerate(graphs):
-        stored = member_of(result, cpu_work_member(position))
-        work = CpuWork(**json.loads(bytes(stored.contents()))) if stored else CpuWork(0, "", [])
+        work = CpuWork(**results.json_of(result, cpu_work_member(position)))
         warnings += _surprises(graph, compiled[graph.name], work, job.soc)
-    return Compiled(Model(binaries, plans, is_compiled_here=True), compiled, warnings, job, compilation.files)
+    model = Model(binaries, plans, is_compiled_here=True).with_costs([results.costs_of(result)])
+    return Compiled(model, compiled, warnings, job, compilation.files)
 
 
 def cpu_work_of(file: OnnxFile, request: Request) -> CpuWork:

@@ -11,7 +11,7 @@ from .._model.builder import Definition
 from .._model.plan import GraphPlan, Model, plans_of
 from .._model.program import Program, with_named_data
 from .._model.specs import TensorSpec
-from . import compose, jobs
+from . import compose, jobs, results
 from .compilation import Compilation, weights_of
 from .compose import Verdict
 from .lowering import Lowering
@@ -25,7 +25,7 @@ class CompileProgram(jobs.Job[Path]):
     def run(self, folder: jobs.JobFolder) -> Path:
         context = self.new_context()
         compose.add_graphs(context, self.graphs, folder.report)
-        return context.write(folder.path / jobs.BINARY, folder.report)
+        return results.write(context, folder)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +66,9 @@ def compile_program(program: Program, request: Request) -> Model:
     warn_of_faults(graphs, request)
     job = CompileProgram(request.backend.path, soc, request.options, graphs)
     compilation = Compilation(request, job, lambda: Program(graphs).signature, weights=list(map(weights_of, graphs)))
-    binary = compilation.loadable(compilation.result())
-    return Model((binary,), functools.partial(program_plans, program), is_compiled_here=True)
+    result = compilation.result()
+    model = Model((compilation.loadable(result),), functools.partial(program_plans, program), is_compiled_here=True)
+    return model.with_costs([results.costs_of(result)])
 
 
 def check_graphs(graphs: list[Definition], request: Request) -> list[Verdict]:

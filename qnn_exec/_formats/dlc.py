@@ -8,6 +8,7 @@ from .._compiler.dlcs import dlc_binary, dlc_interface
 from .._compiler.request import Request
 from .._log import logger
 from .._model.binary_info import BinaryInfo
+from .._model.cost import PartCost
 from .._model.options import CompileOptions
 from .._model.plan import Model, plans_of
 from .._qnn import libraries, socs
@@ -63,7 +64,7 @@ def _usable(candidates: list[Blob], backend: Backend, soc: int) -> tuple[Blob, .
     return tuple(chosen)
 
 
-def compiled(file: Blob, request: Request) -> Blob:
+def compiled(file: Blob, request: Request) -> tuple[Blob, dict[str, PartCost]]:
     _ready_binaries(file)
     return dlc_binary(file, request)
 
@@ -83,7 +84,8 @@ def open_model(file: Blob, request: Request) -> Model:
         candidates = [binary for name, binaries in ready.items() if _is_named(name, soc) for binary in binaries]
         if binaries := _usable(candidates, backend, soc):
             return Model(binaries, is_compiled_here=True)
-    return Model((compiled(file, request),), is_compiled_here=True)
+    binary, costs = compiled(file, request)
+    return Model((binary,), is_compiled_here=True).with_costs([costs])
 
 
 def describe(file: Blob, request: Request) -> dict[str, Any]:

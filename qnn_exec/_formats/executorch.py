@@ -101,8 +101,9 @@ def _read(
 
 def open_model(file: Blob, request: Request) -> Model:
     held, plans, _ = _read(file, request)
-    binaries = tuple(dlc.compiled(data, request) if is_dlc(data) else data for data in held)
-    return Model(binaries, plans, is_compiled_here=any(map(is_dlc, held)))
+    compiled = [dlc.compiled(data, request) if is_dlc(data) else (data, {}) for data in held]
+    model = Model(tuple(binary for binary, _ in compiled), plans, is_compiled_here=any(map(is_dlc, held)))
+    return model.with_costs([costs for _, costs in compiled])
 
 
 def describe(file: Blob, request: Request) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from .._log import warn_user
 from .._model.binary_info import BinaryInfo
 from .._model.plan import GraphPlan, Model, NpuPart, plan_of
 from .._storage.atomic import PathLike
+from . import bare_costs
 
 _ADVICE = "save it under a name that ends in .onnx"
 
@@ -38,3 +39,4 @@ def save(model: Model, plans: Sequence[GraphPlan], infos: Sequence[BinaryInfo], 
             f"a bare context binary cannot hold this model's interface: {'; '.join(losses)}. To keep it, {_ADVICE}"
         )
     model.binaries[0].save(path)
+    bare_costs.remember(model.binaries[0], infos[0], plans)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from .._compiler.request import Request
 from .._log import warn_user
 from .._model.binary_info import BinaryInfo
-from .._model.plan import GraphPlan, Model
+from .._model.plan import GraphPlan, Model, plans_of, with_costs
 from .._qnn import socs
 from .._storage.blob import Blob
 from .._storage.kinds import Kind, describe_foreign, kind_of, starts_like_a_binary
-from . import dlc, executorch, litert, onnx, program
+from . import bare_costs, dlc, executorch, litert, onnx, program
 from .descriptions import describe_model
 
 # Only libQnnSystem can tell a context binary for sure, but it must be given the whole file.
@@ -22,7 +22,7 @@ _MOST_READ_ON_TRUST = 64 << 20
 def _open_binary(file: Blob, request: Request) -> Model:
     if file.nbytes > _MOST_READ_ON_TRUST and not starts_like_a_binary(file):
         raise ValueError(f"{file.label} ({file.nbytes} bytes) is not a QNN context binary, nor any other known model")
-    return Model((file,))
+    return Model((file,), lambda infos: [with_costs(p, [bare_costs.recall(file, infos[0])]) for p in plans_of(infos)])
 
 
 class Format(NamedTuple):
@@ -69,9 +69,9 @@ def _warn_of_another_soc(file: Blob, infos: Sequence[BinaryInfo], wanted: str | 
         )
 
 
-def open_model(file: Blob, request: Request) -> Model:
+def open_model(file: Blob, request: Request, warns_of_soc: bool = True) -> Model:
     model, soc = FORMATS[_known_kind(file)].open_model(file, request), request.soc
-    if model.is_compiled_here or soc is None:
+    if model.is_compiled_here or soc is None or not warns_of_soc:
         return model
 
     def plans(infos: Sequence[BinaryInfo]) -> Sequence[GraphPlan]:

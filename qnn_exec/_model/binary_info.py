@@ -27,6 +27,10 @@ class GraphInfo:
     optimization: int | None
     # Why it cannot be run, if so. The ports at fault are left out.
     problem: str = ""
+    spill_fill_size: int = 0
+    # The memory that it needs once loaded, if the binary says, apart from the weights that its graphs share.
+    own_bytes: int | None = None
+    shared_bytes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from .builder import checked_name
-from .options import names_in
+from .options import CompileOptions, names_in
 
 
 def feeds_in(samples: Iterable[Mapping[str, Any]] | None) -> tuple[Mapping[str, Any], ...]:
@@ -38,6 +38,11 @@ class OnnxModel:
     quantized_io: bool = False
     cpu_nodes: Iterable[str] = ()
     samples: Sequence[Mapping[str, Any]] | None = dataclasses.field(default=None, repr=False)
+
+    @classmethod
+    def _with_options(cls, source: Any, options: CompileOptions, samples: Any) -> Self:
+        own = {field.name for field in dataclasses.fields(cls)} & vars(options).keys()
+        return cls(source, samples=samples, **{name: getattr(options, name) for name in own})
 
     def __post_init__(self) -> None:
         if self.name is not None:

@@ -10,6 +10,7 @@ from .._log import listed
 from .._storage.blob import Blob
 from .._storage.digests import sha256
 from .binary_info import BinaryInfo, GraphInfo, Port
+from .cost import PartCost
 from .specs import TensorSpec
 
 
@@ -28,6 +29,7 @@ class NpuPart:
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     nodes: tuple[str, ...] = ()
+    cost: PartCost | None = None
 
     def ports(self, info: BinaryInfo) -> list[tuple[str, Port]]:
         """Each port, in the binary's order, with its tensor's name."""
@@ -122,6 +124,14 @@ def plan_of(graph: GraphInfo, binary: int = 0) -> GraphPlan:
     return GraphPlan(graph.name, tuple(inputs.values()), tuple(outputs.values()), (part,))
 
 
+def with_costs(plan: GraphPlan, costs: Sequence[Mapping[str, PartCost]]) -> GraphPlan:
+    parts = (
+        dataclasses.replace(part, cost=costs[part.binary].get(part.graph)) if isinstance(part, NpuPart) else part
+        for part in plan.parts
+    )
+    return dataclasses.replace(plan, parts=tuple(parts))
+
+
 def plans_of(infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
     return [plan_of(graph, position) for position, info in enumerate(infos) for graph in info.graphs.values()]
 
@@ -140,6 +150,10 @@ class Model:
         """The binary's SHA-256. For several, that of their signatures."""
         signatures = [binary.signature for binary in self.binaries]
         return signatures[0] if len(signatures) == 1 else sha256(map(str.encode, signatures))
+
+    def with_costs(self, costs: Sequence[Mapping[str, PartCost]]) -> "Model":
+        """Return the model with what the compiler reported for each binary, by the names of its graphs."""
+        return dataclasses.replace(self, plans=lambda infos: [with_costs(plan, costs) for plan in self.plans(infos)])
 
 
 def chosen_graphs(names: Sequence[str], method_name: str | None) -> list[str]:

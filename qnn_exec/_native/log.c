@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
 
 enum { QUEUE_LENGTH = 256, LINE_BYTES = 512, WARNING_LEVEL = 2, INFO_LEVEL = 3 };
 
@@ -29,7 +30,8 @@ static void enqueue(const log_line *line) {
 static void log_callback(const char *format, int level, uint64_t time, va_list arguments) {
     log_line line = {.level = level};
     vsnprintf(line.text, sizeof line.text, format, arguments);
-    enqueue(&line);
+    /* Info is turned on only for a compile's totals of DDR traffic. Its other lines would crowd the errors out. */
+    if (level < INFO_LEVEL || strstr(line.text, "_bytes=")) enqueue(&line);
 }
 
 void log_failure(const char *call, qnn_status status) {

@@ -77,6 +77,8 @@ class _Writer:
             attributes["io_name_overrides"] = "".join(f"{name}={port};" for name, port in renamed.items())
         node = ir.node(EP_CONTEXT, list(inputs), attributes, domain=_DOMAIN, outputs=list(outputs), name=part.graph)
         self.carriers.setdefault(part.binary, self._add(node, part.nodes))
+        if part.cost:
+            self.metadata.costs[name_of(node)] = part.cost
 
     def _add_cpu_part(self, part: CpuPart) -> None:
         model = serde.deserialize(onnx.ModelProto.FromString(part.model))

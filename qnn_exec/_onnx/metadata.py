@@ -5,6 +5,7 @@ import json
 
 import onnx_ir as ir
 
+from .._model.cost import PartCost
 from .._model.quantization import Quantization
 
 _KEY, _VERSION = "qnn_exec", 1
@@ -23,6 +24,8 @@ class Metadata:
     more_graphs: list[str] = dataclasses.field(default_factory=list)
     # For whoever compiles the model.
     warnings: list[str] = dataclasses.field(default_factory=list)
+    # What the compiler reported for each EPContext node, by its name.
+    costs: dict[str, PartCost] = dataclasses.field(default_factory=dict)
 
     def add_to(self, model: ir.Model) -> None:
         model.metadata_props[_KEY] = json.dumps({"version": _VERSION, **dataclasses.asdict(self)})
@@ -44,7 +47,8 @@ class Metadata:
                     {name: str(following) for name, following in given.get("state", {}).items()},
                     list(map(str, given.get("more_graphs", ()))),
                     list(map(str, given.get("warnings", ()))),
+                    {name: PartCost.from_json(fields) for name, fields in given.get("costs", {}).items()},
                 )
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"its metadata {_KEY!r} is damaged: {error}") from None
         raise ValueError(f"the model was saved in version {version} of our format: upgrade qnn-sharedmem")

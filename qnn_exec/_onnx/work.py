@@ -25,9 +25,9 @@ Shares = Mapping[ir.Node, Sequence[ir.Node]]
 class CpuWork:
     """What a model leaves to the CPU without having been asked to: its share of all work, why, and in which nodes."""
 
-    share: float
-    reason: str
-    nodes: list[str]
+    share: float = 0
+    reason: str = ""
+    nodes: list[str] = dataclasses.field(default_factory=list)
 
 
 class Work:
@@ -92,7 +92,7 @@ class Work:
         for node in sorted(nodes, key=lambda node: -self.of([node])):
             by_reason[reason_for(node)].append(node)
         if not by_reason:
-            return CpuWork(0, "", [])
+            return CpuWork()
         reason, origin = max(by_reason, key=lambda reason: self.of(by_reason[reason])), self._editor.origin_of
         mentions = list(dict.fromkeys(origin(node).mention for node in by_reason[reason]))
         return CpuWork(

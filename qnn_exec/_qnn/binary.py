@@ -12,6 +12,7 @@ from .._storage.blob import Blob
 from . import abi
 from .abi import Structs, ffi
 from .backend import Backend, Group
+from .costs import profile_events
 from .errors import check, failure
 from .power import PowerClient, priority_options
 from .registrations import Record, Registrations, type_of
@@ -114,14 +115,5 @@ class LoadedBinary:
             check(status, "profileCreate")
         return abi.address(cell[0])
 
-    def profile_events(self, parent: int | None = None) -> Iterator[Any]:
-        api, ids, count = self.backend.api, ffi.new("uint64_t **"), ffi.new("uint32_t *")
-        if parent is None:
-            check(api.profileGetEvents(ffi.cast("handle", self.profiler()), ids, count), "profileGetEvents")
-        else:
-            check(api.profileGetSubEvents(parent, ids, count), "profileGetSubEvents")
-        for event_id in [ids[0][i] for i in range(count[0])]:
-            event = ffi.new("profile_event *")
-            check(api.profileGetEventData(event_id, event), "profileGetEventData")
-            yield event
-            yield from self.profile_events(event_id)
+    def profile_events(self) -> Iterator[Any]:
+        return profile_events(self.backend.api, ffi.cast("handle", self.profiler()))

@@ -8,6 +8,8 @@ from typing import NamedTuple
 HOST_DEFAULT = "SM8650"
 
 _FIRST_TO_SHARE_WEIGHTS = 73
+# QNN 2.51's compiler estimates a graph's time for these SoCs alone.
+_WITH_ESTIMATOR = (77, 52, 62, 72)
 
 
 class Soc(NamedTuple):
@@ -128,6 +130,14 @@ def shares_weights(number: int) -> bool:
 def lacks_floats(number: int) -> bool:
     """Whether the SoC is known to run only quantized models."""
     return bool((soc := find(number)) and not soc.runs_floats)
+
+
+def nearest_with_estimator(number: int) -> int:
+    """Return this SoC if the compiler estimates times for it, and else the one whose HTP is nearest to its own."""
+    if number in _WITH_ESTIMATOR:
+        return number
+    htp = soc.htp if (soc := find(number)) else max(each.htp for each in SOCS)
+    return min(_WITH_ESTIMATOR, key=lambda other: abs(_BY_NUMBER[other].htp - htp))
 
 
 def quantized_model_advice(number: int, is_onnx: bool) -> str:

@@ -36,6 +36,13 @@ def _check_version(version: int, what: str) -> None:
         raise ValueError(f"the binary has {what} info version {version}, and 1 to 3 are known: upgrade qnn-sharedmem")
 
 
+def _sizes(blob: Any) -> tuple[int, int]:
+    """Return the bytes that a loaded graph holds for itself, and those of the weights that it shares."""
+    sizes = ffi.cast("htp_graph_blob_v2 *", blob)
+    own = sizes.io_nbytes + sizes.op_data_nbytes + sizes.constants_nbytes + sizes.ddr_tensors_nbytes
+    return own + blob.spill_fill_nbytes, sizes.shared_weights_nbytes
+
+
 def parse_info(pointer: Any) -> BinaryInfo:
     version = ffi.cast("uint32_t *", pointer)[0]
     _check_version(version, "binary")
@@ -45,14 +52,13 @@ def parse_info(pointer: Any) -> BinaryInfo:
     if is_htp and version < 3 and info.hardware_blob:
         listed = info.hardware_blob[0 : info.hardware_blob_nbytes // ffi.sizeof("htp_hardware_blob")]
         spill_fill_sizes += [blob.spill_fill_nbytes for blob in listed if blob.version == 1]
-    graphs, shares_weights = {}, False
+    graphs = {}
     for graph in (info.graphs[i] for i in range(info.graph_count)):
         _check_version(graph.version, "graph")
         has_blob = is_htp and graph.version == 3 and graph.blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob")
         blob = graph.blob if has_blob and graph.blob.version == 1 else None
         spill_fill_sizes.append(blob.spill_fill_nbytes if blob else 0)
-        if blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob_v2"):
-            shares_weights |= ffi.cast("htp_graph_blob_v2 *", blob).shared_weights_nbytes > 0
+        sizes = _sizes(blob) if blob and graph.blob_nbytes >= ffi.sizeof("htp_graph_blob_v2") else ()
         name = abi.text(graph.name)
         problems: list[str] = []
         inputs = _ports(graph.inputs, graph.input_count, problems)
@@ -60,9 +66,17 @@ def parse_info(pointer: Any) -> BinaryInfo:
         # Some releases count VTCM in bytes, and others in MiB.
         vtcm_mb = (blob.vtcm >> 20 or blob.vtcm) if blob else None
         graphs[name] = GraphInfo(
-            name, inputs, outputs, vtcm_mb, blob.optimization if blob else None, next(iter(problems), "")
+            name,
+            inputs,
+            outputs,
+            vtcm_mb,
+            blob.optimization if blob else None,
+            next(iter(problems), ""),
+            spill_fill_sizes[-1],
+            *sizes,
         )
     soc = info.soc if version == 3 else 0
+    shares_weights = any(graph.shared_bytes for graph in graphs.values())
     return BinaryInfo(
         version, info.backend_id, abi.text(info.build_id), soc, max(spill_fill_sizes), shares_weights, graphs
     )

@@ -102,7 +102,7 @@ class Binding:
         self._arguments = arguments = list(_bound_arguments(runner, warned, inputs, outputs, state, cache, overlap))
         self._appenders = [Appender(cache, each.outputs) if cache else None for each in arguments]
         self._tensors = [runner.gather(each) | state.own_tensors(parity) for parity, each in enumerate(arguments)]
-        self._runners = [runner.copy() for _ in arguments]
+        self._runners = [runner.copy(sum(each.input.nbytes for each in state.given)) for _ in arguments]
         self._references: list[object] = []
         self._torch_tensors: list[tuple[Argument, Any, int]] = []
         for each in arguments:

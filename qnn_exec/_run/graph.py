@@ -12,8 +12,10 @@ from sharedmem.runtime import events
 
 from .. import _core
 from .._log import warn_user
+from .._model.cost import Cost
 from .._model.plan import GraphPlan
 from .._model.specs import TensorSpec
+from .._qnn.costs import cost_of
 from . import reasons
 from .arguments import Arguments
 from .awaiting import in_thread
@@ -88,6 +90,14 @@ class Graph:
     def parts(self) -> tuple[Part, ...]:
         """What runs on the NPU and what on the CPU, in order."""
         return tuple(Part(part.device, part.nodes) for part in self._plan.parts)
+
+    @property
+    def cost(self) -> Cost | None:
+        """What QNN's compiler expects a run to cost on the NPU, or None if nothing is known.
+
+        A binary that another tool compiled gives only its memory. Only a few SoCs have a time: see `estimate`.
+        """
+        return cost_of(self._plan, self._model.infos)
 
     def run(
         self,

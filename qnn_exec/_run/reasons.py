@@ -10,6 +10,8 @@ OVERLAP = "overlaps an input"
 DATA_DEPENDENT = "shape depends on the data"
 APPENDED = "appended to a cache"
 FLOAT_EDGE = "float edge of a quantized model"
+SPILL = "intermediates exceed the VTCM"
+REWRITTEN_STATE = "state is rewritten whole"
 
 events.add_reasons(
     {
@@ -21,5 +23,7 @@ events.add_reasons(
         DATA_DEPENDENT: "give the result a fixed shape in the model, as with TopK or padding, or accept this copy",
         APPENDED: "none is needed: only the new positions are copied, and the cache stays where it is",
         FLOAT_EDGE: "compile with quantized_io=True and use the stored type, which the graph now converts at each run",
+        SPILL: "compile with a larger vtcm_mb if the SoC has more, or for smaller inputs; qe.estimate shows the gain",
+        REWRITTEN_STATE: "if a run only adds positions, output just those, and use bind(append=...) or compile_decoder",
     }
 )

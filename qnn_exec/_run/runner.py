@@ -22,6 +22,7 @@ from . import reasons
 from .arguments import Arguments
 from .cpu_part import CpuCall, CpuSession
 from .loaded import LoadedModel
+from .traffic import traffic_rows
 
 Report = Callable[[], None]  # Tells the listeners about a run. Call it without the lock.
 
@@ -38,6 +39,7 @@ class Runner:
         plan: GraphPlan,
         sessions: Mapping[int, CpuSession],
         workspace: Mapping[str, NDArray[Any]],
+        state_bytes: int = 0,
     ) -> None:
         self.model, self.plan, self._sessions, self.workspace = model, plan, sessions, workspace
         self.inputs = types.MappingProxyType({spec.name: spec for spec in plan.inputs})
@@ -48,6 +50,7 @@ class Runner:
         # For each tensor that the NPU reads or writes: why it goes by address, or "" if it is registered.
         self.reasons: dict[str, str] = {}
         self._has_addresses = False
+        self._traffic = traffic_rows(plan, model.infos, state_bytes)
         self.calls: list[_core.NpuCall | CpuCall] = []
         # Each NPU call with its binary, and the tensor's name and type at each port.
         self.on_npu: dict[_core.NpuCall, tuple[LoadedBinary, list[tuple[str, TensorType]]]] = {}
@@ -61,9 +64,9 @@ class Runner:
             else:
                 self.calls.append(CpuCall(part, sessions[position], specs))
 
-    def copy(self) -> "Runner":
-        """Return a runner with calls of its own, over the same CPU sessions and workspace."""
-        return Runner(self.model, self.plan, self._sessions, self.workspace)
+    def copy(self, state_bytes: int) -> "Runner":
+        """Return a runner with calls of its own for a binding, over the same CPU sessions and workspace."""
+        return Runner(self.model, self.plan, self._sessions, self.workspace, state_bytes)
 
     def calls_for_c(self) -> tuple[_core.NpuCall | Callable[[], None], ...]:
         """Return the calls if they are all there is to a run, and otherwise none."""
@@ -197,6 +200,7 @@ class Runner:
         rows = (
             *((name, nbytes, events.BY_ADDRESS if why else events.REGISTERED, why) for name, nbytes, why in tensors),
             *((name, specs[name].nbytes, events.ADVICE, reasons.FLOAT_EDGE) for name in sorted(self.plan.float_edges)),
+            *self._traffic,
         )
         graph, backend, tracer = self.plan.name, self.model.description, self.model.tracer
 

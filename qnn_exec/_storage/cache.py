@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import struct
 import time
@@ -69,17 +70,17 @@ def _evict(cache: Path, limit: int) -> None:
             path.unlink(missing_ok=True)
 
 
-def _entry_for(key: list[Any]) -> Path | None:
+def _entry_for(key: list[Any], level: int = logging.WARNING) -> Path | None:
     try:
         return folder() / (sha256([json.dumps([_VERSION, *key], sort_keys=True).encode()]) + _SUFFIX)
     except RuntimeError as error:  # The user has no home folder.
-        logger.warning("cannot use the cache, unless QNN_EXEC_CACHE is set: %s", error)
+        logger.log(level, "cannot use the cache, unless QNN_EXEC_CACHE is set: %s", error)
         return None
 
 
 def look_up(key: list[Any]) -> Blob | None:
     """Return the binary that is stored under `key`, if any."""
-    entry = _entry_for(key)
+    entry = _entry_for(key, logging.DEBUG)
     return read_entry(entry) if entry else None
 
 

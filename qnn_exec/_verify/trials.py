@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._compiler import jobs
-from .._compiler.onnx_job import BINARY_MEMBER, CompileOnnx, member_of, model_member
+from .._compiler import jobs, results
+from .._compiler.onnx_job import CompileOnnx, model_member
 from .._model.init_context import InitContext
 from .._model.plan import Model
 from .._model.specs import is_float
@@ -110,9 +110,8 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
         )
         source = dataclasses.replace(self.source, file=str(piece), options=options)
         result = Blob.open(CompileOnnx(self.backend_path, self.soc, self.options, {"piece": source}, []).run(folder))
-        model, binary = (member_of(result, name) for name in (model_member(0), BINARY_MEMBER))
-        assert model is not None
-        return _model_in(model, (binary,) if binary else ())
+        binaries = (results.binary_of(result),) if results.has_binary(result) else ()
+        return _model_in(results.member_of(result, model_member(0)), binaries)
 
     def _compare(self, name: str, ours: Any, theirs: Any, feed: Feed, graph: SourceGraph) -> OutputReport:
         if name not in graph.outputs:

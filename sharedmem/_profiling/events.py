@@ -21,6 +21,8 @@ from .._context_manager import ContextManager
 REGISTERED, BY_ADDRESS, COPIED = "registered", "by address", "copied"
 # In place of one of those: no copy, but a reason whose fix reports should pass on.
 ADVICE = "advice"
+# In place of one of those: bytes that the accelerator moves by itself. With a reason, they are a copy.
+INSIDE = "inside"
 
 # Why it was copied.
 ORDINARY = "ordinary memory"
@@ -172,7 +174,7 @@ def events_in(record: Record) -> list[Event]:
         *(
             Event("tensor", start, 0, nbytes, *line, graph, name, route, reason)
             for name, nbytes, route, reason in tensors
-            if route != ADVICE
+            if route not in (ADVICE, INSIDE)
         ),
     ]
 

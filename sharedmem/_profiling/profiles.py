@@ -76,6 +76,8 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
             return
         self._totals.add([record for record in records if record[0] in (events.ARRAY, events.ASSIGNMENT)])
         for record in records:
+            if record[0] == events.RUN:
+                self._totals.add_notes(record, 1)
             for event in events.events_in(record):
                 self(event)
 

@@ -70,6 +70,11 @@ def _summary(totals: Totals) -> dict[str, Any]:
                 {"graph": graph, "tensor": tensor, "reason": reason, "fix": events.FIXES.get(reason, "")}
                 for graph, tensor, reason in list(totals.advice)
             ],
+            "inside": [
+                {"graph": graph, "what": what, "runs": sums.calls, "nbytes_per_run": sums.nbytes // sums.calls}
+                | {"reason": reason, "fix": events.FIXES.get(reason, "")}
+                for (graph, what, reason), sums in list(totals.inside.items())
+            ],
             "parts": [
                 {"graph": graph, "part": part, "runs": sums.calls, "seconds": sums.nanoseconds / 1e9}
                 for (graph, part), sums in list(totals.parts.items())

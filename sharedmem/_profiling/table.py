@@ -45,14 +45,16 @@ def _totals(report: dict[str, Any]) -> list[str]:
 
 
 def verdict(report: dict[str, Any]) -> str:
-    """Return a sentence on the graph's inputs and outputs, unless the lines already show their copies."""
+    """Return a sentence on the graph's copies, apart from those that the lines show."""
     runs = report["totals"]["runs"]
     if not runs:
         return "no run of a graph was seen, so nothing is known of its inputs and outputs"
+    copies = [f"{format_size(row['nbytes_per_run'])} {row['what']}" for row in report["inside"] if row["reason"]]
+    inside = f"inside the NPU a run has {' and '.join(copies)}" if copies else ""
     if report["totals"]["copied_bytes"] or report["totals"]["by_address_bytes"]:
-        return ""
-    if report["lines"]:
-        return f"the graph read and wrote its tensors in place in {_counted(runs, 'run')}"
+        return inside
+    if report["lines"] or inside:
+        return f"the graph read and wrote its tensors in place in {_counted(runs, 'run')}{inside and f', but {inside}'}"
     return f"no copies of the graph's inputs and outputs in {_counted(runs, 'run')}"
 
 
@@ -98,6 +100,16 @@ def _advice(report: dict[str, Any]) -> list[str]:
     return text
 
 
+def _inside(report: dict[str, Any]) -> list[str]:
+    rows = report["inside"]
+    cells = [[row["graph"], format_size(row["nbytes_per_run"]), row["what"]] for row in rows]
+    heading, *rendered = columns([["graph", "per run", "inside the NPU, by its compiler's estimate"], *cells])
+    text = [heading] if rows else []
+    for line, row in zip(rendered, rows, strict=True):
+        text += [line, f"    fix: {row['fix']}"] if row["fix"] else [line]
+    return text
+
+
 def _section(headings: list[str], rows: list[list[str]]) -> list[str]:
     return columns([headings, *rows]) if rows else []
 
@@ -111,6 +123,7 @@ def table(report: dict[str, Any], top: int) -> str:
     sections = [
         [*(f"on {backend}" for backend in report["backends"]), *_totals(report)],
         _lines(report, top),
+        _inside(report),
         [text] if (text := verdict(report)) else [],
         _advice(report),
         _section(["graph", "what runs where", "runs", "time"], parts),

@@ -128,6 +128,7 @@ class Totals:
         self.arrays = {events.ARRAY: Sums(), events.ASSIGNMENT: Sums()}  # by library, filename and line number
         self.parts = Sums()  # by graph and label
         self.advice = Sums()  # by graph, tensor and reason
+        self.inside = Sums()  # by graph, what is done with the bytes, and reason
         self.backend_events = Sums()  # by name
         self.backends: dict[str, None] = {}
         self.between_runs_ns = 0
@@ -202,12 +203,18 @@ class Totals:
         self._sums["run"].add(count, count, 0, sum(record[2] for record in alike))
         if backend:
             self.backends[backend] = None
+        self.add_notes(alike[0], count)
         for name, nbytes, route, reason in tensors:
-            if route == events.ADVICE:
-                self.advice.of((graph, name, reason), (OTHER, OTHER, reason)).add(count, count, count * nbytes, 0)
-                continue
-            for total in (self._sums[route], self._tensor_sum(name, graph, route, reason, line)):
-                total.add(count, count, count * nbytes, 0)
+            if route not in (events.ADVICE, events.INSIDE):
+                for total in (self._sums[route], self._tensor_sum(name, graph, route, reason, line)):
+                    total.add(count, count, count * nbytes, 0)
+
+    def add_notes(self, run: Record, count: int) -> None:
+        """Add what so many runs say besides their events."""
+        graph, _, rows = run[5]
+        for name, nbytes, route, reason in rows:
+            if (sums := {events.ADVICE: self.advice, events.INSIDE: self.inside}.get(route)) is not None:
+                sums.of((graph, name, reason), (OTHER, OTHER, reason)).add(count, count, count * nbytes, 0)
 
     def _tensor_sum(self, name: str, graph: str, route: str, reason: str, line: Line) -> Sum:
         return self.tensors.of((name, graph, route, reason, *line), (OTHER, "", route, reason, OTHER, 0))

@@ -38,7 +38,7 @@ def test_a_forked_child_does_not_keep_its_dead_parents_lock(tmp_path):
 
 def test_loading_imports_only_the_libraries_that_it_needs(adder_file, tmp_path):
     def child(binary, program):
-        optional = {"filelock", "platformdirs", "tqdm", "yaml", "onnx", "onnx_ir", "safetensors"}
+        optional = {"filelock", "tqdm", "yaml", "onnx", "onnx_ir", "safetensors"}
         qe.load(binary).graph().bind().run()
         assert not optional & set(sys.modules)
         qe.load(program)

@@ -78,7 +78,7 @@ def test_a_damaged_tflite(adder_file):
 
 
 def test_a_damaged_dlc_archive(adder_file, monkeypatch):
-    monkeypatch.setattr(dlc, "dlc_binary", lambda *arguments, **options: Blob.open(adder_file))
+    monkeypatch.setattr(dlc, "dlc_binary", lambda *arguments, **options: (Blob.open(adder_file), {}))
     data = (SAMPLES / "layers.dlc").read_bytes()
     fuzz(data, len(data))
 

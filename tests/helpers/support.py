@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -111,3 +112,7 @@ def memfd(data, flags=None):
     fd = os.memfd_create("test", os.MFD_CLOEXEC if flags is None else flags)
     os.write(fd, data)
     return fd
+
+
+# A profile's verdict on a graph whose inputs and outputs were not copied, whatever it moves inside the NPU.
+IN_PLACE = re.compile("no copies of the graph's|read and wrote its tensors in place")

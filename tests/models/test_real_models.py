@@ -8,7 +8,7 @@ import pytest
 import torch
 from graphs import SimCounts
 from huggingface_hub import hf_hub_download
-from support import PROJECT, run
+from support import IN_PLACE, PROJECT, run
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -36,7 +36,7 @@ def test_generated_tokens_equal_transformers_and_the_cache_is_never_copied(monke
 def test_the_top_class_equals_torchs():
     printed = run(sys.executable, EXAMPLES / "classify_images.py").stdout
     _, on_qnn, on_torch = printed.splitlines()[0].split(" | ")
-    assert on_qnn.removeprefix("QNN: ") == on_torch.removeprefix("torch: ") and "no copies" in printed
+    assert on_qnn.removeprefix("QNN: ") == on_torch.removeprefix("torch: ") and IN_PLACE.search(printed)
 
 
 def test_distilbert_by_compile_torch_equals_torch_and_copies_nothing(monkeypatch):

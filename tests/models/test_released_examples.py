@@ -4,7 +4,7 @@ import runpy
 import sys
 
 import pytest
-from support import SAMPLES, run
+from support import IN_PLACE, SAMPLES, run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 FIRST, SECOND = SAMPLES / "release-0.1", SAMPLES / "release-0.2"
@@ -34,7 +34,7 @@ def test_text_equals_transformers_and_nothing_is_copied(release):
     printed = printed_by(release / "generate_text.py", prompt, "--tokens", "4")
     tokens = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
     expected = AutoModelForCausalLM.from_pretrained(name).generate(**tokens, max_new_tokens=4, do_sample=False)
-    assert f"tokens: {expected[0, -4:].tolist()}" in printed and "no copies" in printed
+    assert f"tokens: {expected[0, -4:].tolist()}" in printed and IN_PLACE.search(printed)
 
 
 @pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda release: release.name)
@@ -45,12 +45,12 @@ def test_the_top_class_equals_torchs(release):
 
 def test_sentences_get_their_sentiment():
     printed = printed_by(SECOND / "classify_text.py", "Wonderful!", "Not worth it.")
-    assert printed.splitlines()[:2] == ["POSITIVE: Wonderful!", "NEGATIVE: Not worth it."] and "no copies" in printed
+    assert printed.splitlines()[:2] == ["POSITIVE: Wonderful!", "NEGATIVE: Not worth it."] and IN_PLACE.search(printed)
 
 
 def test_the_quantized_resnet_knows_the_photo():
     printed = printed_by(SECOND / "quantized_resnet.py")
-    assert printed.startswith("grace_hopper.jpg: military uniform") and "no copies" in printed
+    assert printed.startswith("grace_hopper.jpg: military uniform") and IN_PLACE.search(printed)
 
 
 def test_the_chat_agrees_with_torch(monkeypatch, capsys):
@@ -60,4 +60,4 @@ def test_the_chat_agrees_with_torch(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["chat.py", "--tokens", "2"])
     runpy.run_path(str(SECOND / "chat.py"), run_name="__main__")
     on_qnn, on_torch, *profile = capsys.readouterr().out.splitlines()
-    assert on_qnn.removeprefix("QNN:   ") == on_torch.removeprefix("torch: ") and "no copies" in "".join(profile)
+    assert on_qnn.removeprefix("QNN:   ") == on_torch.removeprefix("torch: ") and IN_PLACE.search("".join(profile))
