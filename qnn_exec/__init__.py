@@ -10,6 +10,8 @@ from sharedmem import __version__ as __version__
 from sharedmem._exports import publish as _publish
 
 from ._entry import NodeSupport, check, compile, compile_onnx, load, load_group
+from ._frontends.causal_models import compile_decoder
+from ._frontends.decoder import Decoder
 from ._frontends.estimate import estimate
 from ._frontends.ort_binding import IOBinding
 from ._frontends.ort_interface import ModelMetadata, NodeArg
@@ -33,6 +35,7 @@ __all__ = [
     "Binding",
     "Context",
     "Cost",
+    "Decoder",
     "Graph",
     "GraphBuilder",
     "IOBinding",
@@ -52,6 +55,7 @@ __all__ = [
     "VerifyReport",
     "check",
     "compile",
+    "compile_decoder",
     "compile_onnx",
     "compile_torch",
     "estimate",

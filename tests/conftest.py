@@ -23,6 +23,7 @@ WINDOWS_LACKS = {
     "gcc": "gcc, its sanitizers and a POSIX shell",
     "chromium": "Debian's Chromium",
     "torch allocator": "a hook in torch's allocator",
+    "transformers": "transformers, which is not installed under Wine",
 }
 
 

@@ -153,8 +153,11 @@ def feed_of(module: Any, example_inputs: Any) -> dict[str, Any]:
     return {name: _as_array(tensor) for name, (_, tensor) in zip(names, examples, strict=True)}
 
 
-def export(module: Any, example_inputs: Any, path: Path) -> list[str]:
-    """Write the module, as it computes in eval mode. Returns the results left out for not being tensors."""
+def export(module: Any, example_inputs: Any, path: Path, varying: str = "") -> list[str]:
+    """Write the module, as it computes in eval mode. Returns the results left out for not being tensors.
+
+    The first axis of the input that `varying` names stays dynamic.
+    """
     flat, kind = _FlatModule(module, example_inputs), type(module).__name__
     examples, results = flat.examples(), []
     if not examples:
@@ -163,7 +166,9 @@ def export(module: Any, example_inputs: Any, path: Path) -> list[str]:
     flat.note = lambda found: results.extend(found)
     inputs = _unique_names([name for name, _ in examples], [], "_")
     with _set_up_for_export(module):
-        traced = torch.export.export(flat, tuple(tensor for _, tensor in examples), strict=False)
+        axes = (tuple({0: torch.export.Dim.DYNAMIC} if name == varying else None for name in inputs),)
+        tensors = tuple(tensor for _, tensor in examples)
+        traced = torch.export.export(flat, tensors, dynamic_shapes=axes if varying else None, strict=False)
         outputs = _unique_names([name for name, _, is_tensor in results if is_tensor], inputs, "_out")
         if not outputs:
             raise ValueError(f"{kind}.forward returns no tensor")

@@ -9,6 +9,7 @@ SAME_ADDRESS = "same place as another tensor"
 OVERLAP = "overlaps an input"
 DATA_DEPENDENT = "shape depends on the data"
 APPENDED = "appended to a cache"
+KEPT = "returned by Decoder.feed"
 FLOAT_EDGE = "float edge of a quantized model"
 SPILL = "intermediates exceed the VTCM"
 REWRITTEN_STATE = "state is rewritten whole"
@@ -22,6 +23,7 @@ events.add_reasons(
         OVERLAP: "give the output memory of its own, or pass overlap=True if the graph is safe to run in place",
         DATA_DEPENDENT: "give the result a fixed shape in the model, as with TopK or padding, or accept this copy",
         APPENDED: "none is needed: only the new positions are copied, and the cache stays where it is",
+        KEPT: "none is needed: this one vector is copied so that the next feed does not overwrite it",
         FLOAT_EDGE: "compile with quantized_io=True and use the stored type, which the graph now converts at each run",
         SPILL: "compile with a larger vtcm_mb if the SoC has more, or for smaller inputs; qe.estimate shows the gain",
         REWRITTEN_STATE: "if a run only adds positions, output just those, and use bind(append=...) or compile_decoder",
