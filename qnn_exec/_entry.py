@@ -206,6 +206,8 @@ def compile_onnx(
     quantized_io: bool = False,
     cpu_nodes: Iterable[str] = (),
     samples: Iterable[Mapping[str, Any]] | None = None,
+    channels_last: Iterable[str] = (),
+    half_io: bool = False,
     cache: bool = True,
 ) -> Context:
     """Compile an ONNX model into one graph with the same inputs and outputs.
@@ -226,6 +228,9 @@ def compile_onnx(
         samples: Real inputs, each a dict of arrays as for `Graph.run`, on which the compiled model is checked against
             onnxruntime's CPU provider. With `cpu_fallback`, a node that is wrong moves to the CPU. Either way a
             `RuntimeWarning` names it and the cause. Their shapes fix the dynamic ones.
+        channels_last: Inputs and outputs whose channels move from the second axis to the last, as from NCHW to NHWC,
+            which spares the NPU a transpose. `shapes` keeps the model's own layout, and `samples` have the new one.
+        half_io: Make the float32 inputs and outputs float16, which spares the NPU a cast.
         cache: As for `compile`.
     """
     request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))

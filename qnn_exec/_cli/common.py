@@ -19,6 +19,13 @@ from .._storage.kinds import Kind, kind_of
 
 MODEL_HELP = "a context binary, a program, or an ONNX, DLC, .pte or .tflite file"
 SOC_HELP = "the SoC to compile for, by name or number (default: this device's, or SM8650)"
+_ONNX_FLAGS = {
+    "cpu_fallback": "--cpu-fallback",
+    "cpu_nodes": "--cpu-node",
+    "quantized_io": "--quantized-io",
+    "channels_last": "--channels-last",
+    "half_io": "--half-io",
+}
 
 
 def positive(text: str) -> int:
@@ -79,6 +86,16 @@ def add_model_arguments(parser: argparse.ArgumentParser, backend: str | None = "
         action="store_true",
         help="give a quantized ONNX model's inputs and outputs their integer type",
     )
+    parser.add_argument(
+        "--channels-last",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="make this input or output of an ONNX model NHWC",
+    )
+    parser.add_argument(
+        "--half-io", action="store_true", help="make an ONNX model's float32 inputs and outputs float16"
+    )
     parser.add_argument("--named-data", metavar="FILE", help="a safetensors file with a program's named constants")
     parser.add_argument("--graph", help="use only the graph of this name")
     add_json_argument(parser)
@@ -95,17 +112,14 @@ def model_of(arguments: argparse.Namespace) -> Model:
     init = InitContext(method_name=arguments.graph, named_data=arguments.named_data)
     file = Blob.open(arguments.model)
     options = CompileOptions(shapes=dict(arguments.shape)).updated(vars(arguments))
-    if (options.cpu_fallback or options.cpu_nodes or options.quantized_io) and kind_of(file) is not Kind.ONNX:
-        raise ValueError(
-            f"--cpu-fallback, --cpu-node and --quantized-io are for ONNX models, which {file.label} is not"
-        )
+    flags = [flag for name, flag in _ONNX_FLAGS.items() if getattr(options, name)]
+    if flags and kind_of(file) is not Kind.ONNX:
+        raise ValueError(f"options such as {flags[0]} are for ONNX models, which {file.label} is not")
     model = table.open_model(
         file, Request(backend_of(arguments).path, init, arguments.soc, options, compiles_onnx=True)
     )
-    if options.cpu_nodes and not model.is_compiled_here:
-        raise ValueError(f"{file.label} is compiled already, so --cpu-node cannot move its nodes")
-    if options.quantized_io and not model.is_compiled_here:
-        raise ValueError(f"{file.label} is compiled already, so --quantized-io cannot change its inputs and outputs")
+    if (changes := [flag for flag in flags if flag != "--cpu-fallback"]) and not model.is_compiled_here:
+        raise ValueError(f"{file.label} is compiled already, so {changes[0]} cannot change it")
     return model
 
 

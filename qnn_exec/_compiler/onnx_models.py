@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from .._log import listed
+from .._model import layouts
 from .._model.binary_info import BinaryInfo
-from .._model.onnx_model import OnnxModel
+from .._model.onnx_model import Example, OnnxModel
 from .._model.options import CompileOptions
 from .._model.plan import GraphPlan, Model
 from .._model.program import Program, with_named_data
@@ -50,8 +51,9 @@ class OnnxGraph:
     ) -> Self:
         """Make a graph, by default of the model's own name. The first sample fixes the shapes that are left open."""
         if samples and isinstance(options.shapes, Mapping | None):
+            first = layouts.channels_first(samples[0], () if isinstance(samples[0], Example) else options.channels_last)
             options = dataclasses.replace(
-                options, shapes={**interface.shapes_of(file, samples[0]), **(options.shapes or {})}
+                options, shapes={**interface.shapes_of(file, first), **(options.shapes or {})}
             )
         return cls(name or interface.graph_name(file), file, options, samples)
 

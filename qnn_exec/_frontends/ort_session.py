@@ -14,6 +14,7 @@ from .._compiler.request import Request
 from .._formats import table
 from .._log import warn_user
 from .._model.init_context import InitContext
+from .._model.onnx_model import Example
 from .._model.options import CompileOptions
 from .._model.plan import Model
 from .._qnn import backends, libraries
@@ -23,7 +24,6 @@ from .._run.cpu_part import CpuSession
 from .._run.graph import Graph, Part
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
-from .._verify.samples import Example
 from . import ort_hidden_options, ort_options
 from .ort_binding import IOBinding
 from .ort_interface import Interface, ModelMetadata, NodeArg, ort_value

@@ -2,11 +2,12 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._compiler import scratch
-from .._model.specs import is_float
+from .._model import layouts
+from .._model.specs import TensorSpec, is_float
 from .._run.cpu_part import CpuSession
 from .._run.graph import Graph
 from .._verify import report, samples
@@ -40,12 +41,26 @@ def _renamed(ours: Mapping[str, object], theirs: Mapping[str, Any], what: str) -
     return {name: theirs[other] for name, other in _paired(ours, theirs, what).items()}
 
 
+def _with_channels_last(ours: Mapping[str, TensorSpec], theirs: Mapping[str, Sequence[Any] | None]) -> list[str]:
+    """Return the tensors whose channels come last here and second in the reference, as after `channels_last`."""
+    shapes = ((name, ours[name].shape, shape) for name, shape in theirs.items() if shape)
+    return [name for name, own, other in shapes if len(own) == len(other) > 2 and own[1] != other[1] == own[-1]]
+
+
+def _in_our_layout(ours: Mapping[str, TensorSpec], theirs: Mapping[str, Any], what: str) -> dict[str, Any]:
+    renamed = _renamed(ours, theirs, what)
+    shapes = {name: getattr(value, "shape", None) for name, value in renamed.items()}
+    return layouts.channels_last(renamed, _with_channels_last(ours, shapes))
+
+
 def _from_torch(module: Any, graph: Graph, examples: Any) -> Expected:
     from . import torch_export
 
     feed, results = torch_export.run(module, examples)
     name = f"{type(module).__name__} in torch"
-    return Expected(name, _renamed(graph.inputs, feed, "inputs"), _renamed(graph.outputs, results, "outputs"))
+    return Expected(
+        name, _in_our_layout(graph.inputs, feed, "inputs"), _in_our_layout(graph.outputs, results, "outputs")
+    )
 
 
 def _from_onnx(model: Any, graph: Graph, given: Mapping[str, Any], seed: int) -> Expected:
@@ -60,15 +75,16 @@ def _from_onnx(model: Any, graph: Graph, given: Mapping[str, Any], seed: int) ->
         raise ValueError(f"unknown inputs {unknown}: the model has {list(graph.inputs)}")
     absent = {name: spec for name, spec in graph.inputs.items() if name not in given}
     feed, theirs = {**samples.seeded(absent, lambda name: source.table_size(names[name]), seed), **given}, {}
+    moved = _with_channels_last(graph.inputs, {name: declared[other].shape for name, other in names.items()})
     for name, spec in graph.inputs.items():
         dtype = declared[names[name]].dtype
         reals = samples.as_reals(feed[name], spec) if dtype is not None and is_float(dtype) else feed[name]
-        theirs[names[name]] = samples.converted(reals, name, dtype)
+        theirs[names[name]] = samples.converted(layouts.channels_first({name: reals}, moved)[name], name, dtype)
     with scratch.folder() as folder:
         files.write_with_external_data(file.model, folder / "reference.onnx")
         results = CpuSession(folder / "reference.onnx", file.label, is_optimized=False).run(theirs)
     name = f"{file.label} on {report.CPU_PROVIDER}"
-    return Expected(name, feed, _renamed(graph.outputs, results, "outputs"), tuple(absent))
+    return Expected(name, feed, _in_our_layout(graph.outputs, results, "outputs"), tuple(absent))
 
 
 def expect(reference: Any, graph: Graph, inputs: Any, seed: int) -> Expected:

@@ -7,12 +7,11 @@ from typing import Any
 from .._compiler import scratch
 from .._entry import compile_checked, onnx_request
 from .._log import warn_user
-from .._model.onnx_model import feeds_in
+from .._model.onnx_model import Example, feeds_in
 from .._qnn import backends
 from .._run.context import Context
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
-from .._verify.samples import Example
 
 
 def compile_torch(

@@ -9,6 +9,7 @@ from .._compiler import scratch
 from .._compiler.request import Request
 from .._entry import onnx_request, open_source
 from .._log import warn_user
+from .._model.onnx_model import Example
 from .._model.program import Program
 from .._run.context import Context, open_context
 from .._storage.atomic import PathLike
@@ -62,17 +63,18 @@ class _Verification:
         checker = Checker(compiled, model, request, self.tolerance)
         with open_context(request.backend, compiled.model, request.init) as context:
             absent = {name: spec for name, spec in context.graph().inputs.items() if name not in given}
-            feed: samples.Feed = {**samples.seeded(absent, checker.graph.table_size, self.seed), **given}
+            feed = samples.seeded(absent, checker.graph.table_size, self.seed)
             if self.reference is None:
                 result = dataclasses.replace(_report_on(context, model.file.label), made_up=tuple(absent))
             elif result := self.of_context(context, model.file.label, bool(checker.graph.quantized)):
                 return result
-        feed = samples.as_fed(feed, model.file, compiled.files[model.name])
-        (outputs,) = checker.run([feed])
+        whole = given if isinstance(given, Example) else {**feed, **given}
+        fed = samples.as_fed(whole, model.file, compiled.files[model.name], model.options)
+        (outputs,) = checker.run([fed])
         if self.reference is None:
             result = dataclasses.replace(result, outputs=outputs)
         if wrong := next((name for name, output in outputs.items() if not output.ok), None):
-            cause = checker.diagnose(feed, wrong)
+            cause = checker.diagnose(fed, wrong)
             node, op = (cause.blamed.name, cause.blamed.op) if cause.blamed else (None, None)
             return dataclasses.replace(result, node=node, op=op, hint=f"{cause.text[0].upper()}{cause.text[1:]}.")
         hint = f"It agrees with its own ONNX graph on {report.CPU_PROVIDER}, so the NPU is not the cause."
@@ -87,7 +89,7 @@ class _Verification:
             against = dataclasses.replace(against, inputs=feed)
         with scratch.folder() as folder:
             torch_export.export(module, self.inputs, path := folder / "module.onnx")
-            return against.of_onnx(Blob.open(path, type(module).__name__), feed)
+            return against.of_onnx(Blob.open(path, type(module).__name__), Example(feed))
 
 
 def _report_on(context: Context, label: str) -> VerifyReport:

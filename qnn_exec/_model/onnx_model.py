@@ -8,6 +8,10 @@ from .builder import checked_name
 from .options import CompileOptions, names_in
 
 
+class Example(dict[str, Any]):
+    """A feed that the user gave for another purpose, in the source model's own layout. No cache key covers it."""
+
+
 def feeds_in(samples: Iterable[Mapping[str, Any]] | None) -> tuple[Mapping[str, Any], ...]:
     """Return the `samples` option as a tuple. One feed may stand for a list of it."""
     feeds = tuple(samples) if isinstance(samples, Iterable) and not isinstance(samples, Mapping) else (samples,)
@@ -28,6 +32,8 @@ class OnnxModel:
         quantized_io: As for `compile_onnx`.
         cpu_nodes: As for `compile_onnx`.
         samples: As for `compile_onnx`.
+        channels_last: As for `compile_onnx`.
+        half_io: As for `compile_onnx`.
     """
 
     source: Any = dataclasses.field(repr=False)
@@ -38,6 +44,8 @@ class OnnxModel:
     quantized_io: bool = False
     cpu_nodes: Iterable[str] = ()
     samples: Sequence[Mapping[str, Any]] | None = dataclasses.field(default=None, repr=False)
+    channels_last: Iterable[str] = ()
+    half_io: bool = False
 
     @classmethod
     def _with_options(cls, source: Any, options: CompileOptions, samples: Any) -> Self:
@@ -47,7 +55,8 @@ class OnnxModel:
     def __post_init__(self) -> None:
         if self.name is not None:
             checked_name(self.name, "a graph's name")
-        object.__setattr__(self, "cpu_nodes", names_in(self.cpu_nodes, "cpu_nodes"))
+        for name in ("cpu_nodes", "channels_last"):
+            object.__setattr__(self, name, names_in(getattr(self, name), name))
         object.__setattr__(self, "samples", feeds_in(self.samples))
         if isinstance(self.shapes, Mapping):
             object.__setattr__(self, "shapes", dict(self.shapes))  # A loop may go on to change the caller's.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 # By input name a shape, and by dimension name a size.
@@ -32,6 +32,8 @@ class CompileOptions:
     cpu_fallback: bool = False
     quantized_io: bool = False
     cpu_nodes: Iterable[str] = ()
+    channels_last: Collection[str] = ()
+    half_io: bool = False
 
     def __post_init__(self) -> None:
         for name, allowed in (("vtcm_mb", range(1, 1025)), ("optimization", range(1, 4))):
@@ -44,7 +46,8 @@ class CompileOptions:
             object.__setattr__(self, name, bool(getattr(self, name)))
         if not isinstance(self.dump, bool):
             object.__setattr__(self, "dump", names_in(self.dump, "dump"))
-        object.__setattr__(self, "cpu_nodes", names_in(self.cpu_nodes, "cpu_nodes"))
+        for name in ("cpu_nodes", "channels_last"):
+            object.__setattr__(self, name, names_in(getattr(self, name), name))
 
     def updated(self, arguments: Mapping[str, Any]) -> Self:
         """Return a copy with those of a function's or a command's arguments that are options."""

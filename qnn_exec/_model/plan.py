@@ -70,6 +70,8 @@ class GraphPlan:
     state: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Float inputs and outputs that the graph only quantizes or dequantizes, which `quantized_io` would spare.
     float_edges: frozenset[str] = frozenset()
+    # The inputs that `channels_last` and `half_io` would spare a transpose and a cast, by the option's name.
+    edge_options: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def unmade_outputs(self) -> set[str]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from .._model.options import CompileOptions
 from .._qnn import socs
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
-from . import files, interface, partition, quantized_io, serde
+from . import edges, files, interface, partition, quantized_io, serde
 from .editor import Editor
 from .evaluator import reason_in
 from .graphs import EP_CONTEXT, QUANTIZING, name_of
@@ -81,6 +81,14 @@ def _devices() -> list[object]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _PROVIDER][:1]
 
 
+@contextlib.contextmanager
+def _blaming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, onnx.checker.ValidationError) as error:
+        raise ValueError(f"{label} is not a valid ONNX model: {error}") from error
+
+
 def prepare(path: Path, label: str, options: CompileOptions, crashing: Collection[str] = ()) -> Editor:
     """Read a model, simplify it and apply the rules. Its weights stay in their files, beside or in `path`.
 
@@ -90,15 +98,15 @@ def prepare(path: Path, label: str, options: CompileOptions, crashing: Collectio
     model, shapes = file.model, interface.fixed_shapes(file, options.shapes or {})
     dumped = set() if isinstance(options.dump, bool) else set(options.dump)
     model.graph.outputs.extend(value for node in model.graph for value in node.outputs if value.name in dumped)
-    try:
+    with _blaming(label):
         editor = simplify(model, shapes, path.parent)
         editor.cpu_reasons |= dict.fromkeys(map(name_of, editor.nodes_called(set(options.cpu_nodes))), _CHOSEN)
         for crashed in editor.nodes_called(crashing):
             alike = (node for node in editor.graph if editor.evaluator.are_alike(node, crashed))
             editor.cpu_reasons |= dict.fromkeys(map(name_of, alike), _CRASHES)
+    edges.change_edges(editor, options)
+    with _blaming(label):
         apply_rules(editor)
-    except (ValueError, onnx.checker.ValidationError) as error:
-        raise ValueError(f"{label} is not a valid ONNX model: {error}") from error
     return editor
 
 
@@ -116,6 +124,7 @@ class Converter:
         self._editor = prepare(path, label, options, source.crashing)
         self._chosen = {name for name, reason in self._editor.cpu_reasons.items() if reason == _CHOSEN}
         self._float_edges = quantized_io.float_edges(self._editor)
+        self._edge_options = edges.possible_options(self._editor, self._float_edges)
         if options.quantized_io:
             quantized_io.use_stored_types(self._editor, self._float_edges)
 
@@ -252,7 +261,7 @@ class Converter:
             raise CutAnew
         # A copy has nothing to compute, and the quantization around a node that the user moves may have to follow it.
         excused = ("Identity", *(QUANTIZING if self._chosen else ()))
-        metadata, refused = Metadata(warnings=editor.warnings), []
+        metadata, refused = Metadata(warnings=editor.warnings, edge_options=self._edge_options), []
         for node, share in shares.items():
             metadata.nodes[name_of(node)] = list(dict.fromkeys(editor.origin_of(each).label for each in share))
             if node.op_type == EP_CONTEXT:

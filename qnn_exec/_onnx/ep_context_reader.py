@@ -201,6 +201,7 @@ class _Planner:
             constants,
             metadata.state,
             frozenset(metadata.float_edges),
+            metadata.edge_options,
         )
 
 

@@ -31,6 +31,7 @@ class _Writer:
         self.model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="qnn-exec")
         self.metadata = Metadata(plan.name, float_edges=sorted(plan.float_edges), state=dict(plan.state))
         self.metadata.quantization = {s.name: s.quantization for s in (*plan.inputs, *plan.outputs) if s.quantization}
+        self.metadata.edge_options = {option: list(names) for option, names in plan.edge_options.items()}
         self.carriers: dict[int, ir.Node] = {}
         self._infos = infos
 

@@ -26,6 +26,7 @@ class Metadata:
     warnings: list[str] = dataclasses.field(default_factory=list)
     # What the compiler reported for each EPContext node, by its name.
     costs: dict[str, PartCost] = dataclasses.field(default_factory=dict)
+    edge_options: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def add_to(self, model: ir.Model) -> None:
         model.metadata_props[_KEY] = json.dumps({"version": _VERSION, **dataclasses.asdict(self)})
@@ -48,6 +49,7 @@ class Metadata:
                     list(map(str, given.get("more_graphs", ()))),
                     list(map(str, given.get("warnings", ()))),
                     {name: PartCost.from_json(fields) for name, fields in given.get("costs", {}).items()},
+                    {option: list(map(str, names)) for option, names in given.get("edge_options", {}).items()},
                 )
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"its metadata {_KEY!r} is damaged: {error}") from None

@@ -11,6 +11,8 @@ DATA_DEPENDENT = "shape depends on the data"
 APPENDED = "appended to a cache"
 KEPT = "returned by Decoder.feed"
 FLOAT_EDGE = "float edge of a quantized model"
+TRANSPOSED_EDGE = "the NPU transposes it to channels last at each run"
+CAST_EDGE = "the NPU casts it to half precision at each run"
 SPILL = "intermediates exceed the VTCM"
 REWRITTEN_STATE = "state is rewritten whole"
 
@@ -25,6 +27,8 @@ events.add_reasons(
         APPENDED: "none is needed: only the new positions are copied, and the cache stays where it is",
         KEPT: "none is needed: this one vector is copied so that the next feed does not overwrite it",
         FLOAT_EDGE: "compile with quantized_io=True and use the stored type, which the graph now converts at each run",
+        TRANSPOSED_EDGE: "compile with channels_last=[its name], and give it as NHWC; qe.estimate shows the gain",
+        CAST_EDGE: "compile with half_io=True, and give it as float16; qe.estimate shows the gain",
         SPILL: "compile with a larger vtcm_mb if the SoC has more, or for smaller inputs; qe.estimate shows the gain",
         REWRITTEN_STATE: "if a run only adds positions, output just those, and use bind(append=...) or compile_decoder",
     }

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from sharedmem.runtime import as_numpy
 
+from .._model import layouts
+from .._model.onnx_model import Example
+from .._model.options import CompileOptions
 from .._model.specs import TensorSpec, is_float, make_spec
 from .._storage.digests import sha256
 
@@ -20,10 +23,6 @@ Feed = Mapping[str, Any]
 _FEW = 4
 # Faults in rotary angles show only at late positions.
 _LATEST_POSITION = 2048
-
-
-class Example(dict[str, Any]):
-    """A feed that the user gave for another purpose. Its values may differ at each start, so no key covers them."""
 
 
 def signature(feed: Feed) -> str:
@@ -58,11 +57,13 @@ def as_reals(value: Any, spec: TensorSpec) -> Any:
     return spec.dequantize(value, np.empty(spec.shape, np.float32)) if is_stored else value
 
 
-def as_fed(feed: Feed, source: "OnnxFile", compiled: "OnnxFile") -> Feed:
+def as_fed(feed: Feed, source: "OnnxFile", compiled: "OnnxFile", options: CompileOptions) -> Feed:
     """Check a sample for the compiled model, and convert it for the source, whose inputs may be real numbers."""
     from .._onnx import interface
     from .._onnx.metadata import Metadata
 
+    if isinstance(feed, Example):
+        feed = layouts.channels_last(feed, options.channels_last)
     declared, fixed, shapes = interface.inputs(source), interface.inputs(compiled), interface.shapes_of(source, feed)
     if missing := [name for name in declared if name not in feed]:
         raise ValueError(f"a sample lacks the inputs {missing}")
@@ -75,6 +76,7 @@ def as_fed(feed: Feed, source: "OnnxFile", compiled: "OnnxFile") -> Feed:
     for name, quantization in Metadata.of(compiled.model).quantization.items():
         if name in feed:
             reals[name] = as_reals(feed[name], make_spec(name, shapes[name], fixed[name].dtype, quantization))
+    reals = layouts.channels_first(reals, options.channels_last)
     return {name: converted(value, name, declared[name].dtype) for name, value in reals.items()}
 
 

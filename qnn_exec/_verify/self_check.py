@@ -8,6 +8,7 @@ from .._compiler import onnx_models
 from .._compiler.onnx_models import Compiled, OnnxGraph
 from .._compiler.request import Request
 from .._log import listed, warn_user
+from .._model.onnx_model import Example
 from .._model.plan import Model
 from .._model.program import Program
 from .._qnn.errors import QnnError
@@ -62,7 +63,7 @@ class CheckedCompile:
         compiled = self._compile(moved)
         if not compiled.files[graph.name].has_npu_part:
             return None
-        feeds = [samples.as_fed(feed, graph.file, compiled.files[graph.name]) for feed in given]
+        feeds = [samples.as_fed(feed, graph.file, compiled.files[graph.name], graph.options) for feed in given]
         checker = Checker(compiled, graph, self._request)
         try:
             reports = checker.run(feeds, allows_drift=True)
@@ -105,7 +106,7 @@ class CheckedCompile:
                 self._check(graph, feeds[graph.name], verdict)
             except (UnusableSample, QnnError) as error:
                 # A check that the user did not ask for must not keep a model from running.
-                if not all(isinstance(feed, samples.Example) for feed in feeds[graph.name]):
+                if not all(isinstance(feed, Example) for feed in feeds[graph.name]):
                     raise ValueError(f"cannot check {graph.file.label} on its samples: {error}") from None
                 verdict.warnings.append(f"{graph.file.label} could not be checked, and may be wrong: {error}")
                 verdict.is_complete = False

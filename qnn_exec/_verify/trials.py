@@ -11,6 +11,7 @@ import numpy as np
 
 from .._compiler import jobs, results
 from .._compiler.onnx_job import CompileOnnx, model_member
+from .._model import layouts
 from .._model.init_context import InitContext
 from .._model.plan import Model
 from .._model.specs import is_float
@@ -106,9 +107,9 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
             return _model_in(Blob.open(compiled), (Blob.open(path),) if path.exists() else ())
         shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
         options = dataclasses.replace(
-            self.source.options, shapes=shapes, cpu_fallback=True, quantized_io=False, dump=False
+            self.source.options, shapes=shapes, cpu_fallback=True, quantized_io=False, dump=False, channels_last=()
         )
-        source = dataclasses.replace(self.source, file=str(piece), options=options)
+        source = dataclasses.replace(self.source, file=str(piece), options=dataclasses.replace(options, half_io=False))
         result = Blob.open(CompileOnnx(self.backend_path, self.soc, self.options, {"piece": source}, []).run(folder))
         binaries = (results.binary_of(result),) if results.has_binary(result) else ()
         return _model_in(results.member_of(result, model_member(0)), binaries)
@@ -133,6 +134,7 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
             return str(error)
 
         reports, model = [], self._model(folder, piece, feeds[0])
+        moved = self.source.options.channels_last if folder.input(COMPILED_MODEL).exists() else ()
         with (
             warnings.catch_warnings(action="ignore"),
             open_context(backends.get(self.run_backend), model, InitContext()) as context,
@@ -140,7 +142,8 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
             graph = context.graph()
             for position, (feed, theirs) in enumerate(zip(feeds, wanted, strict=True), 1):
                 folder.report(f"checking {self.outputs[0]!r} of {self.source.label}, sample {position} of {len(feeds)}")
-                ours = report.as_reals(graph.run(feed), graph.outputs, theirs)
+                ours = report.as_reals(graph.run(layouts.channels_last(feed, moved)), graph.outputs, theirs)
+                ours = layouts.channels_first(ours, moved)
                 reports.append({n: self._compare(n, ours[n], theirs[n], feed, reference.graph) for n in self.outputs})
         return reports
 

@@ -15,7 +15,7 @@ from .._interop import torch_allocator
 from . import events
 
 NOT_WATCHED = "the arrays and copies of numpy, torch and OpenCV; sm.profile(libraries=True) watches them"
-NEVER_WATCHED = "copies inside QNN and the NPU, and other processes"
+NEVER_WATCHED = "copies inside QNN, the NPU's traffic beyond its compiler's estimate, and other processes"
 BLIND_SPOTS = (
     "memory that is no numpy array or torch tensor: bytes, PIL images, other libraries, and OpenCV's own scratch space",
     "writes through out=, dst=, in-place operators, put or a memoryview, and numpy arrays that grow by resizing",
