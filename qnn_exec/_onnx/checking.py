@@ -86,6 +86,13 @@ class SourceGraph:
                     sizes += [table.shape.numpy()[node.attributes.get_int("axis", 0)]] if table else []
         return min(sizes, default=None)
 
+    def is_probability(self, name: str) -> bool:
+        """Whether a value is the result of a Sigmoid, perhaps reshaped or averaged."""
+        value = self._values[name]
+        while node := produced_by(value, *_PASSING_ON, "ReduceMean"):
+            value = inputs_of(node)[0]
+        return produced_by(value, "Sigmoid") is not None
+
     def ancestors(self, name: str) -> set[str]:
         return set(map(name_of, _ancestors([self._values[name]])))
 

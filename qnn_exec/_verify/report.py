@@ -16,6 +16,8 @@ from .._model.specs import TensorSpec, is_float, is_number
 FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.1
 # Below this, half precision's own steps are as large as the values.
 _SMALLEST_SCALE = 1e-3
+# A sigmoid's steepest slope. A probability may be off by what the tolerance, as an error of its logit, can make.
+_SMALLEST_PROBABILITY = 0.25
 CPU_PROVIDER = "onnxruntime's CPU provider"
 _ROWS_SHOWN = 8
 # Deep models drift: a few elements may be this many times the tolerance off, where the whole is well within it.
@@ -138,6 +140,12 @@ def compare(name: str, ours: Any, theirs: Any, tolerance: float, batch: int | No
     peaks = sizes.max(axis=1, initial=0)
     scales = np.maximum(peaks, max(float(np.median(peaks)), _SMALLEST_SCALE))
     return OutputReport(name, tuple(largest.tolist()), tuple((largest / scales).tolist()), tolerance)
+
+
+def as_probabilities(report: OutputReport) -> OutputReport:
+    """Judge small probabilities by their differences, since a sigmoid's tail makes a large share of any rounding."""
+    errors = np.minimum(report.errors, np.divide(report.differences, _SMALLEST_PROBABILITY))
+    return dataclasses.replace(report, errors=tuple(errors.tolist())) if report.tolerance else report
 
 
 def allowing_drift(report: OutputReport, ours: Any, theirs: Any) -> OutputReport:

@@ -89,7 +89,8 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
         run_backend: The library that runs the model, which the converter's may not be.
         pinned: Intermediates that both sides take from the CPU provider. There is only one feed then.
         rounds_inputs: Round all inputs to half precision first, as the NPU would.
-        allows_drift: Pass an output whose errors are small on the whole, and nowhere gross.
+        allows_drift: Pass an output whose errors are small on the whole, and nowhere gross, and a small
+            probability that is near its reference.
     """
 
     run_backend: str
@@ -118,7 +119,10 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
         if name not in graph.outputs:
             ours, theirs = _without_masks(ours, theirs)
         found = report.compare(name, ours, theirs, self.tolerance, report.batch_of(feed), name in graph.quantized)
-        return report.allowing_drift(found, ours, theirs) if self.allows_drift else found
+        if not self.allows_drift:
+            return found
+        found = report.as_probabilities(found) if graph.is_probability(name) else found
+        return report.allowing_drift(found, ours, theirs)
 
     def run(self, folder: jobs.JobFolder) -> list[dict[str, OutputReport]] | str:
         folder.report(f"running {self.source.label} on the CPU, to check {self.outputs[0]!r}")

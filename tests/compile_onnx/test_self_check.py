@@ -107,6 +107,15 @@ def test_drift_is_called_drift_and_moves_nothing():
     assert not report.ok and report.node is None and "drift" in report.hint
 
 
+def test_a_small_probability_is_judged_by_its_difference():
+    text = "g (float[1,1] x, float[1,1] b) => (y) { d = Sub(x, b)   p = Sigmoid(d)   y = Flatten(p) }"
+    # Half precision rounds each logit by 0.2, which is a fifth of a probability of 0.005.
+    quiet, loud = ({"x": np.float32([[x]]), "b": np.float32([[1000]])} for x in (994.7, 999.7))
+    qe.compile_onnx(parsed(text), samples=[quiet])
+    assert not qe.verify(parsed(text), quiet).ok
+    assert "differs from" in compiled_with_warning(parsed(text), samples=[loud])[1]
+
+
 def test_what_depends_on_chance_is_not_compared():
     text = "g (float[2,8] x) => (y, z) { n = RandomNormalLike(x)   y = Add(x, n)   z = Neg(x) }"
     graph = qe.compile_onnx(parsed(text), samples=[SMALL], cpu_fallback=True).graph()
