@@ -81,4 +81,5 @@ $(VENV)/built: pyproject.toml $(NATIVE) | $(PY)
 
 $(VENV)/developing: pyproject.toml | $(VENV)/built
 	$(PY) -m pip install --quiet --editable ".[dev]"
+	$(PY) -m pip install --quiet --no-deps silero-vad==6.3 # The tests need its models, but not its torchaudio.
 	touch $@
