@@ -5,7 +5,6 @@ import json
 import numpy as np
 import onnx
 import pytest
-
 from graphs import noise
 from onnx_models import assert_agrees, parsed, reference
 

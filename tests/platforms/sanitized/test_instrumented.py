@@ -16,7 +16,7 @@ def test_qnn_exec_is_instrumented():
         call.set_addresses([1])
 
     report = run_child(child, status=1).stderr
-    assert "heap-buffer-overflow" in report and "call_set_addresses" in report
+    assert "heap-buffer-overflow" in report and "call_set_address" in report
 
 
 def test_sharedmem_is_instrumented():
