@@ -10,6 +10,7 @@ for which no file descriptor is left, is a `MemoryError`.
 from . import _core, _exports, _pickling
 from ._context_manager import ContextManager
 from ._core import empty, zeros
+from ._frames.frame import Frame
 from ._ipc.processes import register_reducers as _register_reducers
 from ._ipc.sockets import recv, send
 from ._memory import hooks
@@ -35,6 +36,7 @@ __all__ = [
     "CopyError",
     "CustomMemTensorInfo",
     "Event",
+    "Frame",
     "Location",
     "Profile",
     "SharedBuffer",

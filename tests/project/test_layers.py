@@ -22,6 +22,7 @@ LAYERS = {
         "_interop",
         "_profiling",
         "_memory",
+        "_frames",
         "_pickling",
         "_ipc",
         "_diagnostics",
