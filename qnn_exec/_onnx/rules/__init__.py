@@ -13,9 +13,11 @@ from . import (
     activations,
     angles,
     arithmetic,
+    attention,
     casts,
     convolutions,
     indexing,
+    masks,
     noise,
     norms,
     padding,
@@ -26,14 +28,15 @@ from . import (
     ranks,
     resizing,
     rounding,
+    sequences,
     shapes,
 )
 from .rule import Rule, Site
 
-# Of the rules that apply to a node, the first one counts.
+# Of the rules that apply to a node, the first one counts. A fusion that finds no pattern does not.
 _FAMILIES = (
     shapes, ranges, noise, rounding, ranks, quantized, casts, arithmetic, norms, angles, powers, activations, indexing,
-    padding, pools, convolutions, resizing,
+    padding, pools, convolutions, resizing, masks, attention, sequences,
 )  # fmt: skip
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 
@@ -56,12 +59,13 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
         if editor.is_constant(node) or node.name in editor.cpu_reasons:
             continue
         site = Site(editor, node)
-        if not (rule := next((rule for rule in rules if applies(rule, site)), None)):
-            continue
-        if replacement := site.rewrite(rule):
-            history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))
-        elif not rule.is_fusion:
-            editor.cpu_reasons[name_of(node)] = rule.reason
+        for rule in (rule for rule in rules if applies(rule, site)):
+            if replacement := Site(editor, node).rewrite(rule):
+                history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))
+                break
+            if not rule.is_fusion:
+                editor.cpu_reasons[name_of(node)] = rule.reason
+                break
     editor.prune()
 
 
