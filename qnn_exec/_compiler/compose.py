@@ -97,7 +97,8 @@ def verdicts(context: ContextWriter, graphs: list[Definition]) -> Iterator[Verdi
                 advice = composer.float_advice(node, context.soc) if backend.is_htp else ""
                 reason = "; ".join(filter(None, [f"{code} ({code_name(code)})", advice, *complaints(forward_log())]))
             lowered = composer.lowered[node.outputs]
-            yield graph.name, composer.name_of(node), node.op, reason, lowered.rewritten, "; ".join(lowered.warnings)
+            rewritten, warning = ("; ".join(dict.fromkeys(each)) for each in (lowered.rewritten, lowered.warnings))
+            yield graph.name, composer.name_of(node), node.op, reason, rewritten, warning
 
 
 def add_graphs(context: ContextWriter, graphs: list[Definition], report: Callable[[str], None]) -> None:

@@ -33,7 +33,7 @@ def test_a_rewritten_graph_equals_numpy(rule):
     case = built(rule.name)
     verdicts = qe.check(case.builder)
     assert all(verdict.supported and not verdict.warning for verdict in verdicts)
-    assert rule.reason in [verdict.rewritten for verdict in verdicts]
+    assert any(rule.reason in verdict.rewritten for verdict in verdicts)
     assert not any(case.wrong(qe.compile(case.builder)).values())
 
 

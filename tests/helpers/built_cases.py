@@ -306,6 +306,43 @@ def _(c):
         c.expect("RmsNorm", [x, c.constant(weights)], expected, axes=[3], epsilon=1e-6)
 
 
+@case("GroupNorm")
+def _(c):
+    groups = (x := numbers(2, 8, 4)).reshape(2, 8, 2, 2)
+    expected = (groups - groups.mean((1, 3), keepdims=True)) / groups.std((1, 3), keepdims=True)
+    operands = [x, c.constant(np.ones(4, "float32")), c.constant(np.zeros(4, "float32"))]
+    c.expect("GroupNorm", operands, expected.reshape(x.shape), group=2, epsilon=1e-5)
+
+
+@case("InstanceNorm")
+def _(c):
+    c.expect("InstanceNorm", [np.float32([[[[2048]]]]), c.constant([1.0]), c.constant([2.0])], [[[[2]]]], epsilon=1e-5)
+
+
+@case("sum of integers")
+def _(c):
+    x = numbers(3, 16, dtype="int32") + np.int32([[2**25], [-(2**26)], [0]])
+    c.expect("CumulativeSum", [x], x.cumsum(1), axis=1, exclusive=False, reverse=False)
+    c.expect("ReduceSum", [x], x.sum(1), axes=[1], keep_dims=False)
+
+
+@case("long Argmax")
+def _(c):
+    peaks = [38738, 69000]
+    c.expect("Argmax", [np.float32(np.arange(70000) == np.c_[peaks])], peaks, "int32", axis=1, keep_dims=False)
+
+
+@case("TransposeConv's strides")
+def _(c):
+    transpose_convolve(c, (1, 3, 3, 4, 2), (2, 2, 2, 2, 2), [1, 1, 2], [[0, 0]] * 3, [0, 0, 0])
+
+
+@case("quantized ReduceMax")
+def _(c):
+    stored = c.quantized(x := numbers(16, 4, 1, 4), ONES)
+    c.expect("ReduceMax", [stored], x.max((0, 2)), quantization=ONES, axes=[0, 2], keep_dims=False)
+
+
 @case("change of scale")
 def _(c):
     stored, finer = c.quantized(x := numbers(4, 6), ONES), qe.Quantization(0.5, 9)

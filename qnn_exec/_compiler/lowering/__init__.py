@@ -17,10 +17,10 @@ _MALFORMED = "its inputs or parameters are not those of its op, so it cannot be 
 
 @dataclasses.dataclass
 class Lowered:
-    """What QNN is given for one node, with the reason for rewriting it, and any for distrusting it still."""
+    """What QNN is given for one node, with the reasons for rewriting it, and any for distrusting it still."""
 
     nodes: list[Node] = dataclasses.field(default_factory=list)
-    rewritten: str = ""
+    rewritten: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -54,7 +54,7 @@ class Lowering:
                     continue
                 if rule.rewrite and rule.can_rewrite(site):
                     rule.rewrite(site)
-                    lowered.rewritten = lowered.rewritten or rule.reason
+                    lowered.rewritten.append(rule.reason)
                     self._add(site.steps, position + 1, lowered)
                     break
                 lowered.warnings.append(rule.reason)

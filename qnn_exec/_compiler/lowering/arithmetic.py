@@ -150,6 +150,11 @@ def _as_matrix(site: Site) -> None:
     site.step("Reshape", site.again(rows, into=site.like(site.result, rows.shape), axes=[1]), into=site.result)
 
 
+def _as_images(site: Site) -> None:
+    images = site.reshape(site.input(), (site.input().shape[0], 1, -1, site.input().shape[-1]))
+    site.step("Reshape", site.again(images, into=site.like(site.result, images.shape)), into=site.result)
+
+
 # fmt: off
 RULES = (
     Rule("Softplus", "ElementWiseSoftplus", "QNN's approximation is up to 9% off",
@@ -171,6 +176,10 @@ RULES = (
          _has_negative_scale, _scale_apart, lambda site: site.has_floats),
     Rule("RmsNorm", "RmsNorm", "QNN mixes up short rows that lie along several axes",
          _has_short_rows_on_many_axes, _as_matrix),
+    Rule("GroupNorm", "GroupNorm", "QNN is right only for four axes",
+         lambda site: len(site.input().shape) != 4, _as_images),
+    Rule("InstanceNorm", "InstanceNorm", "QNN overflows where it divides a lone element by epsilon's root",
+         lambda site: site.has_floats and math.prod(site.input().shape[1:-1]) == 1),
     Rule("long CumulativeSum", "CumulativeSum", "QNN rounds the sum to half precision at every step",
          lambda site: site.has_floats and site.result.shape[site.parameter("axis")] > _LONGEST_PLAIN_SUM),
     Rule("IsNan", "IsNan", "QNN takes infinity and numbers beyond 65504 for NaN",

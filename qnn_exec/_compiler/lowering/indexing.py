@@ -98,6 +98,10 @@ def _top_k_in_pieces(site: Site) -> None:
     site.step("Reshape", chosen, into=site.results[1])
 
 
+def _searches_several_long_rows(site: Site) -> bool:
+    return site.input().shape[site.parameter("axis")] > _LONGEST_TOP_K and math.prod(site.result.shape) > 1
+
+
 def _has_few_candidates(site: Site) -> bool:
     return bool(site.parameter("k") * math.ceil(site.input().shape[-1] / _LONGEST_TOP_K) <= _LONGEST_TOP_K // 2)
 
@@ -162,6 +166,14 @@ def _sum_axis_by_axis(site: Site) -> None:
     site.step("Reshape", value, into=site.result)
 
 
+def _sum_in_two_parts(site: Site) -> None:
+    """Sum the lowest byte apart from the rest, so that each sum has few enough digits for a float."""
+    high = site.step("ElementWiseDivide", site.input(), -256)
+    low = site.step("ElementWiseSubtract", site.input(), site.step("ElementWiseMultiply", high, -256))
+    high, low = (site.again(part, into=site.like(site.result)) for part in (high, low))
+    site.step("ElementWiseAdd", site.step("ElementWiseMultiply", high, -256), low, into=site.result)
+
+
 def _broadcasts_over_five_axes(site: Site) -> bool:
     shapes = {site.input(position).shape for position in range(3)} - {(1,)}
     return len(site.result.shape) == 5 and site.result.shape[0] > 1 and len(shapes) > 1
@@ -192,10 +204,15 @@ RULES = (
          _has_unknown_indices, _count_from_the_start),
     Rule("long TopK", "TopK", "QNN keeps only the lower 16 bits of an index",
          lambda site: site.input().shape[-1] > _LONGEST_TOP_K, _top_k_in_pieces, _has_few_candidates),
+    Rule("long Argmax", "Argmax Argmin", "QNN mixes up the upper bits of several rows' indices",
+         _searches_several_long_rows),
     Rule("GatherNd", "GatherNd", "QNN picks other elements from integers with five axes",
          _has_integers_on_five_axes),
     Rule("ReduceSum", "ReduceSum", "QNN reads and writes stray memory when it sums integers over five axes",
          _has_integers_on_five_axes, _sum_axis_by_axis),
+    Rule("sum of integers", "CumulativeSum ReduceSum", "QNN rounds the sum to a float",
+         lambda site: site.has_integers and site.input().dtype == np.int32, _sum_in_two_parts,
+         lambda site: len(site.input().shape) <= 4),
     Rule("Select", "ElementWiseSelect", "QNN broadcasts wrongly over five axes",
          _broadcasts_over_five_axes),
     Rule("Scatter of bytes", "ScatterElements", "QNN gives other values when it adds or multiplies bytes",

@@ -179,6 +179,8 @@ RULES = (
          lambda site: site.parameter("group", 1) > 1),
     Rule("TransposeConv of a volume", "TransposeConv3d", "QNN misplaces uneven padding in three dimensions",
          _crops_a_volume_unevenly),
+    Rule("TransposeConv's strides", "TransposeConv3d", "QNN mixes up the strides of the height and the width",
+         lambda site: len(set(site.parameter("stride")[1:])) > 1),
     Rule("Resize", "Resize", "QNN interpolates wrongly in three dimensions",
          lambda site: len(site.result.shape) == 5 and not _is_nearest(site)),
     Rule("nearest Resize", "Resize", "QNN can pick other neighbours, unless the mode is asymmetric and rounds down",

@@ -41,6 +41,20 @@ def _state_the_transposes(site: Site) -> None:
     site.again(into=site.result, **{name: site.parameter(name, False) for name in _TRANSPOSES})
 
 
+def _longer_axes(site: Site) -> list[int]:
+    return [axis for axis in site.parameter("axes") if site.input().shape[axis] > 1]
+
+
+def _reduces_an_axis_of_one(site: Site) -> bool:
+    return site.input().spec.quantization is not None and 0 < len(_longer_axes(site)) < len(site.parameter("axes"))
+
+
+def _reduce_the_longer_axes(site: Site) -> None:
+    axes = _longer_axes(site)
+    kept = site.like(site.result, [1 if axis in axes else extent for axis, extent in enumerate(site.input().shape)])
+    site.step("Reshape", site.again(into=kept, axes=axes, keep_dims=True), into=site.result)
+
+
 def _scatters_between_scales(site: Site) -> bool:
     data, updates, result = (value.spec.quantization for value in (site.input(), site.input(2), site.result))
     return data is not None and (not data == updates == result or accumulates(site))
@@ -59,6 +73,8 @@ RULES = (
          _leaves_out_a_transpose, _state_the_transposes),
     Rule("FullyConnected", "FullyConnected", "QNN misreads weights with a scale for each input, not for each output",
          lambda site: _axis_of_scales(site) == 1),
+    Rule("quantized ReduceMax", "ReduceMax ReduceMin", "QNN computes nothing if one of several axes has one element",
+         _reduces_an_axis_of_one, _reduce_the_longer_axes),
     Rule("quantized Scatter", "ScatterElements", "QNN copies the stored integers, whatever their scales",
          _scatters_between_scales),
 )
