@@ -76,6 +76,9 @@ class Buffer(_core.BufferBase):
     ) -> Self:
         """Map a dma-buf or a memfd that was made elsewhere, or on Windows a section object.
 
+        Memory that arrives again, under any fd, keeps its address and its registrations. For that, registered memory
+        stays mapped after its last view has gone, until `trim` or until its contexts close.
+
         Args:
             fd: The file descriptor or handle. It is duplicated, so the caller still closes its own.
             nbytes: The size. By default the buffer runs to the end.

@@ -90,9 +90,23 @@ int os_map_foreign(int foreign_fd, bool readonly, os_mapping *out) {
     if (readonly && is_dma_buf) protection = PROT_READ;
     if (readonly && !is_dma_buf) flags = MAP_PRIVATE | MAP_NORESERVE;
     int error = map_fd(fd, (size_t)status.st_size, protection, flags, out);
-    if (!error) out->readonly = readonly;
-    return error;
+    if (error) return error;
+    out->readonly = readonly;
+    out->inode = status.st_ino;
+    return 0;
 }
+
+bool os_is_same_memory(const os_mapping *a, const os_mapping *b) {
+    struct stat first, second;
+    if (a->inode != b->inode || a->size != b->size || a->readonly != b->readonly) return false;
+    if (fstat(a->fd, &first) < 0 || fstat(b->fd, &second) < 0) return false;
+    /* Older kernels count inodes in 32 bits, and go round without skipping those in use. Their times still differ. */
+    return first.st_dev == second.st_dev && first.st_ctim.tv_sec == second.st_ctim.tv_sec &&
+           first.st_ctim.tv_nsec == second.st_ctim.tv_nsec &&
+           (fcntl(a->fd, F_GETFL) & O_ACCMODE) == (fcntl(b->fd, F_GETFL) & O_ACCMODE);
+}
+
+bool os_drop_private_pages(const os_mapping *mapping) { return !madvise(mapping->base, mapping->size, MADV_DONTNEED); }
 
 void os_unmap(const os_mapping *mapping) {
     /* munmap keeps other threads from mapping anything while it drops pages, so most are dropped first, in steps. */

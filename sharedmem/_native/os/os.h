@@ -7,7 +7,8 @@
 typedef struct {
     char *base;
     size_t size;
-    int fd; /* -1 for host memory */
+    int fd;                   /* -1 for host memory */
+    unsigned long long inode; /* of foreign memory, on Linux */
     bool is_dma_buf;
     bool readonly;
     bool fd_is_opaque; /* it means something only to the NPU's driver: never duplicate, close or map it */
@@ -31,6 +32,12 @@ int os_map_host(size_t size, os_mapping *out);
 /* Maps a duplicate of a dma-buf, memfd or section handle. ENOTSUP for any other file, ENODATA for an empty one. */
 int os_map_foreign(int fd, bool readonly, os_mapping *out);
 void os_unmap(const os_mapping *mapping);
+
+/* These three are for foreign mappings. The first is true only if one can stand in for the other. */
+bool os_is_same_memory(const os_mapping *a, const os_mapping *b);
+static inline bool os_is_copy_on_write(const os_mapping *mapping) { return mapping->readonly && !mapping->is_dma_buf; }
+/* Makes a copy-on-write mapping show its owner's bytes again. */
+bool os_drop_private_pages(const os_mapping *mapping);
 
 void os_close(int fd);
 bool os_control_carries_fds(int level, int type);

@@ -54,7 +54,13 @@ static int why_not_mapped(DWORD error) {
     return error == ERROR_ACCESS_DENIED ? EACCES : ENOMEM;
 }
 
+/* Only kernelbase has it. It is looked up before the mutex is taken, since the loader has a lock too. */
+typedef BOOL WINAPI handle_comparison(HANDLE, HANDLE);
+static handle_comparison *_Atomic compare_handles;
+
 int os_map_foreign(int foreign_fd, bool readonly, os_mapping *out) {
+    if (!compare_handles)
+        compare_handles = (void *)GetProcAddress(GetModuleHandleW(L"kernelbase.dll"), "CompareObjectHandles");
     HANDLE section, process = GetCurrentProcess();
     /* Negative handles stand for the current process, thread and token. */
     if (foreign_fd < 0 ||
@@ -75,6 +81,14 @@ int os_map_foreign(int foreign_fd, bool readonly, os_mapping *out) {
     *out = (os_mapping){.base = base, .size = view.RegionSize, .fd = (int)(intptr_t)section, .readonly = readonly};
     return 0;
 }
+
+bool os_is_same_memory(const os_mapping *a, const os_mapping *b) {
+    if (a->size != b->size || a->readonly || b->readonly) return false;
+    return compare_handles && compare_handles(handle_of(a->fd), handle_of(b->fd));
+}
+
+/* Windows has no call for it, so a read-only view is never the same as another. */
+bool os_drop_private_pages(const os_mapping *mapping) { return false; }
 
 void os_unmap(const os_mapping *mapping) {
     if (mapping->fd < 0) {

@@ -143,6 +143,7 @@ static int wrap_mapping(region_kind kind, const os_mapping *map, size_t nbytes, 
     if (is_entered) {
         *fresh = (block){.nbytes = nbytes, .footprint = map->size};
         init_block(fresh, home, map->base);
+        if (kind == REGION_ADOPTED) adopted_add(home);
         *out = fresh;
     } else {
         free(fresh);
@@ -160,12 +161,30 @@ int pool_allocate_host(size_t nbytes, block **out) {
     return error ? error : wrap_mapping(REGION_HOST, &map, nbytes, out);
 }
 
+/* A new reference to the block of an earlier arrival of the same memory, or NULL. */
+static block *adopt_again(const os_mapping *arrived) {
+    os_lock();
+    region *home = adopted_find(arrived);
+    block *found = home ? *home->starts : NULL;
+    if (home && !found && (found = record_cache_take(&block_records, sizeof *found))) {
+        *found = (block){.nbytes = home->map.size, .footprint = home->map.size};
+        init_block(found, home, home->map.base);
+    }
+    os_unlock();
+    if (!found || !os_is_copy_on_write(arrived) || os_drop_private_pages(&home->map)) return found;
+    pool_release(found);
+    return NULL;
+}
+
 int pool_adopt(int fd, bool readonly, block **out) {
     os_mapping map;
     void *begun = pool.slow_work.begin();
+    /* Even memory that is known is mapped first: that checks the fd, and finds out what it allows. */
     int error = os_map_foreign(fd, readonly, &map);
+    *out = error ? NULL : adopt_again(&map);
+    if (*out) os_unmap(&map);
     pool.slow_work.end(begun);
-    return error ? error : wrap_mapping(REGION_ADOPTED, &map, map.size, out);
+    return error || *out ? error : wrap_mapping(REGION_ADOPTED, &map, map.size, out);
 }
 
 void pool_hold_by_address(block *held, block_holder holder) {

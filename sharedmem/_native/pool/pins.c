@@ -98,5 +98,6 @@ void pool_unpin(pinned_range *range) {
         free(range);
     }
     if (!--home->pins && home->retired) region_discard(home);
+    else if (!home->pins && !home->blocks && home->kind == REGION_ADOPTED) adopted_retire(home);
     pool_unlock();
 }

@@ -37,7 +37,7 @@ typedef struct region {
     struct block **starts;          /* the block at each granule of a chunk; other regions have one entry */
     list vacant;                    /* its pinned ranges whose blocks are freed */
     uint64_t idle_since;            /* counted in evictions of vacant ranges */
-    list link;                      /* among the idle regions, the retired ones, or those about to be unmapped */
+    list link;                      /* among the idle, adopted or retired regions, or those about to be unmapped */
 } region;
 
 /* Who has a block's first reference. alloc_mem's callers, numpy and torch keep only its address. */

@@ -13,11 +13,9 @@ size_t pool_retired_regions(char **bases, size_t capacity) {
 block *pool_block_at(const void *address) {
     os_lock();
     block *found = index_block_of(address);
-    /* A block at zero references is waiting for the mutex to be freed, and must not come back. */
-    size_t references = found ? atomic_load(&found->references) : 0;
-    while (references && !atomic_compare_exchange_weak(&found->references, &references, references + 1)) {}
+    bool is_live = found && block_retain_if_live(found);
     os_unlock();
-    return references ? found : NULL;
+    return is_live ? found : NULL;
 }
 
 bool pool_is_freed_by_address(const block *held) {
@@ -73,7 +71,7 @@ static void audit_one(void *state, const region *home, const block *live) {
     if (!live) {
         sums->broken |= !tlsf_range_is_valid(&pool.heap, home->spans);
         sums->previous_end = home->map.base;
-        if (!home->blocks) sums->recount.cached_bytes += home->map.size;
+        if (!home->blocks && home->kind != REGION_ADOPTED) sums->recount.cached_bytes += home->map.size;
         return;
     }
     const char *start = live->address - live->guard_before;

@@ -44,7 +44,7 @@ static void stop_reusing(region *home) {
     home->no_reuse = true;
 }
 
-static void retire(region *home) {
+void region_retire(region *home) {
     stop_reusing(home);
     if (home->kind != REGION_HOST) index_remove(home);
     if (!home->pins) {
@@ -58,7 +58,7 @@ static void retire(region *home) {
 
 static void retire_idle(region *home) {
     region_leave_idle(home);
-    retire(home);
+    region_retire(home);
 }
 
 /* The oldest goes first. A registered region costs more to make again, so to make room the others go before it. */
@@ -74,14 +74,19 @@ void regions_shrink_cache(size_t bytes) {
 
 void regions_stop_reusing_all(void) {
     regions_shrink_cache(0);
+    adopted_keep_at_most(0);
     for (size_t i = 0; i < index_count(); i++) stop_reusing(index_at(i));
 }
 
 void region_emptied(region *home) {
+    if (home->kind == REGION_ADOPTED) {
+        adopted_emptied(home);
+        return;
+    }
     /* A peer may still map a shareable region, so it is never reused. */
     bool reusable = home->kind == REGION_CHUNK || home->kind == REGION_LARGE;
     if (!reusable || home->no_reuse || home->deferred || home->map.size > pool.cache_limit) {
-        retire(home);
+        region_retire(home);
         return;
     }
     enter_idle(home);
@@ -182,7 +187,7 @@ int region_add_single(region_kind kind, size_t size, size_t alignment, region **
     int error = reserve(kind, round_up(size + (alignment > page ? alignment - page : 0), page), out);
     if (error || has_room(&(*out)->map, size, alignment)) return error;
     /* The provider's base was not even page-aligned. */
-    retire(*out);
+    region_retire(*out);
     return reserve(kind, round_up(size + alignment, page), out);
 }
 
@@ -203,7 +208,7 @@ int region_add_chunk(size_t needed) {
     size_t usable = ((uintptr_t)home->map.base + size - start) / TLSF_GRANULE * TLSF_GRANULE;
     home->spans = tlsf_add_range(&pool.heap, start, usable, home);
     if (!home->spans) {
-        retire(home);
+        region_retire(home);
         return ENOMEM;
     }
     enter_idle(home);

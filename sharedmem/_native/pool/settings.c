@@ -56,6 +56,7 @@ void pool_change_cache_limit(ptrdiff_t change) {
 void pool_trim(void) {
     os_lock();
     forks_collect();
+    adopted_keep_at_most(0);
     regions_shrink_cache(0);
     pool_unlock();
 }

@@ -32,6 +32,13 @@ static inline bool region_is_ours(const region *home) { return home->generation 
 
 static inline size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) & ~(multiple - 1); }
 
+/* A block at zero references is waiting for the mutex to be freed, and must not come back. */
+static inline bool block_retain_if_live(block *found) {
+    size_t references = atomic_load(&found->references);
+    while (references && !atomic_compare_exchange_weak(&found->references, &references, references + 1)) {}
+    return references;
+}
+
 /* ---- index.c: from an address to its region and block ---- */
 
 bool index_add(region *home);
@@ -80,10 +87,23 @@ region *region_find_idle(size_t size, size_t alignment, bool even_if_pinned);
 void region_leave_idle(region *home);
 /* For a region whose last block has gone: caches it or retires it. */
 void region_emptied(region *home);
+/* For a region with no block, and in no list. */
+void region_retire(region *home);
 /* For a region that nothing holds any more. */
 void region_discard(region *home);
 void regions_shrink_cache(size_t bytes);
 void regions_stop_reusing_all(void);
+
+/* ---- adopted.c ---- */
+
+void adopted_add(region *home);
+/* The region that maps the same memory in the same way, or NULL. If it has a block, that gains a reference. */
+region *adopted_find(const os_mapping *arrived);
+/* For one whose last block has gone. It is kept only while it is pinned. */
+void adopted_emptied(region *home);
+void adopted_retire(region *home);
+/* Retires those with no block that arrived longest ago. */
+void adopted_keep_at_most(size_t bytes);
 
 /* ---- pins.c ---- */
 
