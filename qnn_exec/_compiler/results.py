@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,8 @@ Chunks = Iterable[bytes | memoryview]
 
 def write(context: ContextWriter, folder: jobs.JobFolder, others: Mapping[str, Chunks] | None = None) -> Path:
     """Write a finished context's result, and free the context. There is no binary if it has no graph."""
+    import zipfile  # Importing the package must stay quick.
+
     costs = {name: dataclasses.asdict(cost) for name, cost in context.costs.items()}
     members = {**(others or {}), _COSTS: [json.dumps(costs).encode()]}
     if context.has_graphs:

@@ -7,13 +7,12 @@ from typing import Any
 
 from .._compiler import scratch
 from .._entry import compile
-from .._model.onnx_model import OnnxModel
+from .._model.onnx_model import Example, OnnxModel
 from .._model.options import CompileOptions
 from .._qnn import backends
 from .._run.context import Context
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
-from .._verify.samples import Example
 from .decoder import GRAPHS, TOKENS
 
 
