@@ -13,7 +13,7 @@ import qnn_exec as qe
 from qnn_exec._model.options import CompileOptions
 from qnn_exec._onnx.converter import prepare
 from qnn_exec._onnx.rules import attention as attention_rules
-from qnn_exec._onnx.rules import masks, sequences
+from qnn_exec._onnx.rules import bands, masks, sequences
 
 SEEDS = range(int(os.environ.get("SPEED_RULE_SEEDS", 30)))
 GELU = "y = Gelu(a)"
@@ -32,6 +32,29 @@ def convolution(
     attributes = f"strides=[{stride}], dilations=[{dilation}], pads=[{pads[0]},{pads[1]}], group={group}"
     x = random.standard_normal((batch, channels, length), np.float32) * 2
     return case_of(f"a = Conv<{attributes}>(x, w, b)  {then}", {"x": x}, weights, opset)
+
+
+def frame(dtype, turns_first, shape=(1, 224, 224, 3)):
+    """A camera's frame, normalized for a convolution before or after its channels are moved."""
+    random, channels = np.random.default_rng(0), shape[-1]
+    by_channel = (channels, 1, 1) if turns_first else channels
+    weights = {
+        "mean": np.float32(random.uniform(90, 130, by_channel)),
+        "spread": np.float32(random.uniform(50, 70, by_channel)),
+        "w": random.standard_normal((16, channels, 4, 4), np.float32) / 8,
+    }
+    steps = ["Cast<to=1>(@)", "Sub(@, mean)", "Div(@, spread)", "Conv<strides=[4,4]>(@, w)"]
+    steps.insert(0 if turns_first else 3, "Transpose<perm=[0,3,1,2]>(@)")
+    body = "  ".join(
+        f"{new} = {step.replace('@', old)}" for old, new, step in zip("xabcd", "abcdy", steps, strict=True)
+    )
+    return case_of(body, {"x": random.integers(0, 256, shape).astype(dtype)}, weights)
+
+
+def matrix(step, opset=20):
+    random, shape = np.random.default_rng(0), (1, 1000, 33)
+    inputs = {"x": random.standard_normal(shape) * 20, "z": random.uniform(0.5, 3, shape)}
+    return case_of(f"y = {step}", {name: np.float32(np.float16(x)) for name, x in inputs.items()}, {}, opset)
 
 
 def ops_after_the_rules(case, folder):
@@ -58,6 +81,12 @@ GAINS = {
     "depthwise": ("long 1-D Conv", 0.5, lambda: convolution(256, 256, 600, 31, group=256, then="y = Relu(a)")),
     "GELU": ("activation of folded rows", 0.5, lambda: convolution(80, 384, 1000)),
     "GELU by Erf": ("activation of folded rows", 0.5, lambda: convolution(80, 384, 1000, then=SPELLED_GELU, opset=14)),
+    "bytes of a frame": ("pixels", 0.5, lambda: frame(np.uint8, False)),
+    "floats of a frame": ("pixels", 0.7, lambda: frame(np.float32, True, (2, 150, 101, 4))),
+    "Softplus": ("many steps", 0.5, lambda: matrix("Softplus(x)")),
+    "LogSoftmax": ("many steps", 0.5, lambda: matrix("LogSoftmax<axis=2>(x)", 11)),
+    "Div": ("many steps", 0.5, lambda: matrix("Div(x, z)")),
+    "Pow": ("many steps", 0.7, lambda: matrix("Pow(z, z)")),
 }
 
 
@@ -69,7 +98,7 @@ def left_out():
 
 
 def test_every_rule_has_a_case():
-    rules = {rule.name for family in (attention_rules, masks, sequences) for rule in family.RULES}
+    rules = {rule.name for family in (attention_rules, bands, masks, sequences) for rule in family.RULES}
     assert rules == {rule for rule, _, _ in GAINS.values()}
 
 

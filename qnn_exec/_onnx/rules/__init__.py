@@ -14,6 +14,7 @@ from . import (
     angles,
     arithmetic,
     attention,
+    bands,
     casts,
     convolutions,
     indexing,
@@ -36,7 +37,7 @@ from .rule import Rule, Site
 # Of the rules that apply to a node, the first one counts. A fusion that finds no pattern does not.
 _FAMILIES = (
     shapes, ranges, noise, rounding, ranks, quantized, casts, arithmetic, norms, angles, powers, activations, indexing,
-    padding, pools, convolutions, resizing, masks, attention, sequences,
+    padding, pools, convolutions, resizing, masks, attention, sequences, bands,
 )  # fmt: skip
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 
