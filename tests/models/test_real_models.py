@@ -10,27 +10,12 @@ from graphs import SimCounts
 from huggingface_hub import hf_hub_download
 from support import IN_PLACE, PROJECT, run
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qnn_exec as qe
 import sharedmem as sm
 
 EXAMPLES = PROJECT / "examples"
-
-
-def test_generated_tokens_equal_transformers_and_the_cache_is_never_copied(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    from generate_text import MODEL, generate
-
-    prompt = AutoTokenizer.from_pretrained(MODEL)("The quickest way to learn a language is").input_ids
-    with sm.profile() as everything:
-        tokens, steps = generate(prompt, 4, "sim")
-    reference = AutoModelForCausalLM.from_pretrained(MODEL).generate(
-        torch.tensor([prompt]), max_new_tokens=4, do_sample=False
-    )
-    assert prompt + tokens == reference[0].tolist()
-    assert (steps.runs, steps.registrations, everything.copies) == (4, 0, [])
-    assert {"k0", "new_v5"} <= {row.tensor for row in steps.tensors}
 
 
 def test_the_top_class_equals_torchs():

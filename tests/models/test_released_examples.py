@@ -30,7 +30,6 @@ def test_the_camera_loops_find_the_colour(name):
 @pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda release: release.name)
 def test_text_equals_transformers_and_nothing_is_copied(release):
     name, prompt = "distilbert/distilgpt2", "The quickest way to learn a language is"
-    # The prompt and count of test_real_models.py, so that one compile serves all through the cache.
     printed = printed_by(release / "generate_text.py", prompt, "--tokens", "4")
     tokens = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
     expected = AutoModelForCausalLM.from_pretrained(name).generate(**tokens, max_new_tokens=4, do_sample=False)
