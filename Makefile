@@ -30,7 +30,7 @@ test-sanitizers: $(VENV)/developing
 	bash tests/platforms/sanitizers.sh $(PY)
 
 test-vm: $(VENV)/developing
-	bash tests/platforms/vm.sh $(PY)
+	bash tests/platforms/vm.sh $(PY) $(TESTS)
 
 test-aarch64: wheel-manylinux_2_27_aarch64
 	bash tests/platforms/aarch64.sh $(PY)

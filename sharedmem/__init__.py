@@ -10,6 +10,7 @@ for which no file descriptor is left, is a `MemoryError`.
 from . import _core, _exports, _pickling
 from ._context_manager import ContextManager
 from ._core import empty, zeros
+from ._frames.camera import Camera
 from ._frames.frame import Frame
 from ._ipc.processes import register_reducers as _register_reducers
 from ._ipc.sockets import recv, send
@@ -31,6 +32,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Arena",
     "Buffer",
+    "Camera",
     "ContextManager",
     "Copy",
     "CopyError",

@@ -27,6 +27,7 @@ class Lease:
     readonly: bool
     capacity: int
     serial: int
+    references: int
     freed: bool
     is_dma_buf: bool
     fd_is_opaque: bool

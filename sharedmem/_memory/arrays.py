@@ -20,7 +20,8 @@ class Location(NamedTuple):
     """Where a view of shared memory lies.
 
     Attributes:
-        fd: The file descriptor of the region around it. Do not close it.
+        fd: The file descriptor of the region around it. Do not close it. Other arrays may share the region, and a
+            device that ignores `offset`, as V4L2 does, overwrites them.
         offset: Where its lowest byte lies in that file descriptor.
         nbytes: The span from its lowest byte to its highest, with any gaps between strided items.
         region_nbytes: The size of the whole region.

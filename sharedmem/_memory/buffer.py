@@ -120,7 +120,11 @@ class Buffer(_core.BufferBase):
 
     @property
     def fd(self) -> int | None:
-        """The file descriptor of the region around the buffer, or None for host memory. Do not close it."""
+        """The file descriptor of the region around the buffer, or None for host memory. Do not close it.
+
+        Other arrays share that region unless the buffer is `shareable`. A device that is given only the fd, as V4L2 is,
+        writes from offset 0 and overwrites them.
+        """
         fd = self._lease.fd
         return None if fd < 0 else fd
 

@@ -99,7 +99,10 @@ class SharedBuffer(_fork.LockOwner):
         return block is not None and block.address == address and not block.freed
 
     def mem_to_fd(self, address: int) -> int:
-        """Return the file descriptor of the region around this address. Do not close it."""
+        """Return the file descriptor of the region around this address. Do not close it.
+
+        Other blocks may share the region, and a device that writes from offset 0, as V4L2 does, overwrites them.
+        """
         return live_block(address).fd
 
     def get_allocated_size(self, address: int) -> int:

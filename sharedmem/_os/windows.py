@@ -23,6 +23,7 @@ _UNSUPPORTED = {
         "torch's allocator cannot be hooked on Windows: "
         "write results into shared tensors with out=sm.Tensor(...).torch()"
     ),
+    "cameras": "sm.Camera needs Linux's V4L2: on Windows, capture with OpenCV or PyAV, and wrap that in an sm.Frame",
     "dma_heap": "Windows has no dma-buf heap",
     "memfd": "Windows has no memfd: the provider for a host is called section",
 }

@@ -1,12 +1,17 @@
 #!/usr/bin/env bash
 # Runs tests on a real dma-buf heap and Qualcomm's real libcdsprpc, in a VM that sees this machine's files read-only.
+# Further arguments go to pytest, in place of the whole set.
 set -euo pipefail
 python=$1 project=$PWD work=$PWD/build/vm
+shift
 source tests/platforms/debian.sh
 need qemu-system-x86_64 qemu-system-x86
 need busybox busybox-static
 need autoreconf "autoconf, automake and libtool"
 modules=(netfs 9pnet 9pnet_virtio 9p)
+modules+=(mc videodev videobuf2-{common,memops,v4l2,vmalloc,dma-contig} v4l2-{dv-timings,tpg} rc-core cec vivid)
+# The kernel's test camera, three times: single-planar, multi-planar, and with contiguous memory. Inputs: webcam and HDMI.
+cameras="n_devs=3 node_types=1,1,1 multiplanar=1,2,1 allocators=0,0,1 num_inputs=2,2,2 input_types=12,12,12"
 
 unpack_kernel() {
     # Debian 12's own kernel has no dma-buf heap.
@@ -14,8 +19,9 @@ unpack_kernel() {
     package=$(private_apt apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')
     (cd "$apt_root" && private_apt apt-get -qq download "$package")
     rm -rf "$work/kernel" && mkdir "$work/kernel"
+    patterns=("${modules[@]/#/*/}")
     dpkg-deb --fsys-tarfile "$apt_root/$package"_*.deb |
-        tar -x -C "$work/kernel" --wildcards --transform 's|.*/||' '*/vmlinuz-*' '*/netfs.ko*' '*/9p*.ko*'
+        tar -x -C "$work/kernel" --wildcards --transform 's|.*/||' '*/vmlinuz-*' "${patterns[@]/%/.ko*}"
     find "$work/kernel" -name '*.xz' -exec xz -d {} +
     mv "$work"/kernel/vmlinuz-* "$work/vmlinuz"
 }
@@ -31,7 +37,7 @@ build_libcdsprpc() {
 }
 
 mkdir -p "$work"
-[ -f "$work/vmlinuz" ] || unpack_kernel
+[ -f "$work/vmlinuz" ] && [ -f "$work/kernel/${modules[-1]}.ko" ] || unpack_kernel
 [ -f "$work/lib/libcdsprpc.so.1" ] || build_libcdsprpc
 
 cat >"$work/guest.sh" <<GUEST
@@ -39,9 +45,14 @@ set -e
 cd "$project"
 export PATH=/usr/bin:/bin HOME=/run TMPDIR=/run LD_LIBRARY_PATH="$work/lib" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 echo "kernel \$(uname -r), $(basename "$work"/apt-fastrpc/fastrpc_*.dsc .dsc)"
-SHAREDMEM_PROVIDER=dma_heap "$python" -m pytest -q --color=no -p no:cacheprovider @tests/platforms/core.txt
-"$python" -m pytest -q --color=no -p no:cacheprovider @tests/platforms/core.txt tests/platforms/vm
+pytest() { "$python" -m pytest -q --color=no -p no:cacheprovider "\$@"; }
 GUEST
+if [ $# -gt 0 ]; then
+    echo "pytest ${*@Q}"
+else
+    echo "(export SHAREDMEM_PROVIDER=dma_heap; pytest @tests/platforms/core.txt)"
+    echo "pytest @tests/platforms/core.txt tests/platforms/vm"
+fi >>"$work/guest.sh"
 
 rm -rf "$work/initramfs" && mkdir -p "$work"/initramfs/{bin,host}
 cp "$(command -v busybox)" "$work/initramfs/bin/"
@@ -49,7 +60,7 @@ for module in "${modules[@]}"; do cp "$work/kernel/$module.ko" "$work/initramfs/
 cat >"$work/initramfs/init" <<INIT
 #!/bin/busybox sh
 /bin/busybox --install -s /bin
-for module in ${modules[*]}; do insmod /\$module.ko; done
+for module in ${modules[*]}; do insmod /\$module.ko \$([ \$module = vivid ] && echo $cameras); done
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,msize=512000,cache=loose host /host
 mount -t proc proc /host/proc
 mount -t sysfs sys /host/sys

@@ -15,6 +15,8 @@ import sharedmem as sm
 
 PAGES = {page: page.read_text("utf-8") for page in sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*/*.md")])}
 NEEDS = {"memory.md": [pytest.mark.needs("torch allocator"), pytest.mark.needs("fds")]}
+# These need more than `make test` has, so the tests in the folder run them.
+RUN_ELSEWHERE = {"cameras.md": "platforms/vm"}
 FOLDERS = ("sharedmem", "qnn_exec", "tests", "tools", "bench", "examples", "docs")
 FILES = [*PROJECT.glob("*"), *(path for folder in FOLDERS for path in (PROJECT / folder).rglob("*"))]
 
@@ -48,10 +50,20 @@ def broken_links(page, text):
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=NEEDS.get(p.name, ())) for p in PAGES if list(manual.steps(p))]
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=NEEDS.get(page.name, ()))
+        for page in PAGES
+        if list(manual.steps(page)) and page.name not in RUN_ELSEWHERE
+    ],
 )
 def test_the_snippets_and_commands_run(page, tmp_path):
     assert run_page(page, tmp_path).stderr == ""
+
+
+def test_the_other_pages_are_run_elsewhere():
+    for name, folder in RUN_ELSEWHERE.items():
+        assert any(f"docs/guide/{name}" in path.read_text("utf-8") for path in (TESTS / folder).glob("test_*.py")), name
 
 
 @pytest.mark.parametrize(

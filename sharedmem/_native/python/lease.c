@@ -75,6 +75,7 @@ GETTER(is_dma_buf, PyBool_FromLong(self->held->home->map.is_dma_buf))
 GETTER(fd_is_opaque, PyBool_FromLong(self->held->home->map.fd_is_opaque))
 GETTER(capacity, PyLong_FromSize_t(self->held->guarded ? self->held->nbytes : self->held->footprint))
 GETTER(serial, PyLong_FromUnsignedLongLong(self->held->serial))
+GETTER(references, PyLong_FromSize_t(atomic_load(&self->held->references)))
 GETTER(freed, PyBool_FromLong(pool_is_freed_by_address(self->held)))
 
 #define ATTRIBUTE(name) {#name, (getter)get_##name, NULL, NULL, NULL}
@@ -86,6 +87,7 @@ static PyGetSetDef lease_attributes[] = {
     ATTRIBUTE(readonly),
     ATTRIBUTE(capacity),
     ATTRIBUTE(serial),
+    ATTRIBUTE(references),
     ATTRIBUTE(freed),
     ATTRIBUTE(is_dma_buf),
     ATTRIBUTE(fd_is_opaque),

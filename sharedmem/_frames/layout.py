@@ -1,0 +1,48 @@
+"""A picture's planes inside the memory of a camera or decoder, and the colours that it says they have."""
+
+import warnings
+
+import numpy as np
+
+_PIXEL_BYTES = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1}
+
+
+def plane_shapes(format: str, size: tuple[int, int]) -> list[tuple[int, int]]:
+    """Return each plane's rows, and the bytes of a row without its padding."""
+    width, height = size
+    half_width, half_height = (width + 1) // 2, (height + 1) // 2
+    if format in _PIXEL_BYTES:
+        return [(height, width * _PIXEL_BYTES[format])]
+    if format in ("yuyv", "uyvy"):
+        return [(height, 4 * half_width)]
+    if format == "i420":
+        return [(height, width), (half_height, half_width), (half_height, half_width)]
+    return [(height, width), (half_height, 2 * half_width)]
+
+
+def plane_in(memory: np.ndarray, shape: tuple[int, int], offset: int, pitch: int) -> np.ndarray:
+    """Return a view of rows of bytes, the first of them at `offset`. A negative pitch has them run upwards."""
+    rows, row_bytes = shape
+    last = offset + (rows - 1) * pitch
+    if abs(pitch) < row_bytes or min(offset, last) < 0 or max(offset, last) + row_bytes > memory.nbytes:
+        raise ValueError(
+            f"{rows} rows of {row_bytes} bytes, {pitch} apart from offset {offset}, "
+            f"do not fit in the frame's {memory.nbytes} bytes"
+        )
+    return np.ndarray(shape, np.uint8, memory, offset, (pitch, 1))
+
+
+def colours(format: str, matrix: str, full_range: bool) -> tuple[str, bool]:
+    """Return a `Frame`'s `matrix` and `full_range` for those of a source, with a warning if it has none such."""
+    if format in _PIXEL_BYTES:
+        if not full_range and format != "gray":
+            _warn(f"the {format} frames span 16 to 235, and will be read as if they spanned 0 to 255")
+        return "bt601", full_range
+    if matrix not in ("bt601", "bt709"):
+        _warn(f"the frames' colour matrix is {matrix}, and will be read as bt709, so their colours will be off")
+        matrix = "bt709"
+    return matrix, full_range
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RuntimeWarning, stacklevel=5)
