@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import json
 import os
 import subprocess
@@ -27,7 +28,7 @@ def warm_compiler(without_rule=lambda: "", keeps_small_parts=False):
             running.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         (folder / jobs.OUTPUT).touch()
         print(json.dumps([str(folder), without_rule(), keeps_small_parts]), file=running[0].stdin, flush=True)
-        return 0 if running[0].stdout.readline() else stop() or 1
+        return int(reply) if (reply := running[0].stdout.readline()) else stop() or 1
 
     def stop():
         with running.pop() as process:
@@ -42,14 +43,11 @@ def warm_compiler(without_rule=lambda: "", keeps_small_parts=False):
             stop()
 
 
-def _serve():
+def _serve(replies):
     import onnxruntime
 
     from qnn_exec._onnx import rules, work
 
-    replies, nowhere = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
-    os.dup2(nowhere, 2)
     sessions, real = [], onnxruntime.InferenceSession
 
     def keeping_qnn_started(*arguments, **options):
@@ -66,8 +64,22 @@ def _serve():
         work._WORTH_A_CALL = 0 if keeps_small_parts else worth_a_call
         rules.RULES = [rule for rule in every_rule if rule.name != left_out]
         Path(folder, jobs.OUTCOME).write_bytes(worker.work(Path(folder)))
-        print(file=replies, flush=True)
+        print(0, file=replies, flush=True)
+
+
+def _serve_in_forks():
+    """Replace a worker that crashes by a fork, which has its modules already."""
+    for module in ("onnxruntime", "qnn_exec._compiler.onnx_job"):
+        importlib.import_module(module)
+    replies, nowhere = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
+    while hasattr(os, "fork") and (child := os.fork()):
+        if not (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])):
+            return
+        print(status, file=replies, flush=True)
+    _serve(replies)
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve_in_forks()
