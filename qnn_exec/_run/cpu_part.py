@@ -63,6 +63,20 @@ def _as_given(value: Any, kind: str) -> Any:
     return np.vectorize(_decoded, [object])(np.asarray(value, object)) if "string" in kind else as_numpy(value)
 
 
+def _open(model: bytes | os.PathLike[str], options: Any) -> Any:
+    """Return onnxruntime's session. Its optimizer breaks some valid models, which then go without it."""
+    import onnxruntime
+
+    unoptimized = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception:
+        if options.graph_optimization_level == unoptimized:
+            raise
+    options.graph_optimization_level = unoptimized
+    return _open(model, options)
+
+
 class CpuSession:
     """An ONNX model on onnxruntime's CPU provider. `what` names it in messages."""
 
@@ -84,9 +98,7 @@ class CpuSession:
         if not is_optimized:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
-            self._session = onnxruntime.InferenceSession(
-                model, options, ["CPUExecutionProvider"], enable_fallback=False
-            )
+            self._session = _open(model, options)
         except Exception as error:  # onnxruntime's exceptions have no base of their own.
             raise ValueError(f"onnxruntime cannot run {what} on the CPU: {error}") from None
         # Freeing a session waits for its threads, which a forked child lacks.
