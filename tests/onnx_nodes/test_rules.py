@@ -60,10 +60,16 @@ def steps(*shape):
     return RANDOM.integers(0, 256, shape, np.uint8)
 
 
+def among_six_axes(body, weights=None, x=None):
+    """`body` makes `r` of `a`, which has six axes. The model's own input and output have two."""
+    body = f"a = Reshape(x, six)  {body}  y = Flatten(r)"
+    weights = {"six": [2, 3, 2, 4, 2, 5]} | (weights or {})
+    return case(body, ON_NPU, weights=weights, x=floats(6, 80) if x is None else x)
+
+
 BRANCH = "b () => (float[4] a) { a = Cast<to=1>(x) }"
 SCALED = "m = ReduceMax<keepdims=0>(x)  s = Div(m, top)  y = QuantizeLinear(x, s)"
 QUANTIZED_LOG_SOFTMAX = "a = DequantizeLinear(x, s, z)  b = LogSoftmax(a)  y = QuantizeLinear(b, s, z)"
-COLUMN = (np.arange(32) % 16 < np.repeat([16, 5], 16)).reshape(32, 1)
 
 # fmt: off
 CASES = {
@@ -116,16 +122,15 @@ CASES = {
                               x=np.uint8([[3], [200]])),
     "LogSoftmax": case("y = LogSoftmax(x)", ON_NPU, x=floats(2, 65)),
     "ReduceLogSumExp": case("y = ReduceLogSumExp(x)", ON_NPU, x=np.zeros((256, 256), np.float32)),
-    "Gather": case("y = Gather(x, i)", ON_NPU, weights={"i": np.arange(32).reshape(2, 1, 1, 16)}, x=COLUMN),
     "GatherND": case("y = GatherND(x, i)", ON_NPU, x=ints(1, 4, 3, 2, 2), i=np.int64([[0, 1], [0, 3]])),
-    "Where": case("y = Where(c, a, b)", ON_NPU, c=floats(2, 2, 3, 1, 1) > 0, a=floats(1, 2, 1, 1, 3),
-                  b=floats(2, 1, 1, 1, 3)),
-    "MatMul": case("y = MatMul(x, w)", ON_NPU, weights={"w": floats(1, 1, 2, 2, 3)}, x=floats(2, 4, 2, 1, 2)),
+    "Where": case("y = Where(c, a, b)", ON_NPU, c=floats(2, 1, 3, 1, 2) > 0, a=floats(1, 2, 1, 3, 1),
+                  b=floats(2, 1, 1, 1, 2)),
+    "MatMul": case("y = MatMul(x, w)", ON_NPU, weights={"w": floats(1, 4, 1, 2, 3)}, x=floats(2, 4, 2, 1, 2)),
     "OneHot": case("y = OneHot(i, d, v)", ON_NPU, weights={"d": np.int64(4), "v": np.float32([0, 1])},
                    i=np.int64([0, -1, -5])),
     "TopK": case("v, y = TopK(x, k)", ON_CPU, y="v, y", weights={"k": [3]}, x=np.int64([0, 0, 0, 0])),
-    "Slice": case("y = Slice(x, a, b, c, d)", ON_NPU, weights={"a": [-1], "b": [-99], "c": [0], "d": [-1]},
-                  x=ints(2, 4, 2, 1, 2)),
+    "Slice": case("y = Slice(x, a, b, c, d)", ON_NPU, weights={"a": [0], "b": [9], "c": [1], "d": [2]},
+                  x=ints(3, 8) + 2**25),
     "negative index": case("y = GatherElements(x, i)", ON_NPU, x=floats(3, 2), i=np.int64([[-1, 0], [1, -2]])),
     "Gather's indices": case("y = Gather(x, i)", ON_NPU, x=ints(5, 2), i=np.int64([-1, 0, -3])),
     "AveragePool": pool("AveragePool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", 3),
@@ -148,11 +153,7 @@ CASES = {
     "Attention": case("y = Attention<left_window_size=1>(x, x, x)", ON_NPU, 25, x=floats(1, 2, 6, 4) / 2),
     "SpaceToDepth": case('y = SpaceToDepth<blocksize=2, mode="CRD">(x)', ON_CPU, 28, x=floats(1, 2, 4, 6)),
     "Cast to int64": case("a = Neg(x)  y = Cast<to=7>(a)", ON_NPU, x=floats(3, 40).round(1) * 7.5),
-    "Cast to int64 over five axes": case("y = Cast<to=7>(x)", ON_CPU, x=ints(2, 3, 2, 2, 4)),
-    "int64 over five axes": case("a = Unsqueeze(x, c)  y = Less(a, c)", ON_NPU, weights={"c": [0]},
-                                 x=np.int64(ints(2, 8, 3, 16))),
     "transposed int64": case("a = Transpose(x)  y = Cast<to=7>(a)", ON_NPU, x=ints(2, 3, 4) > 0),
-    "ReduceSum": case("y = ReduceSum<keepdims=0>(x, a)", ON_NPU, weights={"a": [0]}, x=ints(12, 16, 1, 2, 7)),
     "RMSNormalization": case("y = RMSNormalization(x, w)", ON_NPU, 23, weights={"w": floats(48)},
                              x=floats(1, 12, 16, 48)),
     "MatMul between Reshapes": case("a = Reshape(x, r)  b = MatMul(a, w)  y = Reshape(b, s)", ON_NPU,
@@ -189,15 +190,28 @@ CASES = {
     "quantized Slice": quantized("a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
                                  "  r = Reshape(n, to)", {"b": [0], "e": [99], "to": [6, 8]}, x=steps(3, 16)),
     "quantized Softmax": quantized("r = Softmax(d)", x=steps(3, 4)),
+    "int64 over five axes": case("y = Pad(x, p)", ON_CPU, weights={"p": [1] * 10}, x=np.int64(ints(2, 3, 2, 2, 4))),
+    "Gather of int64": case("y = Gather(x, i)", ON_NPU, weights={"i": np.int64(1)}, x=np.int64(ints(8, 2))),
+    "GroupNormalization": case("y = GroupNormalization<num_groups=2>(x, a, b)", ON_NPU, 21,
+                               weights={"a": floats(4), "b": floats(4)}, x=floats(2, 4, 8)),
+    "Reshape of a Reshape": among_six_axes("r = Unsqueeze(a, c)", {"c": [1]}),
+    "many axes, elementwise": among_six_axes("r = Sub(a, c)", {"c": floats(3, 1, 1, 2, 5)}),
+    "many axes, reduced": among_six_axes("r = ReduceSum(a, c)", {"c": [0, 2, 4]}, ints(6, 80)),
+    "many axes, along one": among_six_axes("b = Concat<axis=2>(a, a)  r = Softmax<axis=-3>(b)"),
+    "many axes, transposed": among_six_axes("r = Transpose<perm=[5,3,1,4,2,0]>(a)"),
+    "many axes, gathered": among_six_axes("r = Gather<axis=3>(a, c)", {"c": np.int64(-1)}),
+    "many axes, sliced": among_six_axes("r = Slice(a, b, e, c)", {"b": [1, -4], "e": [3, 99], "c": [1, -1]}),
+    "many axes, tiled": among_six_axes("r = Tile(a, c)", {"c": [1, 2, 1, 1, 3, 1]}),
+    "many axes, multiplied": among_six_axes("r = MatMul(a, w)", {"w": floats(4, 5, 3)}),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet
 # for an Attention with windows, so that it arrives expanded. After some cases, the MaxPool is right by chance.
 SAFEGUARDS = {"unknown shape", "empty tensor", "subgraph", "Attention", "MaxPool"}
 # Without these, the compiler crashes, and a slow search for the cause ends in the same place.
-SAFEGUARDS |= {"Cast to int64 over five axes", "int64 over five axes"}
+SAFEGUARDS |= {"int64 over five axes", "negative auto_pad"}
 # These faults depend on what is around the node.
-SAFEGUARDS |= {"Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
+SAFEGUARDS |= {"Slice", "Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
 
 
 def test_every_rule_has_a_case():

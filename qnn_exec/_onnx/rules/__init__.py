@@ -19,6 +19,7 @@ from . import (
     convolutions,
     indexing,
     masks,
+    merging,
     noise,
     norms,
     padding,
@@ -36,8 +37,8 @@ from .rule import Rule, Site
 
 # Of the rules that apply to a node, the first one counts. A fusion that finds no pattern does not.
 _FAMILIES = (
-    shapes, ranges, noise, rounding, ranks, quantized, casts, arithmetic, norms, angles, powers, activations, indexing,
-    padding, pools, convolutions, resizing, masks, attention, sequences, bands,
+    shapes, ranges, noise, rounding, merging, ranks, quantized, casts, arithmetic, norms, angles, powers, activations,
+    indexing, padding, pools, convolutions, resizing, masks, attention, sequences, bands,
 )  # fmt: skip
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 
@@ -64,7 +65,7 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
             if replacement := Site(editor, node).rewrite(rule):
                 history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))
                 break
-            if not rule.is_fusion:
+            if not (rule.is_fusion or rule.is_optional):
                 editor.cpu_reasons[name_of(node)] = rule.reason
                 break
     editor.prune()

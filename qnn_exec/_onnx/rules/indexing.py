@@ -57,9 +57,8 @@ def sliced(site: Site, source: ir.Value, kept: Mapping[int, slice]) -> ir.Value:
     return site.step("Slice", source, *map(site.constant, (starts, ends, list(kept), steps)))
 
 
-def _gather_by_flat_indices(site: Site) -> ir.Value:
-    gathered = site.again(site.input(), site.reshape(site.input(1), [-1]))
-    return site.reshape(site.requantized(gathered), site.output_shape)
+def _gather_in_int32(site: Site) -> ir.Value:
+    return site.cast(site.again(site.cast(site.input(), np.int32), site.input(1)), np.int64)
 
 
 def _from_the_start(site: Site, position: int, extents: Sequence[int]) -> ir.Value:
@@ -74,7 +73,10 @@ def _count_indices_from_the_start(site: Site) -> ir.Value:
         extents = site.shape()[: site.shape(1)[-1]]
     else:
         extents = site.shape()[site.attributes.get("axis", 0) :][:1]
-    return site.again(site.input(), _from_the_start(site, 1, extents), *site.inputs[2:])
+    indices = _from_the_start(site, 1, extents)
+    if site.node.op_type == "Gather" and site.dtype(1) == np.int32:  # They may yet be an input of a later part.
+        indices = site.cast(indices, np.int64)
+    return site.again(site.input(), indices, *site.inputs[2:])
 
 
 def _count_classes_from_the_start(site: Site) -> ir.Value | None:
@@ -207,8 +209,8 @@ def _scatter_in_int32(site: Site) -> ir.Value:
 # fmt: off
 RULES = (
     Rule("NonZero", "NonZero NonMaxSuppression", "QNN pads the result to the largest size that it could have"),
-    Rule("Gather", "Gather", "QNN reads the first row's indices for every row of a result with five axes",
-         lambda site: len(site.output_shape) > 4 and len(site.shape(1)) > 1, _gather_by_flat_indices),
+    Rule("Gather of int64", "Gather GatherElements", "the converter leaves the result in 32 bits, or rounds it",
+         lambda site: site.dtype() == np.int64, _gather_in_int32),
     Rule("Gather of short rows", "Gather", "QNN picks other rows if it gathers many of 8, 16 or 32 bytes",
          _gathers_many_short_rows, _gather_single_elements),
     Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",
@@ -217,7 +219,7 @@ RULES = (
          rewrite=_gather_rows),
     Rule("OneHot", "OneHot", "QNN skips indices that count from the end",
          lambda site: site.opset >= 11, _count_classes_from_the_start),
-    Rule("TopK", "TopK", "QNN rounds integers to floats, and puts the last of equal ones first",
+    Rule("TopK", "TopK", "QNN rounds integers to floats",
          lambda site: site.dtype().kind in "iu"),
     Rule("long TopK", "TopK", "QNN keeps only the lower 16 bits of an index",
          lambda site: site.shape()[site.attributes.get("axis", -1)] > _LONGEST_SEARCH, _top_k_in_pieces),

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ..graphs import dtype_of, inputs_of, outputs_of, produced_by, shape_of
+from ..graphs import dtype_of, shape_of
 from .rule import Rule, Site
 
 
@@ -24,54 +23,16 @@ def along_axis(site: Site, value: ir.Value, axis: int, build: Callable[[ir.Value
     return site.reshape(site.requantized(build(merged, 1)), [*before, -1, *after])
 
 
-def reduced(site: Site, op: str, value: ir.Value, axis: int) -> ir.Value:
-    """Add a reduction that keeps its axis."""
+def reduced(site: Site, op: str, value: ir.Value, *axes: int) -> ir.Value:
+    """Add a reduction that keeps its axes."""
     if site.opset < (13 if op == "ReduceSum" else 18):
-        return site.step(op, value, axes=[axis])
-    return site.step(op, value, site.constant([axis]))
+        return site.step(op, value, axes=list(axes))
+    return site.step(op, value, site.constant(axes))
 
 
-def _sum_axis_by_axis(site: Site) -> ir.Value | None:
-    given = site.array(1) if site.has(1) else site.attributes.get("axes", ())
-    if given is None:
-        return None
-    result, rank = site.input(), len(site.shape())
-    for axis in given if len(given) or site.attributes.get("noop_with_empty_axes") else range(rank):
-        result = along_axis(site, result, axis % rank, lambda value, axis: reduced(site, "ReduceSum", value, axis))
-    return site.reshape(result, site.output_shape)
-
-
-def _is_int64_over_five_axes(site: Site, value: ir.Value | None) -> bool:
-    if value is None or site.editor.is_constant(value):
-        return False
-    return dtype_of(value) == np.int64 and len(shape_of(value) or ()) == 5
-
-
-def _widens_over_five_axes(site: Site) -> bool:
-    return site.dtype() == np.int32 and _is_int64_over_five_axes(site, site.output)
-
-
-def _in_int32(site: Site) -> list[ir.Value] | None:
-    """Compute in 32 bits, as the NPU would. The Cast back falls away if the readers are rewritten in their turn."""
-    if not (schema := site.editor.evaluator.schema(site.node)):
-        return None
-    inputs = list(site.inputs)
-    for position, value in enumerate(site.inputs):
-        types = schema.inputs[min(position, len(schema.inputs) - 1)].types
-        if value and dtype_of(value) == np.int64 and "tensor(int32)" in types:
-            if (cast := produced_by(value, "Cast")) and dtype_of(source := inputs_of(cast)[0]) == np.int32:
-                inputs[position] = source
-            elif not _is_int64_over_five_axes(site, value):  # That is on the CPU, and may need all its bits.
-                inputs[position] = site.cast(value, np.int32)
-    attributes: dict[str, Any] = dict(site.node.attributes)
-    if site.node.op_type == "Cast" and site.output_dtype == np.int64 and site.dtype().itemsize < 4:
-        attributes["to"] = ir.DataType.INT32.value
-    outputs = outputs_of(site.node)
-    results = site.steps(len(outputs), site.node.op_type, *inputs, **attributes)
-    if any(_is_int64_over_five_axes(site, value) for value in (*inputs, *results)):
-        return None
-    pairs = zip(results, map(dtype_of, outputs), strict=True)
-    return [result if dtype_of(result) == dtype else site.cast(result, dtype) for result, dtype in pairs]
+def _has_int64_over_five_axes(site: Site) -> bool:
+    variable = (value for value in site.tensors if not site.editor.is_constant(value))
+    return any(dtype_of(value) == np.int64 and len(shape_of(value) or ()) == 5 for value in variable)
 
 
 def _broadcasts_over_five_axes(site: Site) -> bool:
@@ -110,6 +71,11 @@ def _as_matrix(site: Site) -> ir.Value:
     return site.reshape(site.quantized_as_output(site.again(rows, *site.inputs[1:], axis=-1)), site.output_shape)
 
 
+def _as_images(site: Site) -> ir.Value:
+    images = site.requantized(site.reshape(site.input(), [*site.shape()[:2], math.prod(site.shape()[2:-1]), -1]))
+    return site.reshape(site.quantized_as_output(site.again(images, *site.inputs[1:])), site.output_shape)
+
+
 def _multiplies_regrouped_rows(site: Site) -> bool:
     """Whether it multiplies two matrices between Reshapes that change the length of a row, and then restore it."""
     before, after = site.producer(0, "Reshape"), [node for node in site.output.consumers() if node.op_type == "Reshape"]
@@ -119,14 +85,12 @@ def _multiplies_regrouped_rows(site: Site) -> bool:
 
 # fmt: off
 RULES = (
-    Rule("Cast to int64 over five axes", "Cast", "the converter crashes if a result has five axes of 64-bit integers",
-         _widens_over_five_axes),
     Rule("int64 over five axes", "", "QNN cannot read or write five axes of 64-bit integers",
-         lambda site: any(_is_int64_over_five_axes(site, value) for value in site.tensors), _in_int32),
-    Rule("ReduceSum", "ReduceSum", "QNN reads and writes stray memory when it sums integers over five axes",
-         lambda site: len(site.shape()) > 4 and site.dtype().kind in "iu", _sum_axis_by_axis),
+         _has_int64_over_five_axes),
     Rule("RMSNormalization", "RMSNormalization SimplifiedLayerNormalization",
          "QNN mixes up short rows that lie along several axes", _normalizes_short_rows, _as_matrix),
+    Rule("GroupNormalization", "GroupNormalization", "QNN is right only for four axes",
+         lambda site: len(site.shape()) != 4, _as_images),
     Rule("Where", "Where", "QNN broadcasts wrongly over five axes",
          _broadcasts_over_five_axes, _over_four_axes),
     Rule("MatMul", "MatMul", "the converter crashes when it broadcasts over five axes",

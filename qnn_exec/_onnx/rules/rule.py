@@ -26,6 +26,7 @@ class Rule:
         selects: In place of `applies`, finds the nodes in the whole graph before any is rewritten.
         is_fusion: It replaces a pattern that ends at the node, so it goes before the rules that could break the
             pattern up. A node that it does not rewrite is left alone. Rules for speed are of this kind.
+        is_optional: A node that it does not rewrite goes on to the next rule.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Rule:
     rewrite: Callable[["Site"], ir.Value | Sequence[ir.Value] | None] | None = None
     selects: Callable[[Editor], Iterable[ir.Node]] | None = None
     is_fusion: bool = False
+    is_optional: bool = False
 
     def is_for(self, node: ir.Node) -> bool:
         return not self.ops or (not node.domain and node.op_type in self.ops.split())
@@ -142,6 +144,13 @@ class Site:
         """Quantize a step's result as the node's own is, where the steps after it only move values."""
         quantizers = self.quantizers
         return self._quantized_like(value, quantizers[0] if quantizers and len(self.output.uses()) == 1 else None)
+
+    def quantized(self, value: ir.Value, scale: float, zero_point: np.integer[Any]) -> ir.Value:
+        """Quantize a value of a quantized node anew, in the zero point's type."""
+        parameters = self.constant(scale, self.dtype()), self.constant(zero_point, zero_point.dtype)
+        domain = "com.microsoft" if zero_point.itemsize > 1 and self.opset < 21 else ""
+        stored = self.step("QuantizeLinear", value, *parameters, domain=domain)
+        return self.step("DequantizeLinear", stored, *parameters, domain=domain)
 
     def _quantized_like(self, value: ir.Value, quantizing: "Site | None") -> ir.Value:
         if not quantizing or shape_of(quantizing.input(1)) not in ((), (1,)):
