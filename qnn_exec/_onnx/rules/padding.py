@@ -77,7 +77,7 @@ def _prepend_and_rotate(site: Site) -> ir.Value:
 
 def _copies_wrongly(site: Site) -> bool:
     mode = site.attributes.get("mode", "constant")
-    return bool((mode == "edge" and not site.is_quantized) or (mode != "constant" and len(site.shape()) > 4))
+    return bool(mode == "edge" or (mode != "constant" and len(site.shape()) > 4))
 
 
 # fmt: off

@@ -1,8 +1,12 @@
 """Rules for quantized nodes, which stand between a DequantizeLinear and a QuantizeLinear."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
+from .floats import reduced_axes
+from .ranks import reduced
 from .rule import Rule, Site
 
 
@@ -38,6 +42,56 @@ def _leaves_room_below_zero(site: Site) -> bool:
         zero is not None and zero.itemsize == 1 and zero.flat[0] not in usual.get(zero.dtype.name, ())
         for zero in zero_points
     )
+
+
+def _one_scale(quantizing: Site | None) -> tuple[float, np.integer[Any]] | None:
+    """Return the scale and the zero point of a whole tensor, if they are known."""
+    if not quantizing or (scale := quantizing.array(1)) is None or scale.size != 1:
+        return None
+    stored = quantizing.output_dtype if quantizing.node.op_type == "QuantizeLinear" else quantizing.dtype()
+    zero_point = quantizing.array(2) if quantizing.has(2) else np.zeros(1, stored)
+    return None if zero_point is None or stored.kind not in "iu" else (scale.item(), zero_point.flat[0])
+
+
+def _pads_signed_integers(site: Site) -> bool:
+    parameters = _one_scale(site.producer(0, "DequantizeLinear"))
+    is_constant = site.attributes.get("mode", "constant") == "constant"
+    return bool(is_constant and site.quantizers and parameters and parameters[1].dtype.name in ("int8", "int16"))
+
+
+def _pad_unsigned_integers(site: Site) -> ir.Value | None:
+    """Shift the stored integers by half their range, which changes no value."""
+    data, result = _one_scale(site.producer(0, "DequantizeLinear")), _one_scale(site.quantizers[0])
+    if not data or not result or (site.has(2) and not site.editor.is_constant(site.input(2))):
+        return None
+    scale, zero_point = result
+    unsigned = np.dtype(f"u{zero_point.itemsize}").type(int(zero_point) - np.iinfo(zero_point.dtype).min)
+    return site.quantized(site.again(site.quantized(site.input(), scale, unsigned), *site.inputs[1:]), scale, unsigned)
+
+
+def _required_scale(site: Site) -> tuple[float, np.integer[Any]] | None:
+    """Return the only quantization that QNN has for this function's result in 16 bits, if the model has another."""
+    given = _one_scale(site.quantizers[0]) if site.quantizers else None
+    if not given or given[1].itemsize != 2:
+        return None
+    is_signed, is_tanh = given[1].dtype.kind == "i", site.node.op_type == "Tanh"
+    required = 2.0 ** (-15 if is_signed or is_tanh else -16), type(given[1])(2**15 if is_tanh and not is_signed else 0)
+    return None if given == required else required
+
+
+def _at_the_required_scale(site: Site) -> ir.Value | None:
+    return site.quantized(site.again(), *required) if (required := _required_scale(site)) else None
+
+
+def _reduces_an_axis_of_one(site: Site) -> bool:
+    extents = [site.shape()[axis] for axis in reduced_axes(site) or ()]
+    return bool(site.quantizers) and 1 in extents and max(extents) > 1
+
+
+def _reduce_longer_axes(site: Site) -> ir.Value:
+    axes = [axis for axis in reduced_axes(site) or () if site.shape()[axis] > 1]
+    result = reduced(site, site.node.op_type, site.input(), *axes)
+    return site.reshape(site.quantized_as_output(result), site.output_shape)
 
 
 def _constants_with_many_scales(site: Site) -> dict[int, Site]:
@@ -78,6 +132,13 @@ RULES = (
          lambda site: site.quantizers, lambda site: site.step("Div", site.factors(np.ones(())), site.input())),
     Rule("quantized Slice", "Slice", "QNN drops a Slice that keeps everything, and its change of scale with it",
          _keeps_everything, lambda site: site.input()),
+    Rule("quantized Pad", "Pad", "the converter miscalculates the filling for signed integers",
+         _pads_signed_integers, _pad_unsigned_integers),
+    Rule("Sigmoid in 16 bits", "Sigmoid HardSigmoid Tanh", "the converter changes the result's scale, and tells nobody",
+         _required_scale, _at_the_required_scale),
+    Rule("quantized reduction", "ReduceMax ReduceMean ReduceMin ReduceSum",
+         "QNN can compute nothing if one of several axes has one element",
+         _reduces_an_axis_of_one, _reduce_longer_axes),
     Rule("quantized Softmax", "Softmax", "QNN ignores the zero point of the result",
          _leaves_room_below_zero, _in_floats),
 )
