@@ -199,6 +199,7 @@ CASES = {
     "quantized Cast": case("d = DequantizeLinear(x, s)  y = Cast<to=2>(d)", ON_NPU, weights={"s": np.float32(0.25)},
                            x=steps(40) | 3),
     "int64 over five axes": case("y = Pad(x, p)", ON_CPU, weights={"p": [1] * 10}, x=np.int64(ints(2, 3, 2, 2, 4))),
+    "sum of integers": case("y = CumSum(x, a)", ON_NPU, weights={"a": np.int64(0)}, x=ints(16) + 2**25),
     "Gather of int64": case("y = Gather(x, i)", ON_NPU, weights={"i": np.int64(1)}, x=np.int64(ints(8, 2))),
     "GroupNormalization": case("y = GroupNormalization<num_groups=2>(x, a, b)", ON_NPU, 21,
                                weights={"a": floats(4), "b": floats(4)}, x=floats(2, 4, 8)),

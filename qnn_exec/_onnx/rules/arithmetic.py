@@ -39,6 +39,21 @@ def _clip_by_comparing(site: Site) -> ir.Value:
     return result
 
 
+def _can_sum_large_integers(site: Site) -> bool:
+    cast = site.producer(0, "Cast")
+    return site.dtype().name in ("int32", "int64") and not (cast and cast.dtype().itemsize == 1)
+
+
+def _sum_in_two_parts(site: Site) -> ir.Value:
+    """Sum the lowest byte apart from the rest. Each of those sums has few enough digits for a float."""
+    # A negative divisor, since the other kind needs a rule.
+    unit = site.constant(-256, site.dtype())
+    high = site.step("Div", site.input(), unit)
+    low = site.step("Sub", site.input(), site.step("Mul", high, unit))
+    high, low = (site.again(part, *site.inputs[1:]) for part in (high, low))
+    return site.step("Add", site.step("Mul", high, unit), low)
+
+
 # fmt: off
 RULES = (
     Rule("Mod", "Mod", "QNN divides in half precision, even integers",
@@ -47,6 +62,8 @@ RULES = (
          _divides_by_a_power_of_two, _divide_by_the_negative),
     Rule("Clip of integers", "Clip", "QNN rounds the bounds to floats",
          lambda site: site.dtype().name in ("int32", "int64"), _clip_by_comparing),
+    Rule("sum of integers", "CumSum ReduceSum", "QNN rounds the sum to a float",
+         _can_sum_large_integers, _sum_in_two_parts),
     Rule("Attention", "Attention", "the converter ignores left_window_size and right_window_size",
          lambda site: any(site.attributes.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))),
 )
