@@ -37,6 +37,13 @@ def _convolve_padded(site: Site) -> ir.Value:
     return site.again(padded(site, [0, 0, *before, 0, 0, *after], "constant"), *site.inputs[1:], pads=None)
 
 
+def _pads_by_less_than_nothing(site: Site) -> bool:
+    """Whether `auto_pad` comes to cropping the input, as it does where a stride is much larger than the kernel."""
+    spans = (np.array(site.shape(1)[2:]) - 1) * _per_axis(site, "dilations", 1) + 1
+    total = (np.array(site.output_shape[2:]) - 1) * _per_axis(site, "strides", 1) + spans - site.shape()[2:]
+    return bool(site.attributes.get("auto_pad", "").startswith("SAME") and total.min() < -1)
+
+
 def _strides_over_one_channel(site: Site) -> bool:
     return site.shape(1)[:2] == (1, 1) and _per_axis(site, "strides", 1).max() > 2 and not site.is_quantized
 
@@ -67,8 +74,16 @@ def _cropping(site: Site) -> NDArray[np.int64]:
     return np.array([before, total - before])
 
 
+def has_needless_output_padding(node: ir.Node) -> bool:
+    """Whether a ConvTranspose's `auto_pad` fixes its result's shape, to which ONNX still adds `output_padding`."""
+    is_same = node.attributes.get_string("auto_pad", "").startswith("SAME") and "output_shape" not in node.attributes
+    return node.op_type == "ConvTranspose" and is_same and any(node.attributes.get_ints("output_padding", ()))
+
+
 def _crops_wrongly(site: Site) -> bool:
     cropping, kernel, strides = _cropping(site), site.shape(1)[2:], _per_axis(site, "strides", 1)
+    if has_needless_output_padding(site.node):
+        return True
     if cropping.min() < 0 or len(kernel) > 2:
         return bool(cropping.any())
     has_uneven_tiles = {size == stride > 1 for size, stride in zip(kernel, strides, strict=True)} == {True, False}
@@ -105,10 +120,14 @@ RULES = (
          rewrite=_take_over_padding, is_fusion=True),
     Rule("Conv", "Conv", "QNN misplaces padding that is as wide as the kernel",
          _pads_past_the_kernel, _convolve_padded),
+    Rule("negative auto_pad", "Conv", "QNN reads stray memory where auto_pad comes to less than nothing",
+         _pads_by_less_than_nothing),
     Rule("Conv of one channel", "Conv", "QNN gives other values for one channel and a stride above 2",
          _strides_over_one_channel, _with_two_filters),
     Rule("dilation of one element", "Conv", "QNN reads other elements if it dilates a kernel of one",
          lambda site: _needless_dilations(site).any(), _without_needless_dilations),
+    Rule("ConvTranspose of a volume", "ConvTranspose", "QNN mixes up the strides of the height and the width",
+         lambda site: len(site.shape()) > 4 and len(set(_per_axis(site, "strides", 1)[1:])) > 1),
     Rule("ConvTranspose in groups", "ConvTranspose", "QNN mixes up the groups in three dimensions",
          lambda site: len(site.shape()) > 4 and site.attributes.get("group", 1) > 1, _group_by_group),
     Rule("ConvTranspose", "ConvTranspose", "QNN misplaces this padding, or crashes on it",
