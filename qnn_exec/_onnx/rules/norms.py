@@ -217,7 +217,8 @@ def _root_as_a_length(site: Site) -> ir.Value:
 
 def _is_long_running_sum(site: Site) -> bool:
     axis = scalar_of(site.input(1))
-    return in_half(site) and axis is not None and site.shape()[int(axis)] > _LONGEST_PLAIN_SUM
+    is_refused = any(site.attributes.values())  # QNN has no exclusive or reversed sums.
+    return in_half(site) and axis is not None and (is_refused or site.shape()[int(axis)] > _LONGEST_PLAIN_SUM)
 
 
 def _running_sums(site: Site, rows: ir.Value, is_exclusive: bool) -> ir.Value:
@@ -243,6 +244,11 @@ def _running_sum_by_product(site: Site) -> ir.Value:
     return rows.restore(_running_sums(site, matrix, bool(site.attributes.get("exclusive"))))
 
 
+def _bias_alone(site: Site) -> ir.Value:
+    bias = site.reshape(site.input(2), [-1, *site.shape()[2:]])
+    return site.step("Add", site.step("Sub", site.input(), site.input()), bias)
+
+
 _OUT_OF_RANGE = "the squares can leave the range of half precision"
 # fmt: off
 RULES = (
@@ -251,11 +257,13 @@ RULES = (
     Rule("a norm's weights", "Mul Add", "the norm can apply them in the same pass",
          lambda site: in_half(site) and _norm_with_weights(site), _into_the_norm, is_fusion=True),
     Rule("ReduceL2", "ReduceL2", _OUT_OF_RANGE,
-         lambda site: in_half(site) and reduced_axes(site), _l2_without_squares),
+         lambda site: site.dtype().kind == "f" and reduced_axes(site), _l2_without_squares),
     Rule("mean of squares", "ReduceMean", _OUT_OF_RANGE,
          lambda site: in_half(site) and _squares(site, site.output), _mean_as_a_square),
     Rule("root of squares", "Sqrt", _OUT_OF_RANGE,
          _is_root_of_squares, _root_as_a_length),
+    Rule("norm of one element", "InstanceNormalization", "QNN overflows where it divides the element by epsilon's root",
+         lambda site: in_half(site) and math.prod(site.shape()[2:]) == 1, _bias_alone),
     Rule("long CumSum", "CumSum", "QNN rounds the sum to half precision at every step",
          _is_long_running_sum, _running_sum_by_product),
 )

@@ -7,8 +7,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ..graphs import inputs_of, shape_of
+from .floats import can_exceed
 from .indexing import sliced
 from .padding import padded
+from .ranges import LARGEST_HALF
 from .rule import Rule, Site
 
 
@@ -86,6 +88,11 @@ def _pad_first(site: Site) -> ir.Value | None:
     return site.again(source, auto_pad=None, ceil_mode=None, pads=None)
 
 
+def _can_overflow(site: Site) -> bool:
+    power, area = site.attributes.get("p", 2), math.prod(site.attributes["kernel_shape"])
+    return power > 1 and can_exceed(site.input(), (LARGEST_HALF / area) ** (1 / power))
+
+
 def _skips_columns(site: Site) -> bool:
     pool = Pool(site.node)
     return len(pool.kernel) == 2 and pool.kernel[0] > 1 == pool.kernel[1] and list(pool.strides) == [2, 2]
@@ -107,6 +114,8 @@ RULES = (
          _miscounts_padding, _average_by_convolution),
     Rule("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
          lambda site: Pool(site.node).overhangs),
+    Rule("LpPool of large values", "LpPool", "the squares can leave the range of half precision",
+         _can_overflow),
     Rule("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",
          _has_even_kernel_after_padding, _pad_first),
     Rule("MaxPool of columns", "MaxPool", "QNN crashes on a kernel of one column with strides of 2",
