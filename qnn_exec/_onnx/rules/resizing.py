@@ -1,4 +1,4 @@
-"""Rules for Resize, Upsample and GridSample."""
+"""Rules for the ops that resample an image."""
 
 import numpy as np
 import onnx_ir as ir
@@ -123,6 +123,8 @@ RULES = (
          lambda site: len(site.shape()) == 5 and not _is_nearest(site), _resize_planes_then_depth),
     Rule("exclude_outside", "Resize", "QNN ignores exclude_outside",
          lambda site: site.attributes.get("exclude_outside") and site.attributes.get("mode") == "cubic"),
+    Rule("RoiAlign", "RoiAlign", "the converter shifts the boxes by half a pixel, which ONNX does only from opset 16",
+         lambda site: site.opset < 16),
     Rule("GridSample", "GridSample", "QNN rounds to other neighbours in the mode 'nearest'",
          lambda site: site.attributes.get("mode") == "nearest"),
 )

@@ -16,6 +16,10 @@ def _has_empty_tensor(site: Site) -> bool:
     return any(0 in (shape_of(value) or ()) for value in site.tensors if value not in optional)
 
 
+def _has_doubles(site: Site) -> bool:
+    return any(dtype_of(value) == "float64" for value in site.tensors if not site.editor.is_constant(value))
+
+
 def _without_empty_inputs(site: Site) -> ir.Value:
     return site.again(*(value for position, value in enumerate(site.inputs) if 0 not in site.shape(position)))
 
@@ -35,6 +39,8 @@ RULES = (
          lambda site: any(0 in site.shape(position) for position in range(len(site.inputs))), _without_empty_inputs),
     Rule("empty tensor", "", "the converter can crash on an empty tensor",
          _has_empty_tensor),
+    Rule("double", "", "the NPU has no doubles",
+         _has_doubles),
     Rule("subgraph", "", "the nodes inside it cannot be checked",
          _hides_nodes),
 )
