@@ -14,6 +14,8 @@ LARGEST_HALF = 65504
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _LONGEST_PRINTED = 16
 
+onnxruntime.set_default_logger_severity(3)
+
 
 class Invalid(Exception):
     """No chain to test: onnxruntime refuses it, or it has values that the NPU is not meant to hold."""
@@ -77,6 +79,11 @@ class Chain:
         for node in self.nodes:
             values |= evaluate(node, self.opset, values)
         return values
+
+    @property
+    def size(self):
+        """The number of elements in its largest tensor."""
+        return max(value.size for value in self.values.values())
 
     def pruned(self):
         """Returns the chain without what its outputs do not need."""

@@ -54,11 +54,14 @@ class Draft(random.Random):
 
     def axis(self, rank):
         require(rank > 0)
-        return self.randrange(-rank, rank)
+        return self.randrange(-rank * (self.opset >= 11), rank)
 
     def axes(self, rank):
         require(rank > 0)
-        return [axis - rank * self.chance(0.3) for axis in self.sample(range(rank), self.randint(1, min(rank, 3)))]
+        return [
+            axis - rank * self.chance(0.3 * (self.opset >= 11))
+            for axis in self.sample(range(rank), self.randint(1, min(rank, 3)))
+        ]
 
     def broadcasting_with(self, shape):
         if self.chance(0.3):
@@ -146,7 +149,8 @@ class Draft(random.Random):
         value = self.values[name]
         if self.stored is None or value.dtype != np.float32:
             return name
-        parameters = self.quantization.get(like) or tuple(map(self.constant, self._range_of(value, self.stored)))
+        calibrated = value * self.choice((1, 1, 1, 0.7))  # A model meets larger values than it was calibrated on.
+        parameters = self.quantization.get(like) or tuple(map(self.constant, self._range_of(calibrated, self.stored)))
         return self._dequantized(*self.add("QuantizeLinear", [name, *parameters], {}), *parameters)
 
     def add(self, op, inputs, attributes, count=1):

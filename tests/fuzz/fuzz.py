@@ -9,15 +9,20 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
 from generate import BATCH, generate
-from runner import KINDS, RIGHT, Runner
+from runner import GOOD, KINDS, Runner
 from shrink import shrink
+
+# Beside a tensor of more elements, the compiler takes ten times as long for the other chains.
+_LARGEST_IN_A_BATCH = 20_000
 
 
 def verdicts(runner, seeds):
     """Yields each seed with its chain and its verdict."""
     for _, batch in itertools.groupby(seeds, lambda seed: seed // BATCH):
         chains = {seed: generate(seed) for seed in batch}
-        yield from zip(chains, chains.values(), runner.judge(*chains.values()), strict=True)
+        small = {seed: chain for seed, chain in chains.items() if chain.size <= _LARGEST_IN_A_BATCH}
+        for group in filter(None, [small, *({seed: chains[seed]} for seed in chains if seed not in small)]):
+            yield from zip(group, group.values(), runner.judge(*group.values()), strict=True)
 
 
 def main():
@@ -31,12 +36,12 @@ def main():
         for seed, chain, verdict in verdicts(runner, range(options.seed, options.seed + options.count)):
             counts[verdict.kind] += 1
             on_npu, on_cpu = on_npu + verdict.on_npu, on_cpu + verdict.on_cpu
-            if verdict.kind != RIGHT:
+            if verdict.kind not in GOOD:
                 chain, verdict = shrink(chain, verdict, lambda smaller: runner.judge(smaller)[0])
                 print(f"seed {seed}, {verdict.kind}: {verdict.detail}\n{chain.text()}\n", flush=True)
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
     print(f"{counts.total()} chains: {tally}; {on_npu / max(1, on_npu + on_cpu):.1%} of the nodes on the NPU")
-    return int(counts[RIGHT] < counts.total())
+    return int(any(kind not in GOOD for kind in counts))
 
 
 if __name__ == "__main__":

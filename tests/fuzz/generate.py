@@ -6,8 +6,8 @@ from draft import Draft
 from ops import STEPS
 
 # This many seeds in a row share an opset, so that their chains fit in one model.
-BATCH = 16
-_OPSETS = (20, 13, 21, 17, 23, 18, 21, 11, 20, 24)
+BATCH = 4
+_OPSETS = (20, 13, 21, 17, 23, 18, 21, 11, 20, 24, 23, 19, 10)
 _RANKS = (0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 5, 5, 5, 6)
 _DTYPES = (*[np.float32] * 11, np.float16, np.int32, np.int32, np.int32, np.int64, np.int64, np.uint8, np.int8, bool)
 _SHARE_QUANTIZED = 0.2

@@ -14,19 +14,20 @@ _TRIALS = (0, 8, 32, 160)
 
 # fmt: off
 _EXACT = {
-    "Abs", "ArgMax", "ArgMin", "Ceil", "Clip", "Concat", "DepthToSpace", "Equal", "Expand", "Flatten", "Floor",
-    "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "Greater", "GreaterOrEqual", "Hardmax", "Identity", "Less",
-    "LessOrEqual", "Max", "MaxPool", "Min", "Neg", "OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape",
-    "Round", "Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze",
-    "Where",
+    "Abs", "ArgMax", "ArgMin", "Ceil", "Clip", "Concat", "DepthToSpace", "Dropout", "Equal", "Expand", "Flatten",
+    "Floor", "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "Greater", "GreaterOrEqual", "Hardmax",
+    "Identity", "Less", "LessOrEqual", "Max", "MaxPool", "Min", "Neg", "OneHot", "Pad", "ReduceMax", "ReduceMin",
+    "Relu", "Reshape", "Round", "Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose",
+    "Trilu", "Unsqueeze", "Where",
 }
 # These are approximated, or pass through values near 1, so their error does not shrink with their result.
 _APPROXIMATED = {
-    "Acos", "Asin", "Atan", "Celu", "Cos", "Elu", "Erf", "GRU", "Gelu", "HardSigmoid", "HardSwish", "LSTM", "Log",
-    "LogSoftmax", "Mish", "RNN", "ReduceLogSum", "ReduceLogSumExp", "Selu", "Sigmoid", "Sin", "Softplus", "Swish",
-    "Tanh",
+    "Acos", "Asin", "Atan", "Attention", "Celu", "Cos", "Elu", "Erf", "GRU", "Gelu", "HardSigmoid", "HardSwish", "LSTM",
+    "Log", "LogSoftmax", "Mish", "RNN", "ReduceLogSum", "ReduceLogSumExp", "Selu", "Sigmoid", "Sin", "Softplus",
+    "Swish", "Tanh",
 }
 # fmt: on
+_ROUNDING_TO_STEPS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
 
 
 def _errors(random, shape):
@@ -56,7 +57,7 @@ def _operands(random, node, values):
 
 
 def _result(random, node, value):
-    if node.op_type == "QuantizeLinear":
+    if node.op_type in _ROUNDING_TO_STEPS and value.dtype.kind in "iu":
         limits = np.iinfo(value.dtype)
         steps = np.rint(_errors(random, value.shape) * max(1, (limits.max - limits.min) * _STEP / 2))
         return np.clip(value + steps, limits.min, limits.max).astype(value.dtype)
@@ -67,10 +68,21 @@ def _result(random, node, value):
     return _disturbed(random, value, 2 * _STEP, _TINY * (node.op_type != "Cast"))
 
 
+def _top_k_from_the_end(node, opset, values):
+    """Put the last of equal values first, as the NPU mostly does."""
+    axis, data = next((each.i for each in node.attribute if each.name == "axis"), -1), values[node.input[0]]
+    results = evaluate(node, opset, values | {node.input[0]: np.flip(data, axis)})
+    return results | {node.output[1]: data.shape[axis] - 1 - results[node.output[1]]}
+
+
 def _trial(random, chain):
     values = chain.inputs | chain.constants
     for node in chain.nodes:
-        for name, value in evaluate(node, chain.opset, _operands(random, node, values)).items():
+        if node.op_type == "TopK" and values[node.input[0]].dtype.kind == "f" and random.random() < 0.3:
+            results = _top_k_from_the_end(node, chain.opset, values)
+        else:
+            results = evaluate(node, chain.opset, _operands(random, node, values))
+        for name, value in results.items():
             # Where rounding leads out of a function's domain, or out of range, any number may come of it.
             if value.dtype.kind == "f" and (lost := ~(np.abs(value) <= LARGEST_HALF)).any():
                 lost &= np.abs(chain.values[name]) <= LARGEST_HALF

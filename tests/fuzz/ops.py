@@ -27,7 +27,7 @@ def _largest(value):
 
 
 def _indices(d, shape, extent, dtype=None):
-    low = -extent if d.chance(0.4) else 0
+    low = -extent if d.chance(0.4 * (d.opset >= 11)) else 0
     return np.asarray(d.numbers.integers(low, extent, shape), dtype or d.choice((np.int32, np.int64)))
 
 
@@ -42,12 +42,20 @@ def activation(d, x, value):
 
 @step(5, "f")
 def function(d, x, value):
-    ops = "Exp Log Sqrt Reciprocal Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Erf Floor Ceil Round"
+    ops = "Exp Log Sqrt Reciprocal Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Erf Floor Ceil Round"
     return d.node(d.choice(ops.split()), x)
 
 
 @step(3)
 def exact_function(d, x, value):
+    if d.chance(0.1):
+        return d.node(
+            d.choice(("Dropout", "IsNaN", "IsInf")),
+            x,
+            detect_negative=d.flag(),
+            detect_positive=d.flag(),
+            seed=d.maybe(1),
+        )
     return d.node(d.choice(("Abs", "Neg", "Sign", "Relu", "Identity", "Not", "BitwiseNot")), x)
 
 
@@ -81,7 +89,8 @@ def power(d, x, value):
 @step(2, "fiu")
 def clip(d, x, value):
     bounds = np.sort(d.array((2,), value.dtype))
-    return d.node("Clip", x, *(d.maybe(d.operand(bound, 0.85), 0.8) for bound in bounds))
+    low, high = (d.maybe(float(bound) if d.opset < 11 else d.operand(bound, 0.85), 0.8) for bound in bounds)
+    return d.node("Clip", x, min=low, max=high) if d.opset < 11 else d.node("Clip", x, low, high)
 
 
 @step(4)
@@ -114,7 +123,7 @@ def cast(d, x, value):
     dtype = np.dtype(d.choice((*common, d.choice((np.int8, np.int16, np.uint16, np.uint32, np.float64)))))
     if value.dtype.kind == "f" and dtype.kind in "iu":  # Beyond the type's range, the result is undefined.
         require(np.iinfo(dtype).min <= float(value.min()) and float(value.max()) * 1.01 <= np.iinfo(dtype).max)
-    return d.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
+    return d.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype), saturate=d.maybe(0, 0.1))
 
 
 @step(7, "fiub")
@@ -139,7 +148,8 @@ def arg_extreme(d, x, value):
 def top_k(d, x, value):
     axis = d.choice((-1, d.axis(value.ndim)))
     k = [d.randint(1, min(value.shape[axis], 10))]
-    return d.node("TopK", x, K=k, axis=axis, largest=d.choice((None, 1, 0)), count=2, moves=True)
+    is_sorted = d.flag() if k == [1] else d.maybe(1)  # Otherwise any order is right.
+    return d.node("TopK", x, K=k, axis=axis, largest=d.flag(), sorted=is_sorted, count=2, moves=True)
 
 
 @step(1.5, "fi", WITH_AXES)
@@ -174,7 +184,8 @@ def layer_norm(d, x, value):
     op, axis = d.choice(("LayerNormalization", "RMSNormalization")), d.choice((-1, -1, d.axis(value.ndim)))
     scale, bias = (d.operand(d.array(value.shape[axis:], value.dtype, 1), 0.9) for _ in range(2))
     bias = d.maybe(bias) if op == "LayerNormalization" else None
-    return d.node(op, x, scale, bias, axis=axis, epsilon=d.maybe(d.choice((1e-6, 1e-3, 0.5))))
+    epsilon, count = d.maybe(d.choice((1e-6, 1e-3, 0.5))), 3 if op == "LayerNormalization" and d.chance(0.05) else 1
+    return d.node(op, x, scale, bias, axis=axis, epsilon=epsilon, stash_type=d.maybe(1, 0.2), count=count)
 
 
 @step(2.5, "f", (2, *IMAGES))
@@ -185,7 +196,10 @@ def channel_norm(d, x, value):
     parameters += [np.abs(parameters[0]) + 0.25] if op == "Batch" else []
     groups = d.choice([count for count in range(1, channels + 1) if channels % count == 0])
     operands, epsilon = (d.operand(each, 0.95) for each in parameters), d.maybe(d.choice((1e-3, 0.5)))
-    return d.node(f"{op}Normalization", x, *operands, num_groups=groups, epsilon=epsilon)
+    is_training = op == "Batch" and d.opset >= 14 and d.chance(0.1)
+    options = {"training_mode": int(is_training), "momentum": d.maybe(0.5), "stash_type": d.maybe(1, 0.2)}
+    count = 3 if is_training else 1
+    return d.node(f"{op}Normalization", x, *operands, num_groups=groups, epsilon=epsilon, count=count, **options)
 
 
 @step(1, "f", WITH_AXES)
@@ -245,12 +259,12 @@ def _window(d, rank):
     def each(*choices):
         return [d.choice(choices)] * rank if d.chance(0.5) else [d.choice(choices) for _ in range(rank)]
 
-    kernel, window = each(1, 2, 2, 3, 3, 3, 4, 5), {}
+    kernel, window = each(1, 2, 2, 3, 3, 3, 4, 5), dict.fromkeys(("auto_pad", "pads", "dilations"))
     if d.chance(0.2):
         window["auto_pad"] = d.choice(("SAME_UPPER", "SAME_LOWER", "VALID"))
     else:
         pads = d.choice(([size // 2 for size in kernel] * 2, [d.randrange(size) for size in kernel * 2]))
-        window = {"pads": d.maybe(pads, 0.7), "dilations": d.maybe(each(1, 2, 2, 3), 0.2)}
+        window |= {"pads": d.maybe(pads, 0.7), "dilations": d.maybe(each(1, 2, 2, 3), 0.2)}
     return kernel, window | {"strides": d.maybe(each(1, 2, 2, 3, 4), 0.6)}
 
 
@@ -282,7 +296,7 @@ def transposed_convolution(d, x, value):
         window["output_padding"] = d.maybe([d.randrange(stride) for stride in strides])
     weights = d.operand(d.array(shape, value.dtype, 0.5), 0.85, channels=1 if groups == 1 else None)
     bias = d.maybe(d.bias(d.array((shape[1] * groups,), value.dtype, 1), x, weights))
-    return d.node("ConvTranspose", x, weights, bias, group=groups, **window)
+    return d.node("ConvTranspose", x, weights, bias, group=groups, kernel_shape=d.maybe(kernel), **window)
 
 
 @step(5, "f", IMAGES)
@@ -293,8 +307,9 @@ def pool(d, x, value):
     kernel, window = _window(d, value.ndim - 2)
     # With a window larger than the input, or a stride larger than a SAME window, runtimes disagree.
     spans = (np.array(kernel) - 1) * (window.get("dilations") or 1) + 1
-    require(np.all(spans <= value.shape[2:]) and ("pads" in window or np.all(spans >= (window["strides"] or 1))))
-    options = {"ceil_mode": d.maybe(1, 0.25) if "pads" in window else None, "count_include_pad": d.flag()}
+    require(np.all(spans <= value.shape[2:]) and (not window["auto_pad"] or np.all(spans >= (window["strides"] or 1))))
+    options = {"ceil_mode": None if window["auto_pad"] else d.maybe(1, 0.25), "count_include_pad": d.flag()}
+    options["storage_order"] = d.maybe(1, 0.1)
     count = 2 if op == "MaxPool" and d.chance(0.05) else 1
     return d.node(op, x, kernel_shape=kernel, p=d.maybe(1), count=count, moves=op == "MaxPool", **options, **window)
 
@@ -319,14 +334,23 @@ def resize(d, x, value):
         "exclude_outside": d.maybe(1, 0.2 * (mode == "cubic")),
         "keep_aspect_ratio_policy": d.maybe(d.choice(("not_larger", "not_smaller")), 0.2 * bool(listed)),
     }
-    require(d.opset >= 13)
+    if d.opset >= 11 and listed is None and d.chance(0.05):
+        region = np.float32([[0] * value.ndim, [1] * value.ndim])
+        region[:, axes] = np.c_[list(d.choice(((0.25, 0.75), (0, 1), (-0.3, 1.3))))]
+        options |= {"coordinate_transformation_mode": "tf_crop_and_resize", "roi": region.ravel()}
+        target = {"sizes": sizes, "extrapolation_value": d.maybe(2.0)}
+    if d.opset in (11, 12):  # These inputs cannot be left out yet.
+        options, target = {"roi": np.float32([])} | options, {"scales": np.float32([])} | target
     return d.node("Resize", x, mode=mode, axes=listed, moves=True, **target, **options)
 
 
 @step(0.7, "f", (4,))
 def grid_sample(d, x, value):
     grid = d.operand(d.array((len(value), d.randint(1, 6), d.randint(1, 6), 2), value.dtype, 0.7))
-    mode, padding = d.maybe("nearest", 0.2), d.choice((None, "border", "reflection"))
+    mode, padding = (
+        d.choice((None, None, "nearest", "cubic" if d.opset >= 20 else "bicubic")),
+        d.choice((None, "border", "reflection")),
+    )
     return d.node("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=d.flag())
 
 
@@ -344,6 +368,8 @@ def pad(d, x, value):
     padded = [d.chance(0.8 if axis >= value.ndim - 2 else 0.2) for axis in axes or range(value.ndim)]
     pads = [d.choice(amounts) * is_padded for is_padded in padded * 2]
     filling = d.maybe(d.operand(d.array((), value.dtype), 0.9), 0.4 * is_constant)
+    if d.opset < 11:
+        return d.node("Pad", x, pads=pads, mode=mode, value=d.maybe(1.5), moves=True)
     return d.node("Pad", x, None, filling, pads=pads, axes=axes, mode=mode, moves=True)
 
 
@@ -365,7 +391,7 @@ def change_rank(d, x, value):
         axes = [d.axis(value.ndim + 1)] if d.chance(0.8) else d.sample(range(value.ndim + 2), 2)
     else:
         axes = d.maybe([at for at, extent in enumerate(value.shape) if extent == 1 and d.chance(0.7)] or None, 0.8)
-    return d.node(op, x, axes=axes, axis=d.randint(-value.ndim, value.ndim), moves=True)
+    return d.node(op, x, axes=axes, axis=d.randint(-value.ndim * (d.opset >= 11), value.ndim), moves=True)
 
 
 @step(6, ranks=range(2, 7))
@@ -487,6 +513,122 @@ def recurrence(d, x, value):
         "clip": d.maybe(0.5, 0.1),
         "input_forget": d.maybe(1, 0.1),
         "linear_before_reset": d.flag(),
-        "activations": d.maybe(["Tanh"] * {"LSTM": 3, "GRU": 2, "RNN": 1}[op] * ways, 0.1),
+        "layout": d.maybe(0, 0.1),  # The CPU provider has no other.
     }
+    gates = {"LSTM": 3, "GRU": 2, "RNN": 1}[op] * ways
+    options["activations"] = d.maybe([d.choice(("Tanh", "Sigmoid", "HardSigmoid"))] * gates, 0.15)
+    options |= {"activation_alpha": d.maybe([0.3] * gates), "activation_beta": d.maybe([0.4] * gates)}
     return d.node(op, x, W=w, R=r, hidden_size=hidden, direction=direction, count=2 + (op == "LSTM"), **options)
+
+
+@step(1, "f", (3, 4))
+def attention(d, x, value):
+    batch, heads, length, size = (
+        value.shape if value.ndim == 4 else (len(value), _groups(d, value.shape[2]), *value.shape[1:])
+    )
+    size, shared, keys = size // heads if value.ndim == 3 else size, _groups(d, heads), d.choice((length, 1, 5))
+    require(d.opset >= 23 and d.stored is None and batch * heads * length * keys < 5000 and size <= 100)
+    shape = (batch, shared, keys, size) if value.ndim == 4 else (batch, keys, shared * size)
+    k, v = (d.operand(d.array(shape, value.dtype, 1), 0.2) for _ in range(2))
+    past = d.choice((0, 0, 3))
+    cache = [d.operand(d.array((batch, shared, past, size), value.dtype, 1), 0.2) for _ in range(2) if past]
+    mask = d.array((length, past + keys), d.choice((bool, value.dtype)), 1)
+    mask[:, 0] = 1
+    options = {
+        "is_causal": d.flag(),
+        "scale": d.maybe(0.3),
+        "softcap": d.maybe(2.0, 0.2),
+        "softmax_precision": d.maybe(1, 0.1),
+    }
+    options |= {"q_num_heads": heads, "kv_num_heads": shared} if value.ndim == 3 else {}
+    scores = d.maybe(d.choice((0, 3)), 0.3) if past else None
+    count = 1 + len(cache) + (scores is not None)
+    return d.node(
+        "Attention", x, k, v, d.maybe(d.operand(mask)), *cache, qk_matmul_output_mode=scores, count=count, **options
+    )
+
+
+@step(1, "f", (3, 4))
+def rotary_embedding(d, x, value):
+    heads = _groups(d, value.shape[2]) if value.ndim == 3 else None
+    size, places = value.shape[-1] // (heads or 1), (len(value), value.shape[-2])
+    turned = d.maybe(2 * d.randint(1, max(1, size // 2)), 0.3)
+    require(size % 2 == 0)
+    positions = d.maybe(d.operand(d.numbers.integers(0, 9, places)))
+    angles = d.array((*((9,) if positions else places), (turned or size) // 2), value.dtype, 3)
+    tables = (d.operand(np.float16(wave(angles)).astype(value.dtype)) for wave in (np.cos, np.sin))
+    options = {"interleaved": d.flag(), "num_heads": heads, "rotary_embedding_dim": turned}
+    return d.node("RotaryEmbedding", x, *tables, positions, **options)
+
+
+@step(0.7, "f", (4,))
+def regions(d, x, value):
+    count, sides = d.randint(1, 3), [d.randint(1, 3), d.randint(1, 3)]
+    corners = np.sort(d.numbers.random((count, 2, 2)), 1) * (np.array(value.shape[:1:-1]) - 1)
+    boxes, images = np.float16(corners.reshape(count, 4)).astype(value.dtype), d.numbers.integers(0, len(value), count)
+    options = {
+        "spatial_scale": d.maybe(0.5),
+        "pooled_shape": sides,
+        "output_height": sides[0],
+        "output_width": sides[1],
+    }
+    if d.chance(0.3):
+        return d.node("MaxRoiPool", x, d.operand(np.c_[images, boxes].astype(value.dtype)), **options)
+    options |= {"mode": d.maybe("max", 0.2), "sampling_ratio": d.maybe(d.randint(1, 2), 0.7)}
+    options["coordinate_transformation_mode"] = d.maybe("output_half_pixel")
+    return d.node("RoiAlign", x, d.operand(boxes), d.operand(images), **options)
+
+
+@step(0.5, "f", (2,))
+def spectrum(d, x, value):
+    length = d.choice((4, 8, 16))
+    require(value.shape[1] >= length and d.stored is None)
+    signal, window = d.node("Reshape", x, shape=[*value.shape, 1]), d.maybe(d.array((length,), value.dtype, 1))
+    sizes = {"frame_step": np.int64(d.choice((2, 3, length))), "frame_length": np.int64(length)}
+    return d.node("STFT", signal, window=window, onesided=d.flag(), **sizes)
+
+
+@step(8, "iu", range(2, 5))
+def integer_layer(d, x, value):
+    """Add one of the ops that take stored bytes, with their zero points and scales."""
+    require(value.itemsize == 1 and value.shape[-1] <= 100)
+    is_product, attributes = value.ndim == 2 or d.chance(0.3), {}
+    if is_product:
+        shape = (value.shape[-1], d.extent())
+    else:
+        (kernel, attributes), groups = _window(d, value.ndim - 2), _groups(d, value.shape[1])
+        shape, attributes["group"] = (groups * d.choice((1, 3)), value.shape[1] // groups, *kernel), groups
+        attributes["kernel_shape"] = d.maybe(kernel)
+    # On some processors, the CPU provider saturates the products of larger weights.
+    weights = d.array(shape, d.choice((value.dtype, np.int8)), 60)
+    zeros = [d.constant(d.choice((0, 3, 100)), value.dtype), d.constant(d.choice((0, 0, 5)), weights.dtype)]
+    weights, op = d.operand(weights, 0.85), "MatMul" if is_product else "Conv"
+    if d.chance(0.3):
+        return d.node(f"{op}Integer", x, weights, *zeros, **attributes)
+    scales = [d.constant(each, np.float32) for each in (0.02, 0.01, 0.03 * math.sqrt(math.prod(shape[1:])))]
+    bias = None if is_product else d.maybe(d.constant(d.array(shape[:1], np.int32, 300)))
+    operands = x, scales[0], zeros[0], weights, scales[1], zeros[1], scales[2], d.constant(60, value.dtype), bias
+    return d.node(f"QLinear{op}", *operands, **attributes)
+
+
+@step(1, "f")
+def quantization(d, x, value):
+    """Quantize and dequantize by itself, with a scale for the tensor, for each index of an axis, or for each block."""
+    require(d.stored is None and value.dtype == np.float32)
+    if d.chance(0.15):
+        return d.node("DynamicQuantizeLinear", x, count=3)
+    stored = d.choice((np.uint8, np.int8, *(np.uint16, np.int16) * (d.opset >= 21)))
+    axis, shape, block = d.axis(value.ndim) if d.opset >= 13 and d.chance(0.4) else None, (), None
+    if axis is not None:
+        block, shape = d.maybe(2, 0.3 * (d.opset >= 21)), list(value.shape)
+        shape[axis] = -(-shape[axis] // (block or 1))
+        shape = shape if block else [shape[axis]]
+    scale = d.constant(d.numbers.uniform(0.5, 2, shape) * max(_largest(value), 0.01) / np.iinfo(stored).max, np.float32)
+    zero = d.maybe(d.constant(d.numbers.integers(0, 9, shape), stored), 0.8)
+    code = None if zero else helper.np_dtype_to_tensor_dtype(np.dtype(stored))
+    layout = {"axis": axis, "block_size": block}
+    steps = d.node(
+        "QuantizeLinear", x, scale, zero, output_dtype=code, precision=d.maybe(1, 0.1), saturate=d.flag(), **layout
+    )
+    result = d.maybe(1, 0.2)
+    return steps if d.chance(0.3) else d.node("DequantizeLinear", steps, scale, zero, output_dtype=result, **layout)

@@ -11,7 +11,9 @@ import numpy as np
 from chains import QUANTIZING, model_of
 from judge import difference
 
-RIGHT, WRONG, FAILED, CRASHED, HUNG = KINDS = "right", "wrong", "failed", "crashed", "hung"
+# A chain is rescued if the compiler crashes on a node, which then runs on the CPU, and the results are right.
+RIGHT, RESCUED, WRONG, FAILED, CRASHED, HUNG = KINDS = "right", "rescued", "wrong", "failed", "crashed", "hung"
+GOOD = (RIGHT, RESCUED)
 _MOST_SECONDS = 90
 
 
@@ -29,30 +31,39 @@ def _serve(connection):
     from warm_compiler import warm_compiler
 
     import qnn_exec as qe
+    from qnn_exec._compiler import crashes
 
+    def noting_the_culprit(*arguments, find=crashes._with_culprit):
+        source = find(*arguments)
+        crashing.update(source.crashing if source else ())
+        return source
+
+    crashes._with_culprit, crashing = noting_the_culprit, set()
     os.setpgid(0, 0)
     warnings.simplefilter("ignore")
     with warm_compiler(lambda: left_out, keeps_small_parts=True):  # On the CPU, their faults would be hidden.
         while True:
             model, inputs, left_out = connection.recv()
+            crashing.clear()
             try:
                 with qe.compile_onnx(model, cpu_fallback=True, cache=False) as context:
                     graph = context.graph()
                     results = {name: np.array(value) for name, value in graph.run(inputs).items()}
-                    connection.send((results, [(part.device, part.nodes) for part in graph.parts]))
+                    connection.send((results, [(part.device, part.nodes) for part in graph.parts], crashing))
             except Exception as error:
                 kind = CRASHED if "compiler crashed" in str(error) else FAILED
                 connection.send(Verdict(kind, f"{type(error).__name__}: {error}"))
 
 
-def _verdict(chain, results, parts):
+def _verdict(chain, results, parts, crashing):
     names = {node.name for node in chain.nodes if node.op_type not in QUANTIZING}
     on_npu, on_cpu = (
         names.intersection(label.split()[0] for device, labels in parts if device == wanted for label in labels)
         for wanted in ("npu", "cpu")
     )
-    problem = difference(chain, results)
-    return Verdict(WRONG if problem else RIGHT, problem, len(on_npu - on_cpu), len(on_cpu))
+    problem, culprits = difference(chain, results), ", ".join(n.name for n in chain.nodes if n.name in crashing)
+    kind = WRONG if problem else RESCUED if culprits else RIGHT
+    return Verdict(kind, problem or culprits, len(on_npu - on_cpu), len(on_cpu))
 
 
 class Runner:
@@ -103,6 +114,6 @@ class Runner:
         if len(chains) == 1:
             return [reply]
         verdicts = [*self.judge(*chains[: len(chains) // 2]), *self.judge(*chains[len(chains) // 2 :])]
-        if all(verdict.kind in (RIGHT, WRONG) for verdict in verdicts):
+        if all(verdict.kind in (*GOOD, WRONG) for verdict in verdicts):
             verdicts[0] = Verdict(reply.kind, f"only beside the rest of its batch: {reply.detail}")
         return verdicts

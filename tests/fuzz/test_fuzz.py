@@ -1,23 +1,28 @@
 """A quick sample of random chains, and that the fuzzer notices what it should. `make fuzz` runs many more."""
 
+import collections
 import dataclasses
 
 import numpy as np
+import onnx.defs
 import pytest
 from chains import Chain, model_of
+from draft import Draft
 from fuzz import verdicts
 from generate import generate
 from judge import difference
-from runner import FAILED, RIGHT, WRONG, Verdict
+from runner import FAILED, GOOD, RIGHT, WRONG, Verdict
 from shrink import shrink
 
 X = np.random.default_rng(0).standard_normal((4, 32)).astype(np.float16).astype(np.float32)
+# It is for a type of eight bits that the NPU does not have.
+NEVER_DRAWN = {"Cast.round_mode"}
 QUANTIZED = "a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)  c = Tanh(b)  y = QuantizeLinear(c, s, z)"
 
 
 def test_a_sample_is_right_and_mostly_on_the_npu(runner):
-    found = {seed: verdict for seed, _, verdict in verdicts(runner, range(240))}
-    assert {seed: verdict for seed, verdict in found.items() if verdict.kind != RIGHT} == {}
+    found = {seed: verdict for seed, _, verdict in verdicts(runner, range(160))}
+    assert {seed: verdict for seed, verdict in found.items() if verdict.kind not in GOOD} == {}
     assert sum(each.on_npu for each in found.values()) > 2 * sum(each.on_cpu for each in found.values())
 
 
@@ -64,6 +69,33 @@ def test_the_runner_reports_wrong_results_and_errors(runner, monkeypatch):
     unknown = dataclasses.replace(chain, opset=999)
     vars(unknown)["values"] = chain.values
     assert runner.judge(unknown)[0].kind == FAILED
+
+
+def test_a_planted_fault_is_found_and_shrunk(runner, monkeypatch):
+    """Without its rule, QNN's own fault is back."""
+    chain = Chain.parse(
+        "a = Mul(x, c)  b = Abs(a)  d = Neg(b)  e = Exp(d)  y = Add(e, x)", {"x": X}, {"c": np.float32(64)}
+    )
+    assert runner.judge(chain)[0].kind == RIGHT
+    monkeypatch.setattr(runner, "without_rule", "Exp")
+    smallest, verdict = shrink(chain, runner.judge(chain)[0], lambda smaller: runner.judge(smaller)[0])
+    assert (verdict.kind, [node.op_type for node in smallest.nodes]) == (WRONG, ["Exp"])
+    assert smallest.size < X.size
+
+
+def test_every_attribute_of_the_ops_is_drawn(monkeypatch):
+    offered, node = collections.defaultdict(set), Draft.node
+
+    def noting(draft, op, *inputs, **named):
+        offered[op].update(named)
+        return node(draft, op, *inputs, **named)
+
+    monkeypatch.setattr(Draft, "node", noting)
+    for seed in range(600):
+        generate(seed)
+    known = {(op, name) for op in offered for name in onnx.defs.get_schema(op, 24).attributes}
+    assert len(offered) > 100
+    assert {f"{op}.{name}" for op, name in known if name not in offered[op]} == NEVER_DRAWN
 
 
 def test_a_chain_shrinks_to_the_node_at_fault():

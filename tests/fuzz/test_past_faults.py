@@ -80,6 +80,15 @@ CASES = {
     "per-axis constant after MaxPool": quantized(
         f"a = MaxPool<kernel_shape=[2,2]>(d)  {REQUANTIZE}  w = DequantizeLinear<axis=0>(c, cs, cz)  r = Sub(n, w)",
         PER_AXIS, x=floats(1, 8, 6, 6)),
+    "Gather to five axes": case("y = Gather(x, i)", {"i": np.arange(32).reshape(2, 1, 1, 16)}, x=ints(32, 1)),
+    "Gather in a later part": case("a = Hardmax(x)  b = Add(a, x)  y = Gather<axis=1>(b, i)", on_cpu=1,
+                                   x=floats(2, 8, 12), i=np.int32([-3])),
+    "ConvTranspose that ONNX makes too long": case(
+        'a = ConvTranspose<auto_pad="SAME_UPPER", output_padding=[3], strides=[4]>(x, w)  y = Concat<axis=1>(a, b)',
+        {"w": floats(3, 2, 4)}, x=floats(2, 3, 5), b=floats(2, 1, 20)),
+    "CPU part that onnxruntime's optimizer breaks": case(
+        "d = DequantizeLinear(x, s)  r = ReduceMin<axes=[3]>(d)  y = QuantizeLinear(r, s)", {"s": np.float32(0.1)},
+        opset=11, on_cpu=1, x=ints(2, 2, 3, 2, 3, 4, dtype=np.uint8)),
     "TopK of a vocabulary": case("v, y = TopK(x, k)", {"k": [5]}, "v y", x=SCORES),
     "TopK of Llama's vocabulary": case("v, y = TopK(x, k)", {"k": [1]}, "v y", x=SCORES[:, :128_256]),
     "ArgMax of a vocabulary": case("y = ArgMax<axis=-1>(x)", x=np.concatenate([SCORES, scores(149_999)])),
