@@ -11,7 +11,9 @@ from . import _core, _exports, _pickling
 from ._context_manager import ContextManager
 from ._core import empty, zeros
 from ._frames.camera import Camera
+from ._frames.conversion import convert_frame
 from ._frames.frame import Frame
+from ._frames.placement import Placement
 from ._ipc.processes import register_reducers as _register_reducers
 from ._ipc.sockets import recv, send
 from ._memory import hooks
@@ -40,6 +42,7 @@ __all__ = [
     "Event",
     "Frame",
     "Location",
+    "Placement",
     "Profile",
     "SharedBuffer",
     "Stats",
@@ -48,6 +51,7 @@ __all__ = [
     "asarray",
     "configure",
     "convert",
+    "convert_frame",
     "debug_report",
     "empty",
     "empty_like",

@@ -47,7 +47,7 @@ def _finish(result: int, formula: int, source: Any, out: Any, scale: Any, bias: 
     if result & _DECLINED:
         if result & _convert.TARGET_MAY_REPEAT and overlaps_itself(out):
             raise ValueError(f"out has items that share memory (strides {out.strides}), so results would be lost")
-        if result & _convert.OPERANDS_MAY_OVERLAP and _may_overlap(source, out):
+        if result & _convert.OPERANDS_MAY_OVERLAP and may_overlap(source, out):
             source = source.copy()
         result = run(formula, source, out, scale, bias, result | IN_PLACE)
     assert not result & _DECLINED
@@ -89,7 +89,7 @@ def _checked_coefficient(name: str, given: Any, shape: tuple[int, ...]) -> Any:
     raise ValueError(message)
 
 
-def _may_overlap(source: np.ndarray, out: np.ndarray) -> bool:
+def may_overlap(source: np.ndarray, out: np.ndarray) -> bool:
     # The exact test can take exponential time. numpy's stubs allow no bound on it, but numpy does.
     return np.may_share_memory(source, out, max_work=10_000)  # type: ignore[arg-type]
 

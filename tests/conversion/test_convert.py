@@ -1,10 +1,7 @@
 """sm.convert against numpy, on each path that this processor has."""
 
-import ctypes
 import itertools
-import mmap
 import platform
-import threading
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -12,9 +9,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from conversions import BFLOAT16, DTYPES, assert_same, is_integer, laid_out, samples
+from conversions import BFLOAT16, DTYPES, assert_same, is_integer, is_seen_halfway, laid_out, samples
 from numpy.lib.stride_tricks import as_strided
-from support import IS_WINDOWS, address
 
 import sharedmem as sm
 from sharedmem import _convert
@@ -110,19 +106,6 @@ FRAME_VIEWS = {
     "halved": lambda frame: frame[::2, ::2].transpose(2, 0, 1),
     "turned": lambda frame: np.rot90(frame),
 }
-
-
-@pytest.fixture(scope="module")
-def fenced():
-    """Bytes between two pages that cannot be read."""
-    memory = np.frombuffer(mmap.mmap(-1, 65536 + 2 * mmap.PAGESIZE), np.uint8)
-    for page in (memory[: mmap.PAGESIZE], memory[-mmap.PAGESIZE :]):
-        span = ctypes.c_void_p(address(page)), ctypes.c_size_t(mmap.PAGESIZE)
-        if IS_WINDOWS:
-            assert ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_uint32()))
-        else:
-            assert ctypes.CDLL(None).mprotect(*span, 0) == 0
-    return memory[mmap.PAGESIZE : -mmap.PAGESIZE]
 
 
 @pytest.mark.parametrize("view", FRAME_VIEWS)
@@ -271,19 +254,5 @@ def test_there_is_no_temporary_and_no_copy_to_report():
 
 
 def test_another_thread_runs_meanwhile():
-    out, done = np.zeros(1 << 20, np.float32), threading.Event()
-
-    def keep_converting():
-        for number in range(1, 2000):
-            if not done.is_set():
-                sm.convert(np.broadcast_to(np.float32(number), out.shape), out)
-
-    worker, was_seen_halfway = threading.Thread(target=keep_converting), False
-    ends = memoryview(out)[:: out.size - 1]
-    worker.start()
-    while worker.is_alive() and not was_seen_halfway:
-        first, last = ends.tolist()  # One call, which holds the GIL throughout.
-        was_seen_halfway = first != last
-    done.set()
-    worker.join()
-    assert was_seen_halfway
+    out = np.zeros(1 << 20, np.float32)
+    assert is_seen_halfway(out, lambda number: sm.convert(np.broadcast_to(np.float32(number), out.shape), out))

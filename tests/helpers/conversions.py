@@ -1,5 +1,7 @@
 """Numbers and layouts for the tests of the conversion kernels."""
 
+import threading
+
 import ml_dtypes
 import numpy as np
 
@@ -58,3 +60,23 @@ def assert_same(actual, expected, case=None):
     with np.errstate(invalid="ignore"):
         differs = (actual.view(bits) != expected.view(bits)) & ((actual == actual) | (expected == expected))
     assert not differs.any(), (case, actual[differs][:5], expected[differs][:5])
+
+
+def is_seen_halfway(out, write):
+    """Whether this thread can run while another is inside `write(number)`, which fills the vector `out` with it."""
+    done = threading.Event()
+
+    def keep_writing():
+        for number in range(1, 2000):
+            if not done.is_set():
+                write(number)
+
+    worker, was_seen = threading.Thread(target=keep_writing), False
+    ends = memoryview(out)[:: out.size - 1]
+    worker.start()
+    while worker.is_alive() and not was_seen:
+        first, last = ends.tolist()  # One call, which holds the GIL throughout.
+        was_seen = first != last
+    done.set()
+    worker.join()
+    return was_seen

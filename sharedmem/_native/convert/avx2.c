@@ -105,7 +105,48 @@ typedef __m128i bytes16;
 TARGETED ALWAYS_INLINE bytes16 pick(bytes16 from, bytes16 picks) { return _mm_shuffle_epi8(from, picks); }
 TARGETED ALWAYS_INLINE bytes16 join(bytes16 a, bytes16 b) { return _mm_or_si128(a, b); }
 
+enum { LEVELS = 16 };
+typedef __m256i levels;
+
+TARGETED ALWAYS_INLINE levels same_levels(int16_t x) { return _mm256_set1_epi16(x); }
+TARGETED ALWAYS_INLINE levels plus(levels a, levels b) { return _mm256_add_epi16(a, b); }
+TARGETED ALWAYS_INLINE levels minus(levels a, levels b) { return _mm256_sub_epi16(a, b); }
+TARGETED ALWAYS_INLINE levels shift_up(levels x, int bits) { return _mm256_slli_epi16(x, bits); }
+TARGETED ALWAYS_INLINE levels weigh(levels x, levels weight) { return _mm256_mulhrs_epi16(x, weight); }
+TARGETED ALWAYS_INLINE levels visible_sum(levels a, levels b) {
+    return _mm256_min_epi16(_mm256_max_epi16(_mm256_adds_epi16(a, b), same_levels(0)), same_levels(TOP_LEVEL));
+}
+TARGETED ALWAYS_INLINE void store_rounded(char *out, const levels *x) {
+    levels unit = same_levels(1 << (WEIGHT_BITS - LEVEL_BITS));
+    __m256i bytes = _mm256_packus_epi16(weigh(x[0], unit), weigh(x[1], unit));
+    store_32(out, _mm256_permute4x64_epi64(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+TARGETED ALWAYS_INLINE levels load_halves(const void *low, const void *high) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(low)), load_16(high), 1);
+}
+TARGETED ALWAYS_INLINE void store_halves(char *low, char *high, levels x) {
+    _mm_storeu_si128((__m128i_u *)low, _mm256_castsi256_si128(x));
+    _mm_storeu_si128((__m128i_u *)high, _mm256_extracti128_si256(x, 1));
+}
+TARGETED ALWAYS_INLINE levels pick_in_halves(levels from, levels picks) { return _mm256_shuffle_epi8(from, picks); }
+TARGETED ALWAYS_INLINE levels either(levels a, levels b) { return _mm256_or_si256(a, b); }
+TARGETED ALWAYS_INLINE levels zip_4(bool is_high, levels a, levels b) {
+    return is_high ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b);
+}
+TARGETED ALWAYS_INLINE levels zip_8(bool is_high, levels a, levels b) {
+    return is_high ? _mm256_unpackhi_epi64(a, b) : _mm256_unpacklo_epi64(a, b);
+}
+TARGETED ALWAYS_INLINE levels first_of(levels pairs) {
+    return _mm256_maddubs_epi16(pairs, same_levels(1 << LEVEL_BITS));
+}
+TARGETED ALWAYS_INLINE levels rise_of(levels pairs) {
+    return _mm256_maddubs_epi16(pairs, same_levels(256 << LEVEL_BITS | (256 - (1 << LEVEL_BITS))));
+}
+
 #include "vector_kernels.h"
+#include "vector_levels.h"
+#include "vector_sample.h"
 #include "vector_shuffle.h"
 
 TARGETED ALWAYS_INLINE __m256i steps_of(const char *in, vector factor) {
@@ -153,7 +194,9 @@ TARGETED static bool quantize_int8(const char *restrict in, char *restrict out, 
 
 const convert_path avx2_path = {.name = "avx2",
                                 PATH_KERNELS,
+                                FRAME_KERNELS,
                                 .shuffle = run_shuffle,
+                                .weave = run_weave,
                                 .stream = stream,
                                 .fence = fence,
                                 .quantize_to_bytes = {[U8] = quantize_uint8, [I8] = quantize_int8}};

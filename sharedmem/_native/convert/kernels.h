@@ -27,6 +27,9 @@ ALWAYS_INLINE ptrdiff_t size_of(item_type type) {
 
 ALWAYS_INLINE bool is_float(item_type type) { return type == F16 || type == BF16 || type == F32 || type == F64; }
 ALWAYS_INLINE ptrdiff_t magnitude(ptrdiff_t stride) { return stride < 0 ? -stride : stride; }
+ALWAYS_INLINE ptrdiff_t round_up(ptrdiff_t count, ptrdiff_t unit) { return (count + unit - 1) / unit * unit; }
+/* Windows has no aligned_alloc. */
+ALWAYS_INLINE char *next_cache_line(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
 
 typedef struct {
     const void *scale, *bias;
@@ -44,6 +47,56 @@ typedef struct {
     ptrdiff_t in_step, out_step;
 } shuffle;
 
+/* Deals three times 16 bytes out into three times 16, which then move on. That splits, merges or reorders channels. */
+enum { LEAST_WEAVE_TURNS = 2 };
+typedef struct {
+    uint8_t picks[3][3][SHUFFLE_BYTES]; /* by output and input */
+    ptrdiff_t in_step, out_step;
+} weave;
+
+/* The words that frame.h defines are used from here on. Lines are padded to whole turns. */
+enum { LEVEL_BITS = 6, TOP_LEVEL = 255 << LEVEL_BITS, WEIGHT_BITS = 15, TURN_PIXELS = 16 };
+
+typedef struct {
+    ptrdiff_t first, second;
+    int16_t weight;
+} tap;
+
+/* How to read one row of up to three components that lie among each other. */
+typedef struct {
+    int components;
+    ptrdiff_t offsets[3]; /* of each component, from the first one */
+    ptrdiff_t pixels;
+    tap *taps; /* in bytes */
+    /* Eight pixels take 1, 2, 4 or 8 windows, or 0 if none can serve. The two halves of a turn alternate below. */
+    int windows;
+    int32_t *starts;
+    uint8_t (*picks)[SHUFFLE_BYTES];
+    int16_t *weights;
+    ptrdiff_t turn_bytes; /* how far a turn moves along the row */
+} sampler;
+
+/* The picks fill 1, 2 or 4 registers with pairs of samples, each with its pixels' first component first. */
+ALWAYS_INLINE int registers_for(int components) { return components == 3 ? 4 : components; }
+
+typedef struct {
+    const char *upper, *lower; /* the lower one is read only if it has a weight */
+    int16_t weight;
+    ptrdiff_t ahead; /* from these to the rows that will be read next */
+} row_pair;
+
+/* The factors have WEIGHT_BITS. Luma's is halved and the others are quartered, so that they stay below one. */
+typedef struct {
+    int16_t black, luma, red_v, green_u, green_v, blue_u;
+} yuv_matrix;
+
+typedef struct {
+    void (*sample)(const sampler *how, const row_pair *rows, int16_t *const *lines);
+    void (*blend)(const int16_t *first, const int16_t *second, int16_t weight, int16_t *out, ptrdiff_t pixels);
+    void (*yuv_to_rgb)(const int16_t *const *yuv, int16_t *const *rgb, ptrdiff_t pixels, const yuv_matrix *matrix);
+    kernel *levels_to_bytes;
+} frame_kernels;
+
 /* A vector kernel reads or writes float32, except for the camera's common cases. */
 struct convert_path {
     const char *name;
@@ -52,6 +105,9 @@ struct convert_path {
     kernel *find_nan;
     /* May be NULL. Each turn stores a whole 16 bytes. */
     void (*shuffle)(const char *in, char *out, ptrdiff_t turns, const shuffle *how);
+    /* May be NULL. It needs LEAST_WEAVE_TURNS. */
+    void (*weave)(const char *const *in, char *const *out, ptrdiff_t turns, const weave *how);
+    frame_kernels frames;
     /* May be NULL. A copy past the caches, which spares reading what it replaces. Others see it after the fence. */
     void (*stream)(char *out, const char *in, size_t nbytes);
     void (*fence)(void);
@@ -90,6 +146,21 @@ void staging_plan_shuffle(line_layout *line);
 void staging_gather(const convert_path *path, const line_layout *line, const char *in, char *tile, ptrdiff_t pixels,
                     ptrdiff_t readable);
 void staging_scatter(const line_layout *line, char *tile, char *out, ptrdiff_t pixels);
+/* For three planes and the pixels that they make up. */
+void staging_plan_merge(weave *how, ptrdiff_t item_size);
+
+/* samplers.c */
+/* The target's pixels cover the frame's from `start` to `end`, each a `step` of them. */
+typedef struct {
+    ptrdiff_t start, end;
+    int halves;
+    double step;
+} frame_axis;
+
+frame_axis axis_between(ptrdiff_t start, ptrdiff_t end, int halves, ptrdiff_t count);
+tap tap_at(const frame_axis *axis, ptrdiff_t index);
+/* Needs the components, their offsets and the pixels. False if memory ran out. Free the taps afterwards. */
+bool sampler_plan(sampler *how, const frame_axis *columns, ptrdiff_t pixel_stride, bool wants_windows);
 
 /* axes.c */
 /* Sorts the axes, the target's fastest first, and joins those that continue each other. Leaves at least one. */

@@ -4,7 +4,7 @@
 #include <numpy/arrayobject.h>
 #include <numpy/ufuncobject.h>
 
-#include "convert.h"
+#include "frame.h"
 
 /* Beside convert_run's own results. Nothing has been written. */
 enum { CONVERT_UNSUITABLE = 256 };
@@ -122,6 +122,71 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     return PyErr_Occurred() ? NULL : PyLong_FromLong(result);
 }
 
+static bool is_inside(const frame_box *box, ptrdiff_t width, ptrdiff_t height) {
+    return 0 <= box->left && box->left < box->right && box->right <= width && 0 <= box->top && box->top < box->bottom &&
+           box->bottom <= height;
+}
+
+static bool describe_components(frame_job *job, PyObject *components) {
+    Py_ssize_t count = PyTuple_Size(components);
+    if (count != 3 && (count != 1 || job->is_yuv)) return false;
+    job->components = (int)count;
+    for (int i = 0; i < count; i++) {
+        PyObject *item = PyTuple_GetItem(components, i);
+        PyArrayObject *array = (PyArrayObject *)item;
+        if (!PyArray_Check(item) || PyArray_NDIM(array) != 2 || type_of(array) != U8) return false;
+        ptrdiff_t height = PyArray_DIM(array, 0), width = PyArray_DIM(array, 1);
+        if (width > FRAME_MAX_SIDE || height > FRAME_MAX_SIDE ||
+            !is_inside(&job->from, width << (i ? job->halves_columns : 0), height << (i ? job->halves_rows : 0)))
+            return false;
+        /* An axis of one item may have any stride at all. */
+        job->source[i] = (frame_plane){PyArray_BYTES(array), height > 1 ? PyArray_STRIDE(array, 0) : 0,
+                                       width > 1 ? PyArray_STRIDE(array, 1) : 0};
+    }
+    return true;
+}
+
+static bool describe_channels(frame_job *job, PyArrayObject *out) {
+    if (PyArray_NDIM(out) != 3 || !PyArray_ISWRITEABLE(out)) return false;
+    const npy_intp *shape = PyArray_DIMS(out), *strides = PyArray_STRIDES(out);
+    job->type = type_of(out);
+    job->target_is_swapped = PyArray_ISBYTESWAPPED(out);
+    job->channels = shape[0] == 3 ? 3 : 1;
+    job->height = shape[1];
+    job->width = shape[2];
+    if (shape[0] != job->channels || job->width > FRAME_MAX_SIDE || job->height > FRAME_MAX_SIDE) return false;
+    for (int i = 0; i < job->channels; i++)
+        job->target[i] = (frame_plane){PyArray_BYTES(out) + i * strides[0], job->height > 1 ? strides[1] : 0,
+                                       job->width > 1 ? strides[2] : 0};
+    return (job->type <= U16 || job->type == F16 || job->type == F32) && is_inside(&job->to, job->width, job->height);
+}
+
+#define BOX_FIELDS(box) &(box).left, &(box).top, &(box).right, &(box).bottom
+#define THREE(numbers) &(numbers)[0], &(numbers)[1], &(numbers)[2]
+
+static PyObject *run_frame(PyObject *module, PyObject *args) {
+    frame_job job;
+    PyObject *components, *out;
+    int is_yuv, is_full_range, is_bgr;
+    if (!PyArg_ParseTuple(args, "O!(ppp)(dd)p(nnnn)O!p(nnnn)(fff)(fff)(fff)", &PyTuple_Type, &components, &is_yuv,
+                          &job.halves_columns, &job.halves_rows, &job.red_share, &job.blue_share, &is_full_range,
+                          BOX_FIELDS(job.from), &PyArray_Type, &out, &is_bgr, BOX_FIELDS(job.to), THREE(job.scale),
+                          THREE(job.bias), THREE(job.fill)))
+        return NULL;
+    job.is_yuv = is_yuv, job.is_full_range = is_full_range, job.is_bgr = is_bgr;
+    if (!describe_components(&job, components))
+        return PyErr_Format(PyExc_ValueError, "the frame's planes were changed, or have a side of over %d pixels",
+                            FRAME_MAX_SIDE);
+    if (!describe_channels(&job, (PyArrayObject *)out))
+        return PyErr_Format(PyExc_ValueError, "out was changed, or has a side of over %d pixels", FRAME_MAX_SIDE);
+    const convert_path *path = chosen_path;
+    PyThreadState *state =
+        job.channels * job.width * job.height >= LEAST_ITEMS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+    bool is_done = frame_run(path, &job);
+    if (state) PyEval_RestoreThread(state);
+    return is_done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 static PyObject *takes(PyObject *module, PyObject *array) {
     return PyBool_FromLong(PyArray_Check(array) && type_of((PyArrayObject *)array) != ITEM_TYPES);
 }
@@ -154,6 +219,7 @@ static PyObject *use_path(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"run", AS_METHOD(run), METH_FASTCALL, NULL},
+    {"run_frame", run_frame, METH_VARARGS, NULL},
     {"takes", takes, METH_O, NULL},
     {"report_overflow", report_overflow, METH_NOARGS, NULL},
     {"paths", paths, METH_NOARGS, NULL},

@@ -105,8 +105,47 @@ ALWAYS_INLINE void store(item_type type, char *out, const vector *x) {
     }
 }
 
+enum { LEVELS = 8 };
+typedef int16x8_t levels;
+
+ALWAYS_INLINE levels same_levels(int16_t x) { return vdupq_n_s16(x); }
+ALWAYS_INLINE levels plus(levels a, levels b) { return vaddq_s16(a, b); }
+ALWAYS_INLINE levels minus(levels a, levels b) { return vsubq_s16(a, b); }
+ALWAYS_INLINE levels shift_up(levels x, int bits) { return vshlq_s16(x, vdupq_n_s16((int16_t)bits)); }
+ALWAYS_INLINE levels weigh(levels x, levels weight) { return vqrdmulhq_s16(x, weight); }
+ALWAYS_INLINE levels visible_sum(levels a, levels b) {
+    return vminq_s16(vmaxq_s16(vqaddq_s16(a, b), same_levels(0)), same_levels(TOP_LEVEL));
+}
+ALWAYS_INLINE void store_rounded(char *out, const levels *x) {
+    store_16(out, vqrshrun_high_n_s16(vqrshrun_n_s16(x[0], LEVEL_BITS), x[1], LEVEL_BITS));
+}
+
+/* A register is only the low half. */
+ALWAYS_INLINE levels load_halves(const void *low, const void *high) { return vreinterpretq_s16_u8(load_16(low)); }
+ALWAYS_INLINE void store_halves(char *low, char *high, levels x) { store_16(low, vreinterpretq_u8_s16(x)); }
+ALWAYS_INLINE levels pick_in_halves(levels from, levels picks) {
+    return vreinterpretq_s16_u8(pick(vreinterpretq_u8_s16(from), vreinterpretq_u8_s16(picks)));
+}
+ALWAYS_INLINE levels either(levels a, levels b) { return vorrq_s16(a, b); }
+ALWAYS_INLINE levels zip_4(bool is_high, levels a, levels b) {
+    int32x4_t x = vreinterpretq_s32_s16(a), y = vreinterpretq_s32_s16(b);
+    return vreinterpretq_s16_s32(is_high ? vzip2q_s32(x, y) : vzip1q_s32(x, y));
+}
+ALWAYS_INLINE levels zip_8(bool is_high, levels a, levels b) {
+    int64x2_t x = vreinterpretq_s64_s16(a), y = vreinterpretq_s64_s16(b);
+    return vreinterpretq_s16_s64(is_high ? vzip2q_s64(x, y) : vzip1q_s64(x, y));
+}
+ALWAYS_INLINE levels first_of(levels pairs) { return vshlq_n_s16(vandq_s16(pairs, same_levels(0xFF)), LEVEL_BITS); }
+ALWAYS_INLINE levels rise_of(levels pairs) {
+    uint16x8_t second = vshlq_n_u16(vshrq_n_u16(vreinterpretq_u16_s16(pairs), 8), LEVEL_BITS);
+    return minus(vreinterpretq_s16_u16(second), first_of(pairs));
+}
+
 #include "vector_kernels.h"
+#include "vector_levels.h"
+#include "vector_sample.h"
 #include "vector_shuffle.h"
 
-const convert_path neon_path = {.name = "neon", PATH_KERNELS, .shuffle = run_shuffle};
+const convert_path neon_path = {
+    .name = "neon", PATH_KERNELS, FRAME_KERNELS, .shuffle = run_shuffle, .weave = run_weave};
 #endif

@@ -108,4 +108,40 @@ ALWAYS_INLINE void store(item_type type, char *out, const vector *x) {
 
 #include "vector_kernels.h"
 
-const convert_path portable_path = {.name = "portable", PATH_KERNELS};
+enum { LEVELS = 1 };
+typedef int16_t levels;
+
+ALWAYS_INLINE levels same_levels(int16_t x) { return x; }
+ALWAYS_INLINE levels clamp(int x, int lowest, int highest) {
+    return (levels)(x < lowest ? lowest : x > highest ? highest : x);
+}
+ALWAYS_INLINE levels plus(levels a, levels b) { return (levels)(a + b); }
+ALWAYS_INLINE levels minus(levels a, levels b) { return (levels)(a - b); }
+ALWAYS_INLINE levels shift_up(levels x, int bits) { return (levels)(x * (1 << bits)); }
+ALWAYS_INLINE levels weigh(levels x, levels weight) {
+    return (levels)((x * weight + (1 << (WEIGHT_BITS - 1))) >> WEIGHT_BITS);
+}
+ALWAYS_INLINE levels visible_sum(levels a, levels b) { return clamp(a + b, 0, TOP_LEVEL); }
+ALWAYS_INLINE void store_rounded(char *out, const levels *x) {
+    for (int i = 0; i < 2; i++) out[i] = (char)((x[i] + (1 << (LEVEL_BITS - 1))) >> LEVEL_BITS);
+}
+
+#include "vector_levels.h"
+
+ALWAYS_INLINE levels level_at(const char *row, const tap *at) {
+    return between(shift_up((uint8_t)row[at->first], LEVEL_BITS), shift_up((uint8_t)row[at->second], LEVEL_BITS),
+                   at->weight);
+}
+
+static void sample(const sampler *how, const row_pair *rows, int16_t *const *lines) {
+    for (int c = 0; c < how->components; c++) {
+        const char *upper = rows->upper + how->offsets[c], *lower = rows->lower + how->offsets[c];
+        int16_t *restrict line = lines[c];
+        for (ptrdiff_t i = 0; i < how->pixels; i++) {
+            levels level = level_at(upper, &how->taps[i]);
+            line[i] = rows->weight ? between(level, level_at(lower, &how->taps[i]), rows->weight) : level;
+        }
+    }
+}
+
+const convert_path portable_path = {.name = "portable", PATH_KERNELS, FRAME_KERNELS};

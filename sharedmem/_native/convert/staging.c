@@ -40,6 +40,15 @@ void staging_plan_shuffle(line_layout *line) {
             }
 }
 
+void staging_plan_merge(weave *how, ptrdiff_t item_size) {
+    *how = (weave){.in_step = SHUFFLE_BYTES, .out_step = 3 * SHUFFLE_BYTES};
+    memset(how->picks, SHUFFLE_SKIP, sizeof how->picks);
+    for (ptrdiff_t first = 0, to = 0; first < SHUFFLE_BYTES; first += item_size)
+        for (int plane = 0; plane < 3; plane++)
+            for (ptrdiff_t from = first; from < first + item_size; from++, to++)
+                how->picks[to / SHUFFLE_BYTES][plane][to % SHUFFLE_BYTES] = (uint8_t)from;
+}
+
 ALWAYS_INLINE void move_sized(size_t size, const char *in, ptrdiff_t in_stride, char *out, ptrdiff_t out_stride,
                               ptrdiff_t count) {
 #pragma GCC unroll 4

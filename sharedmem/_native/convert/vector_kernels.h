@@ -66,7 +66,8 @@ TARGETED ALWAYS_INLINE bool sweep(formula wanted, item_type from, item_type to, 
 #define FOR_EACH_KERNEL(DO)                                                                     \
     FOR_INTEGER(DO, U8) FOR_INTEGER(DO, I8) FOR_INTEGER(DO, U16) FOR_INTEGER(DO, I16)           \
     FOR_HALF(DO, F16) FOR_HALF(DO, BF16) DO(AFFINE, F32, F32)                                   \
-    DO(AFFINE, U8, F16) DO(AFFINE, U8, U8) DO(AFFINE, U8, I8) DO(AFFINE, U8, U16)
+    DO(AFFINE, U8, F16) DO(AFFINE, U8, U8) DO(AFFINE, U8, I8) DO(AFFINE, U8, U16)              \
+    DO(AFFINE, I16, F16) DO(AFFINE, I16, U8) DO(AFFINE, I16, I8) DO(AFFINE, I16, U16)
 // clang-format on
 
 FOR_EACH_KERNEL(DEFINE_KERNEL)

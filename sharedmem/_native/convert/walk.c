@@ -144,9 +144,9 @@ static bool plan(walk *w, convert_job *job, bool is_in_place) {
     if (most > SHORT_AXIS) most -= most % SHORT_AXIS;
     if (most < w->tile_pixels) w->tile_pixels = most;
     if (w->gathers) staging_plan_shuffle(&w->lines[SOURCE]);
-    /* Not on the stack, since a thread's may be smaller than this. Windows has no aligned_alloc. */
+    /* Not on the stack, since a thread's may be smaller than this. */
     if (!(w->room_for_tiles = malloc(sizeof(tiles) + CACHE_LINE))) return false;
-    w->tiles = (tiles *)(w->room_for_tiles + -(uintptr_t)w->room_for_tiles % CACHE_LINE);
+    w->tiles = (tiles *)next_cache_line(w->room_for_tiles);
     return true;
 }
 
