@@ -8,7 +8,7 @@ import sharedmem as sm
 
 
 def prepare(frame: np.ndarray, pixels: np.ndarray) -> None:
-    sm.convert(frame.transpose(2, 0, 1), pixels[0], scale=1 / 255)
+    sm.convert_frame(sm.Frame(frame, "rgb"), pixels, scale=1 / 255)
 
 
 if __name__ == "__main__":
