@@ -4,7 +4,7 @@ import argparse
 import compileall
 from pathlib import Path
 
-from . import conversion, copies, growth, harness, memory, processes, profiling, report, runs, torch_allocator
+from . import conversion, copies, frames, growth, harness, memory, processes, profiling, report, runs, torch_allocator
 
 PROJECT = Path(__file__).parent.parent
 PAGES = ("README.md", "docs/internals/performance.md")
@@ -25,6 +25,7 @@ GROUPS = {
     "import": processes.importing,
     "copies": copies.copies,
     "conversion": conversion.conversion,
+    "frames": frames.frames,
 }
 
 

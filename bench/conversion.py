@@ -43,9 +43,7 @@ def one_thread() -> Iterator[dict[str, Any]]:
         cv2.setNumThreads(before[1])
 
 
-def _against_fastest(
-    ours: dict[str, str], peers: dict[str, str], target: float, names: dict[str, Any]
-) -> Iterator[Row]:
+def against_fastest(ours: dict[str, str], peers: dict[str, str], target: float, names: dict[str, Any]) -> Iterator[Row]:
     """A row for each of our statements. The slower peers drop out after three rounds."""
     samplers = {name: timed(statement, **names) for name, statement in peers.items()}
     peer = fastest(interleave(samplers, 3), list(peers))
@@ -74,7 +72,7 @@ def _float16_rows(size: str, reals: np.ndarray, libraries: dict[str, Any]) -> It
             depth = cv2.CV_16F if out is halves else cv2.CV_32F
             peers["cv2.addWeighted"] = f"cv2.addWeighted(x_2d, 1, x_2d, 0, 0, out_2d, {depth})"
         ours = {f"convert {source.dtype} to {out.dtype}, {size}": "sm.convert(x, out)"}
-        yield from _against_fastest(ours, peers, 1.1, _operands(source, out, libraries))
+        yield from against_fastest(ours, peers, 1.1, _operands(source, out, libraries))
 
 
 def _quantized_rows(size: str, reals: np.ndarray, dtype: str, libraries: dict[str, Any]) -> Iterator[Row]:
@@ -104,7 +102,7 @@ def _quantized_rows(size: str, reals: np.ndarray, dtype: str, libraries: dict[st
         # It mirrors negative results instead of saturating them, but these data have none.
         peers["cv2.convertScaleAbs"] = "cv2.convertScaleAbs(x_2d, out_2d, 1 / scale, zero)"
     names = {**_operands(reals, stored, libraries), **shared, "depth": cv2.CV_8U if dtype == "uint8" else cv2.CV_16U}
-    yield from _against_fastest(ours, peers, 1.1, names)
+    yield from against_fastest(ours, peers, 1.1, names)
 
     ours = {
         f"convert {dtype} to float32, {size}": "sm.convert(x, out, scale, -zero * scale)",
@@ -119,7 +117,7 @@ def _quantized_rows(size: str, reals: np.ndarray, dtype: str, libraries: dict[st
     if dtype == "uint8":
         names["quantized"] = torch.quantize_per_tensor(torch.from_numpy(reals), scale, zero, torch.quint8)
         peers["torch dequantize"] = "quantized.dequantize()"
-    yield from _against_fastest(ours, peers, 1.1, names)
+    yield from against_fastest(ours, peers, 1.1, names)
 
 
 def _frame_rows(size: str, frame: np.ndarray, dtype: str, libraries: dict[str, Any]) -> Iterator[Row]:
@@ -147,7 +145,7 @@ def _frame_rows(size: str, frame: np.ndarray, dtype: str, libraries: dict[str, A
         in_numpy += "; np.copyto(out, work)"
     ours = {f"uint8 HWC to normalized CHW {dtype}, {size}": "sm.convert(x.transpose(2, 0, 1), out, scale, bias)"}
     peers = {"torch in place": in_torch, "numpy in place": in_numpy, "cv2.dnn.blobFromImage": in_opencv}
-    yield from _against_fastest(ours, peers, 0.3, names)
+    yield from against_fastest(ours, peers, 0.3, names)
 
 
 def _camera_rows() -> Iterator[Row]:
