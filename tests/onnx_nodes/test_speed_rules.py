@@ -57,6 +57,16 @@ def matrix(step, opset=20):
     return case_of(f"y = {step}", {name: np.float32(np.float16(x)) for name, x in inputs.items()}, {}, opset)
 
 
+def projections():
+    """Three projections and a residual connection read one layer norm, as in BERT."""
+    random = np.random.default_rng(0)
+    weights = {f"w{name}": random.standard_normal((384, 384), np.float32) / 40 for name in "qkv"}
+    weights |= {name: random.standard_normal(384, np.float32) for name in ("bq", "bk", "bv", "gain")}
+    body = "  ".join(f"m{name} = MatMul(n, w{name})  {name} = Add(b{name}, m{name})" for name in "qkv")
+    body = f"n = LayerNormalization(x, gain)  {body}  a = Add(q, n)  y = Concat<axis=2>(a, k, v)"
+    return case_of(body, {"x": random.standard_normal((1, 128, 384), np.float32)}, weights)
+
+
 def ops_after_the_rules(case, folder):
     (folder / "m.onnx").write_bytes(case.model)
     return [node.op_type for node in prepare(folder / "m.onnx", "the model", CompileOptions()).graph]
@@ -77,6 +87,7 @@ GAINS = {
     "scaled scores": ("attention", 0.95, lambda: attention("eager", "padding", **BERT)),
     "repeated heads": ("attention", 0.3, lambda: attention("torch", "padding", 1, 9, 3, 1, 1024)),
     "Attention": ("Attention spelled out", 0.3, lambda: attention("op", "none", 1, 9, 3, 1, 1024)),
+    "biases": ("bias of a projection", 0.9, projections),
     "stride": ("long 1-D Conv", 0.5, lambda: convolution(256, 256, 1000, stride=2, then="y = Relu(a)")),
     "depthwise": ("long 1-D Conv", 0.5, lambda: convolution(256, 256, 600, 31, group=256, then="y = Relu(a)")),
     "GELU": ("activation of folded rows", 0.5, lambda: convolution(80, 384, 1000)),

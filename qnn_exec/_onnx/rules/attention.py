@@ -152,6 +152,18 @@ def _attend(site: Site) -> ir.Value | None:
     return site.step("Mul", result, weights.column) if weights.column else result
 
 
+def _with_the_bias(site: Site) -> ir.Value | None:
+    """Merge a projection with its bias. onnxruntime does so too, except around an attention after a layer norm."""
+    for position in (0, 1):
+        product, bias = _private_producer(site, position, "MatMul"), site.input(1 - position)
+        if not product or len(product.shape()) != 3 or len(product.shape(1)) != 2 or product.is_quantized:
+            continue
+        if product.input(1).is_initializer() and bias.is_initializer() and shape_of(bias) == product.shape(1)[1:]:
+            rows = site.reshape(product.input(), (-1, product.shape()[-1]))
+            return site.reshape(site.step("Gemm", rows, product.input(1), bias), site.output_shape)
+    return None
+
+
 def _is_plain_attention(site: Site) -> bool:
     """Whether it has no window, no cache of varying length, no short mask, and no scores among its results."""
     has_window = any(site.attributes.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
@@ -217,5 +229,7 @@ RULES = (
          _is_plain_attention, _spell_out, is_fusion=True),
     Rule("attention", "MatMul", "each further step is a pass over all the scores",
          rewrite=_attend, is_fusion=True),
+    Rule("bias of a projection", "Add", "a product adds its bias for nothing",
+         lambda site: site.opset >= 7 and in_half(site), _with_the_bias, is_fusion=True),
 )
 # fmt: on
