@@ -6,7 +6,7 @@ NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 WHEELS := $(addprefix wheel-,manylinux_2_27_x86_64 manylinux_2_27_aarch64 win_amd64 win_arm64)
 
 .PHONY: wheels $(WHEELS)
-.PHONY: demo test test-models test-onnx test-onnx-sample fuzz test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
+.PHONY: demo test test-models test-media test-onnx test-onnx-sample fuzz test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
@@ -16,6 +16,9 @@ test: $(VENV)/developing
 
 test-models: $(VENV)/developing
 	$(PY) -m pytest -q tests/models
+
+test-media: $(VENV)/gi
+	$(PY) -m pytest -q tests/media
 
 test-onnx: $(VENV)/developing
 	$(PY) tests/onnx_nodes/survey.py
@@ -29,7 +32,7 @@ fuzz: $(VENV)/developing
 test-sanitizers: $(VENV)/developing
 	bash tests/platforms/sanitizers.sh $(PY)
 
-test-vm: $(VENV)/developing
+test-vm: $(VENV)/gi
 	bash tests/platforms/vm.sh $(PY) $(TESTS)
 
 test-aarch64: wheel-manylinux_2_27_aarch64
@@ -82,4 +85,10 @@ $(VENV)/built: pyproject.toml $(NATIVE) | $(PY)
 $(VENV)/developing: pyproject.toml | $(VENV)/built
 	$(PY) -m pip install --quiet --editable ".[dev]"
 	$(PY) -m pip install --quiet --no-deps silero-vad==6.3 # The tests need its models, but not its torchaudio.
+	touch $@
+
+# PyGObject has no wheel. Debian's build serves any Python of the same minor version.
+$(VENV)/gi: $(VENV)/developing
+	$(PY) -c "import gi" 2>/dev/null || ln -sfn /usr/lib/python3/dist-packages/gi $(VENV)/lib/python3*/site-packages/
+	$(PY) -c "import gi"
 	touch $@

@@ -12,7 +12,7 @@ from ._context_manager import ContextManager
 from ._core import empty, zeros
 from ._frames.camera import Camera
 from ._frames.conversion import convert_frame
-from ._frames.frame import Frame
+from ._frames.frame import Frame, offer_gst_pool
 from ._frames.placement import Placement
 from ._ipc.processes import register_reducers as _register_reducers
 from ._ipc.sockets import recv, send
@@ -59,6 +59,7 @@ __all__ = [
     "locate",
     "no_copies",
     "numpy_allocator",
+    "offer_gst_pool",
     "profile",
     "recv",
     "send",

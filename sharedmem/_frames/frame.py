@@ -1,11 +1,12 @@
 """A picture's planes, with what is needed to read their colours."""
 
 import operator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from .._interop.views import view_of
+from .._os import system
 
 # The bytes of a pixel, in the formats that have one plane.
 _PIXEL_BYTES = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1, "yuyv": 2, "uyvy": 2}
@@ -63,6 +64,28 @@ class Frame:
         self._size, self._format, self._matrix, self._full_range = (width, height), format, matrix, bool(full_range)
         self._timestamp, self._sequence = timestamp, sequence
 
+    @classmethod
+    def from_gst(cls, sample: Any) -> Self:
+        """View the raw video in a `Gst.Sample`, with its own pitches, offsets, colours and presentation time.
+
+        The planes are read-only, and the buffer returns to its pool when their last view has gone. They are shared
+        memory if the buffer is a dma-buf or a memfd, as after `offer_gst_pool`. This needs PyGObject, and Linux.
+        """
+        system.require("gstreamer")
+        from . import gstreamer
+
+        return cls(**gstreamer.picture_of(sample)._asdict())
+
+    @classmethod
+    def from_av(cls, frame: Any) -> Self:
+        """View a `VideoFrame` of PyAV's, with its own pitches, colours and presentation time.
+
+        The planes are read-only, and keep the decoder's memory alive. That is ordinary memory, and not shared.
+        """
+        from . import pyav
+
+        return cls(**pyav.picture_of(frame)._asdict())
+
     @property
     def planes(self) -> Planes:
         """The numpy views of its memory, shaped as in the table."""
@@ -100,6 +123,24 @@ class Frame:
 
     def __repr__(self) -> str:
         return f"<Frame {self._size[0]}x{self._size[1]} {self._format}>"
+
+
+def offer_gst_pool(appsink: Any, *, padded: bool = False) -> None:
+    """Offer a GStreamer pipeline shared memory for the frames that it gives to this appsink.
+
+    The pool grows as the pipeline needs, inside the budget, and each buffer has a file descriptor of its own. An
+    element may decline the offer, so check a frame's plane with `is_shared`. If the pipeline is still running
+    at exit, it is stopped. This needs PyGObject, and Linux.
+
+    Args:
+        appsink: The element at the pipeline's end.
+        padded: Let elements lay out the planes as they like. That saves a decoder a copy, but it may then give
+            its own memory instead of the pool's.
+    """
+    system.require("gstreamer")
+    from . import gstreamer
+
+    gstreamer.offer_pool(appsink, padded)
 
 
 def check_choice(name: str, given: Any, choices: tuple[str, ...]) -> None:

@@ -1,10 +1,23 @@
 """A picture's planes inside the memory of a camera or decoder, and the colours that it says they have."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 _PIXEL_BYTES = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1}
+
+
+class Picture(NamedTuple):
+    """The arguments of a `Frame`."""
+
+    data: list[np.ndarray]
+    format: str
+    matrix: str
+    full_range: bool
+    size: tuple[int, int]
+    timestamp: float | None
+    sequence: int | None
 
 
 def plane_shapes(format: str, size: tuple[int, int]) -> list[tuple[int, int]]:
@@ -46,3 +59,14 @@ def colours(format: str, matrix: str, full_range: bool) -> tuple[str, bool]:
 
 def _warn(text: str) -> None:
     warnings.warn(text, RuntimeWarning, stacklevel=5)
+
+
+class _Lent:
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, True)}
+        self._owner = owner
+
+
+def lent(address: int, nbytes: int, owner: object) -> np.ndarray:
+    """Return bytes whose views keep `owner` alive. They are read-only, since a decoder predicts from its frames."""
+    return np.asarray(_Lent(address, nbytes, owner))

@@ -24,6 +24,7 @@ _UNSUPPORTED = {
         "write results into shared tensors with out=sm.Tensor(...).torch()"
     ),
     "cameras": "sm.Camera needs Linux's V4L2: on Windows, capture with OpenCV or PyAV, and wrap that in an sm.Frame",
+    "gstreamer": "GStreamer's buffers can be viewed only on Linux: on Windows, decode with PyAV",
     "dma_heap": "Windows has no dma-buf heap",
     "memfd": "Windows has no memfd: the provider for a host is called section",
 }

@@ -26,6 +26,13 @@ def doubler(name="main", count=1, shape=(64,), dtype="float32"):
     return builder
 
 
+def luma_reader(shape):
+    """y = luma, as floats"""
+    builder = qe.GraphBuilder()
+    builder.output(builder.op("Cast", [builder.input("luma", shape, "uint8")], shape, "float32", name="y"))
+    return builder
+
+
 def projector(name, weights, rows=1):
     """y = x @ weights. Given a shape instead of weights, it leaves them to named data."""
     builder = qe.GraphBuilder(name)

@@ -1,8 +1,31 @@
-"""Reads a frame's colours by the standards' formulas, with none of the library's code."""
+"""Makes test pictures, and reads a frame's colours by the standards' formulas, with none of the library's code."""
 
 import numpy as np
 
+# The colour bars of television, from left to right.
+BARS = [(255, 255, 255), (255, 255, 0), (0, 255, 255), (0, 255, 0), (255, 0, 255), (255, 0, 0), (0, 0, 255), (0, 0, 0)]
 RED_AND_BLUE_IN_LUMA = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722)}
+
+
+def bars(width, height):
+    return np.uint8(BARS)[np.tile(np.arange(width) * len(BARS) // width, (height, 1))]
+
+
+def write_video(path, pictures, matrix="bt601", full_range=False):
+    """RGB pictures as H.264, at 25 a second."""
+    import av
+
+    colorspace, color_range = {"bt601": 5, "bt709": 1}[matrix], 1 + full_range
+    with av.open(path, "w") as video:
+        stream = video.add_stream("libx264", 25, {"qp": "1", "preset": "ultrafast"})
+        stream.height, stream.width = pictures[0].shape[:2]
+        stream.codec_context.colorspace, stream.codec_context.color_range = colorspace, color_range
+        for picture in pictures:
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+            video.mux(
+                stream.encode(frame.reformat(format="yuv420p", dst_colorspace=colorspace, dst_color_range=color_range))
+            )
+        video.mux(stream.encode())
 
 
 def colour_at(frame, x, y):

@@ -7,8 +7,6 @@ from pathlib import Path
 
 SINGLE_PLANAR, MULTI_PLANAR, CONTIGUOUS = CAMERAS = [f"/dev/video{number}" for number in range(3)]
 DRIVER = Path("/sys/bus/platform/drivers/vivid")
-# Its picture "100% Colorbar", from left to right.
-BARS = [(255, 255, 255), (255, 255, 0), (0, 255, 255), (0, 255, 0), (255, 0, 255), (255, 0, 0), (0, 0, 255), (0, 0, 0)]
 
 _QUERYCTRL, _S_CTRL, _S_FMT, _NEXT_CTRL = 0xC0445624, 0xC008561C, 0xC0D05605, 0x80000000
 _controls = {}

@@ -26,6 +26,13 @@ unpack_kernel() {
     mv "$work"/kernel/vmlinuz-* "$work/vmlinuz"
 }
 
+unpack_lavapipe() {
+    # Debian 12's own cannot import a dma-buf.
+    use_suite "$work/apt-kernel" amd64 deb bookworm-backports main
+    (cd "$apt_root" && rm -f mesa-*.deb && private_apt apt-get -qq download mesa-vulkan-drivers)
+    dpkg-deb --fsys-tarfile "$apt_root"/mesa-*.deb | tar -x -C "$work/lib" --wildcards --transform 's|.*/||' '*lvp*'
+}
+
 build_libcdsprpc() {
     use_suite "$work/apt-fastrpc" amd64 deb-src trixie-backports contrib
     (cd "$apt_root" && private_apt apt-get -qq source --download-only fastrpc)
@@ -39,11 +46,16 @@ build_libcdsprpc() {
 mkdir -p "$work"
 [ -f "$work/vmlinuz" ] && [ -f "$work/kernel/${modules[-1]}.ko" ] || unpack_kernel
 [ -f "$work/lib/libcdsprpc.so.1" ] || build_libcdsprpc
+[ -f "$work/lib/lvp_icd.json" ] || unpack_lavapipe
+# The guest would take minutes to load every plugin.
+mkdir -p "$work/plugins"
+ln -sf /usr/lib/x86_64-linux-gnu/gstreamer-1.0/libgst{coreelements,app,video4linux2}.so "$work/plugins/"
 
 cat >"$work/guest.sh" <<GUEST
 set -e
 cd "$project"
 export PATH=/usr/bin:/bin HOME=/run TMPDIR=/run LD_LIBRARY_PATH="$work/lib" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+export VK_ICD_FILENAMES="$work/lib/lvp_icd.json" GST_PLUGIN_SYSTEM_PATH="$work/plugins" GST_REGISTRY_FORK=no
 echo "kernel \$(uname -r), $(basename "$work"/apt-fastrpc/fastrpc_*.dsc .dsc)"
 pytest() { "$python" -m pytest -q --color=no -p no:cacheprovider "\$@"; }
 GUEST

@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 import pytest
 import vivid
-from graphs import SimCounts
-from pictures import assert_bars
+from graphs import SimCounts, luma_reader
+from pictures import BARS, assert_bars
 from support import PROJECT, address
-from vivid import BARS, CAMERAS, MULTI_PLANAR, SINGLE_PLANAR
+from vivid import CAMERAS, MULTI_PLANAR, SINGLE_PLANAR
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -244,21 +244,47 @@ def test_a_failure_of_the_stream_is_an_error():
         camera.read()
 
 
-def test_from_the_camera_through_a_graph_with_no_copy():
-    builder, shape = qe.GraphBuilder(), SMALL[::-1]
-    builder.output(builder.op("Cast", [builder.input("luma", shape, "uint8")], shape, "float32", name="y"))
+@pytest.fixture(scope="module")
+def through_a_graph():
+    """Runs frames through a graph that must read them in place, and returns its registrations and their buffers."""
+    shape = SMALL[::-1]
     out = {"y": sm.empty(shape, "float32")}
-    with qe.compile([builder], backend="sim") as context:
+
+    def run(frames):
+        counts, places = SimCounts(), set()
+        with sm.profile() as profile:
+            for frame in frames:
+                graph.run({"luma": frame.planes[0]}, out=out, copy=False)
+                assert np.array_equal(out["y"].round(), frame.planes[0]) and out["y"].any()
+                assert runtime.is_dma_buf(frame.planes[0])
+                places.add(os.fstat(sm.locate(frame.planes[0]).fd).st_ino)
+        assert (counts.executions, counts.copied_bytes, profile.copies) == (16, 0, [])
+        return counts.registrations, len(places)
+
+    with qe.compile([luma_reader(shape)], backend="sim") as context:
         graph = context.graph()
         graph.run({"luma": sm.zeros(shape, "uint8")}, out=out)
-        for path in CAMERAS:
-            vivid.show_noise(path)
-            counts = SimCounts()
-            with opened(path) as camera, sm.profile() as profile:
-                for frame in itertools.islice(camera, 10):
-                    graph.run({"luma": frame.planes[0]}, out=out, copy=False)
-                    assert np.array_equal(out["y"].round(), frame.planes[0]) and out["y"].any()
-            assert (profile.registrations, profile.copies, counts.copied_bytes) == (camera.buffers, [], 0)
+        yield run
+
+
+@pytest.mark.parametrize("path", CAMERAS)
+def test_from_the_camera_through_a_graph_with_no_copy(path, through_a_graph):
+    vivid.show_noise(path)
+    with opened(path) as camera:
+        assert through_a_graph(itertools.islice(camera, 16)) == (camera.buffers, camera.buffers)
+
+
+@pytest.mark.parametrize(("mode", "pooled"), [("dmabuf", False), ("dmabuf-import", True)])
+def test_from_gstreamers_camera_through_a_graph_with_no_copy(mode, pooled, through_a_graph, monkeypatch):
+    from pipelines import playing, samples
+
+    vivid.show_noise(SINGLE_PLANAR)
+    if pooled:
+        monkeypatch.delattr(sm.Buffer, "from_fd")  # The frames must lie in buffers of our own.
+    caps = "video/x-raw,format=NV12,width=320,height=180,framerate=30/1"
+    with playing(f"v4l2src device={SINGLE_PLANAR} io-mode={mode} num-buffers=16 ! {caps}", pooled) as sink:
+        registrations, buffers = through_a_graph(map(sm.Frame.from_gst, samples(sink)))
+    assert registrations == buffers <= 10
 
 
 def test_the_page_on_cameras():
