@@ -5,9 +5,12 @@ Its Python blocks share one namespace, and the commands of its shell blocks run 
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from support import PROJECT, SAMPLES, run
 
 PROGRAMS = {"qnn-exec": [sys.executable, "-m", "qnn_exec"], "python": [sys.executable]}
 # These install, build or set up a shell, so they are not run. No other command may be in a page.
@@ -29,6 +32,16 @@ def steps(page):
                     yield [*PROGRAMS[words[0]], *words[1:]]
         else:
             assert block["language"] == "text", f"{page.name} has a block that is not python, sh or text"
+
+
+def run_page(page, folder, status=0):
+    """In a folder that has the examples and samples where a clone has them."""
+    shutil.copytree(PROJECT / "examples", folder / "examples")
+    shutil.copytree(SAMPLES, folder / "tests/samples")
+    # torch's exporter talks of its own affairs.
+    exports = "onnx.export" in page.read_text("utf-8")
+    quiet = {"TORCH_LOGS": "-all", "PYTHONWARNINGS": "ignore::FutureWarning"} if exports else {}
+    return run(sys.executable, __file__, page, cwd=folder, env=quiet, status=status)
 
 
 if __name__ == "__main__":

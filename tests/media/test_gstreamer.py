@@ -48,7 +48,9 @@ def of_fd(fd, nbytes):
 
 
 @pytest.mark.parametrize("pooled", [False, True])
-@pytest.mark.parametrize("format", "I420 YV12 NV12 NV21 YUY2 UYVY RGB BGR RGBA RGBx BGRA BGRx".split())
+@pytest.mark.parametrize(
+    "format", ["I420", "YV12", "NV12", "NV21", "YUY2", "UYVY", "RGB", "BGR", "RGBA", "RGBx", "BGRA", "BGRx"]
+)
 def test_every_format_at_a_size_that_needs_padding(format, pooled):
     frame = only_frame(SOURCE.format(1, format, 213, 51), pooled)
     assert frame.size == (213, 51)

@@ -3,12 +3,11 @@
 import inspect
 import re
 import runpy
-import shutil
-import sys
 
 import manual
 import pytest
-from support import PROJECT, SAMPLES, TESTS, run
+from manual import run_page
+from support import PROJECT, SAMPLES, TESTS
 
 import qnn_exec as qe
 import sharedmem as sm
@@ -16,19 +15,9 @@ import sharedmem as sm
 PAGES = {page: page.read_text("utf-8") for page in sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*/*.md")])}
 NEEDS = {"memory.md": [pytest.mark.needs("torch allocator"), pytest.mark.needs("fds")]}
 # These need more than `make test` has, so the tests in the folder run them.
-RUN_ELSEWHERE = {"cameras.md": "platforms/vm"}
+RUN_ELSEWHERE = {"cameras.md": "platforms/vm", "video.md": "media", "gpus.md": "media"}
 FOLDERS = ("sharedmem", "qnn_exec", "tests", "tools", "bench", "examples", "docs")
 FILES = [*PROJECT.glob("*"), *(path for folder in FOLDERS for path in (PROJECT / folder).rglob("*"))]
-
-
-def run_page(page, folder, status=0):
-    """In a folder that has the examples and samples where a clone has them."""
-    shutil.copytree(PROJECT / "examples", folder / "examples")
-    shutil.copytree(SAMPLES, folder / "tests/samples")
-    # torch's exporter talks of its own affairs.
-    exports = "onnx.export" in page.read_text("utf-8")
-    quiet = {"TORCH_LOGS": "-all", "PYTHONWARNINGS": "ignore::FutureWarning"} if exports else {}
-    return run(sys.executable, manual.__file__, page, cwd=folder, env=quiet, status=status)
 
 
 def prose(text):

@@ -291,7 +291,7 @@ def test_the_page_on_cameras():
     names = {}
     for step in manual.steps(PROJECT / "docs/guide/cameras.md"):
         exec(step, names)
-    assert_bars(names["frame"], BARS)
+    np.testing.assert_allclose(255 * names["pixels"][0, :, 112, 14::28].T, BARS, atol=4)
 
 
 def test_unplugging_ends_a_read_and_spares_the_frames():
