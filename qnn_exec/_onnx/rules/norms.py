@@ -196,8 +196,8 @@ def _mean_as_a_square(site: Site) -> ir.Value | None:
 
 def _is_root_of_squares(site: Site) -> bool:
     terms = _terms(site, site.input()) if in_half(site) else None
-    if site.producer(0, "Mul") and (square := _squares(site, site.input())) and not square.axes:
-        return False  # One square is no sum, and a released example shows verify on its overflow.
+    if (square := site.producer(0, "Mul")) and all(value.is_graph_input() for value in square.tensors[:-1]):
+        return False  # The square of an input is no sum, and a released example shows verify on its overflow.
     return terms is not None and {squares.shape for squares in terms[0]} == {site.output_shape}
 
 
