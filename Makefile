@@ -6,7 +6,7 @@ NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 WHEELS := $(addprefix wheel-,manylinux_2_27_x86_64 manylinux_2_27_aarch64 win_amd64 win_arm64)
 
 .PHONY: wheels $(WHEELS)
-.PHONY: demo test test-models test-media test-onnx test-onnx-sample fuzz test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
+.PHONY: demo test test-models test-slow test-media test-onnx test-onnx-sample fuzz test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
@@ -19,6 +19,9 @@ test-models: $(VENV)/developing
 
 test-media: $(VENV)/gi
 	$(PY) -m pytest -q tests/media
+
+test-slow: $(VENV)/developing
+	$(PY) -m pytest -q -rP tests/slow
 
 test-onnx: $(VENV)/developing
 	$(PY) tests/onnx_nodes/survey.py

@@ -6,7 +6,7 @@ from support import IS_WINDOWS
 import sharedmem as sm
 
 # Collected only when named, by the Makefile and the scripts in platforms/.
-collect_ignore = ["fuzz", "media", "models", "onnx_nodes", "samples"]
+collect_ignore = ["fuzz", "media", "models", "onnx_nodes", "samples", "slow"]
 collect_ignore += [f"platforms/{name}" for name in ("aarch64", "free_threaded", "older_qnn", "sanitized", "vm")]
 collect_ignore += [] if IS_WINDOWS else ["platforms/windows"]
 

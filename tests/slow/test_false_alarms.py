@@ -1,0 +1,73 @@
+"""The check has nothing to say about stock models that are right. DistilBERT and ResNet are in tests/models/."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from matplotlib.cbook import get_sample_data
+from PIL import Image
+from safetensors.torch import load_file
+from speech import spoken
+
+import qnn_exec as qe
+from qnn_exec._compiler import jobs
+
+RATE = 16000
+
+
+def heard(name, folder):
+    audio = spoken("The quick brown fox jumps.", RATE, folder)
+    return transformers.AutoFeatureExtractor.from_pretrained(name)(audio, sampling_rate=RATE, return_tensors="pt")
+
+
+def photo(side):
+    image = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).resize((side, side))
+    return torch.from_numpy(np.float32(image) / 127.5 - 1).permute(2, 0, 1)[None]
+
+
+def whisper(folder, name="openai/whisper-tiny"):
+    return transformers.WhisperModel.from_pretrained(name).encoder, heard(name, folder).input_features
+
+
+def wav2vec2(folder, name="facebook/wav2vec2-base-960h"):
+    return transformers.AutoModelForCTC.from_pretrained(name), heard(name, folder).input_values
+
+
+def _from_timm(key):
+    key = re.sub(r"^(conv|bn)1", r"embedder.embedder.\1", key)
+    key = re.sub(r"layer(\d)\.", lambda found: f"encoder.stages.{int(found[1]) - 1}.layers.", key)
+    key = re.sub(r"(conv|bn)(\d)", lambda found: f"layer.{int(found[2]) - 1}.{found[1]}", key)
+    key = key.replace("downsample.0", "shortcut.conv").replace("downsample.1", "shortcut.bn")
+    return key.replace(".conv.", ".convolution.").replace(".bn.", ".normalization.")
+
+
+def detr(folder, name="facebook/detr-resnet-50"):
+    """Its backbone is stored for timm, which needs torchvision. transformers' own ResNet takes the same weights."""
+    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    model = transformers.DetrForObjectDetection.from_pretrained(
+        name, config=transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+    )
+    stored, prefix = load_file(hf_hub_download(name, "model.safetensors")), "model.backbone.conv_encoder.model."
+    weights = {_from_timm(key.removeprefix(prefix)): value for key, value in stored.items() if key.startswith(prefix)}
+    model.model.backbone.model.load_state_dict(weights)
+    return model, photo(256)
+
+
+def vit(folder):
+    return transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), photo(224)
+
+
+@pytest.mark.parametrize("load", [whisper, wav2vec2, detr, vit])
+def test_a_stock_model_passes_with_one_compile_and_one_trial(load, tmp_path, monkeypatch):
+    model, example = load(tmp_path)
+    started, finished = [], jobs._finished
+    monkeypatch.setattr(jobs, "_finished", lambda job, files: started.append(job) or finished(job, files))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        qe.compile_torch(model, (example,), cache=False).close()
+    said = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+    assert [message for message in said if not message.startswith("The CPU runs")] == []
+    assert [type(job).__name__ for job in started] == ["CompileOnnx", "Trial"]
