@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ._compiler import programs
@@ -14,7 +14,7 @@ from ._formats import table
 from ._formats.program import open_program
 from ._model.builder import Definition
 from ._model.init_context import InitContext
-from ._model.onnx_model import OnnxModel, feeds_in
+from ._model.onnx_model import OnnxModel
 from ._model.options import CompileOptions
 from ._model.plan import Model, chosen_graphs
 from ._model.program import GraphSource, Program, definitions_in
@@ -208,6 +208,7 @@ def compile_onnx(
     samples: Iterable[Mapping[str, Any]] | None = None,
     channels_last: Iterable[str] = (),
     half_io: bool = False,
+    quantize: str | None = None,
     cache: bool = True,
 ) -> Context:
     """Compile an ONNX model into one graph with the same inputs and outputs.
@@ -231,10 +232,13 @@ def compile_onnx(
         channels_last: Inputs and outputs whose channels move from the second axis to the last, as from NCHW to NHWC,
             which spares the NPU a transpose. `shapes` keeps the model's own layout, and `samples` have the new one.
         half_io: Make the float32 inputs and outputs float16, which spares the NPU a cast.
+        quantize: "w8a16" or "w8a8": quantize a float model's weights to 8 bits, and its activations to 16 or 8. That
+            needs `samples` to calibrate on, which may then be a generator. A few are kept out of the calibration, to
+            measure `Graph.agreement` on.
         cache: As for `compile`.
     """
     request = Request(backend, _checked(init), soc, CompileOptions().updated(locals()))
-    return compile_checked(path, request, feeds_in(samples))
+    return compile_checked(path, request, samples)
 
 
 def onnx_request(soc: str | int | None, backend: PathLike, **options: Any) -> Request:
@@ -244,7 +248,7 @@ def onnx_request(soc: str | int | None, backend: PathLike, **options: Any) -> Re
 
 
 def compile_checked(
-    source: Any, request: Request, samples: Sequence[Mapping[str, Any]], names_cpu_nodes: bool = False
+    source: Any, request: Request, samples: Iterable[Mapping[str, Any]] | None, names_cpu_nodes: bool = False
 ) -> Context:
     from ._compiler.onnx_models import OnnxGraph
     from ._onnx import files

@@ -2,12 +2,14 @@
 
 import argparse
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._compiler.request import Request
+from .._entry import model_of_graphs
 from .._formats import table
 from .._model.init_context import InitContext
+from .._model.onnx_model import OnnxModel
 from .._model.options import CompileOptions
 from .._model.plan import Model
 from .._model.specs import TensorSpec
@@ -25,6 +27,7 @@ _ONNX_FLAGS = {
     "quantized_io": "--quantized-io",
     "channels_last": "--channels-last",
     "half_io": "--half-io",
+    "quantize": "--quantize",
 }
 
 
@@ -108,16 +111,18 @@ def backend_of(arguments: argparse.Namespace) -> Backend:
     return htp if htp.takes_handles else backends.get("sim")
 
 
-def model_of(arguments: argparse.Namespace) -> Model:
+def model_of(arguments: argparse.Namespace, samples: Iterable[Mapping[str, Any]] | None = None) -> Model:
     init = InitContext(method_name=arguments.graph, named_data=arguments.named_data)
     file = Blob.open(arguments.model)
     options = CompileOptions(shapes=dict(arguments.shape)).updated(vars(arguments))
     flags = [flag for name, flag in _ONNX_FLAGS.items() if getattr(options, name)]
+    flags += ["--samples"] * (samples is not None)
     if flags and kind_of(file) is not Kind.ONNX:
         raise ValueError(f"options such as {flags[0]} are for ONNX models, which {file.label} is not")
-    model = table.open_model(
-        file, Request(backend_of(arguments).path, init, arguments.soc, options, compiles_onnx=True)
-    )
+    request = Request(backend_of(arguments).path, init, arguments.soc, options, compiles_onnx=True)
+    if samples is not None or options.quantize:
+        return model_of_graphs(OnnxModel._with_options(file, options, samples), request)
+    model = table.open_model(file, request)
     if (changes := [flag for flag in flags if flag != "--cpu-fallback"]) and not model.is_compiled_here:
         raise ValueError(f"{file.label} is compiled already, so {changes[0]} cannot change it")
     return model

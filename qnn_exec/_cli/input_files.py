@@ -4,6 +4,7 @@ import math
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -73,3 +74,26 @@ def read(path: Path, spec: TensorSpec, raw_format: str | None, is_only_input: bo
         return _read_raw(path, spec, raw_format)
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
         raise ValueError(f"cannot read {path} as input {spec.name!r}: {error}") from None
+
+
+def read_samples(paths: Iterable[Path], model: str) -> Iterator[dict[str, Any]]:
+    """Yield a feed for each .npz or .npy file, one at a time. A folder stands for those in it."""
+    from .._onnx import files, interface
+
+    names = list(interface.inputs(files.read_source(model)))
+    for given in paths:
+        found = sorted(given.glob("[!.]*.[nN][pP][yYzZ]")) if given.is_dir() else [given]
+        if not found:
+            raise ValueError(f"{given} has no .npz or .npy file")
+        for path in found:
+            try:
+                with path.open("rb") as file:
+                    loaded = np.load(file)
+                    feed = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError):
+                raise ValueError(f"{path} is not an .npz or .npy file of numbers, or is damaged") from None
+            if len(feed) == len(names) == 1:
+                feed = {names[0]: feed.popitem()[1]}
+            if feed.keys() != set(names):
+                raise ValueError(f"{path} must be an .npz with the arrays {names}")
+            yield feed

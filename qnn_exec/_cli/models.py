@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from sharedmem._text import columns, format_size, printable
@@ -14,10 +15,10 @@ from .._formats.descriptions import describe_infos
 from .._frontends.estimate import estimate as estimate_model
 from .._log import listed
 from .._model.init_context import InitContext
-from .._model.options import CompileOptions
+from .._model.options import SCHEMES, CompileOptions
 from .._qnn.system import read_info
 from .._storage.blob import Blob
-from . import common
+from . import common, input_files
 
 
 def _quantization(given: dict[str, Any] | None) -> str:
@@ -100,6 +101,14 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         help="the context binary to write, or OUT.onnx for an EPContext model",
     )
     _add_tuning_arguments(parser)
+    parser.add_argument("--quantize", choices=SCHEMES, help="quantize a float ONNX model, calibrating it on --samples")
+    parser.add_argument(
+        "--samples",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="real inputs to check or calibrate on: an .npz for each run, an .npy for a lone input, or their folder",
+    )
     parser.add_argument("--io-handles", action="store_true", help="mark inputs and outputs as registered memory")
     parser.add_argument(
         "--no-cache", dest="cache", action="store_false", help="neither read nor write the compile cache"
@@ -110,12 +119,17 @@ def compile(arguments: argparse.Namespace) -> int:
     """Compile a program, an ONNX model or a DLC into a context binary or an EPContext model."""
     if os.path.exists(arguments.output) and os.path.samefile(arguments.model, arguments.output):
         raise ValueError("the output would replace the model: choose another name")
-    model = common.model_of(arguments)
+    samples = arguments.samples and input_files.read_samples(arguments.samples, arguments.model)
+    model = common.model_of(arguments, samples)
     if not model.is_compiled_here:
         raise ValueError(f"{arguments.model} is compiled already, or is neither a program nor an ONNX model")
     infos = [read_info(binary, common.backend_of(arguments).path) for binary in model.binaries]
-    saving.save(model, model.plans(infos), infos, arguments.output)
+    saving.save(model, plans := model.plans(infos), infos, arguments.output)
     details = {"output": arguments.output, **describe_infos(model, infos)}
     target = f"{format_size(details['bytes'])} for {details['soc']}" if infos else "no part for the NPU"
-    common.show(arguments, details, [f"wrote {arguments.output}: {target}"])
+    lines = [f"wrote {arguments.output}: {target}"]
+    if agreement := next((plan.agreement for plan in plans), None):
+        details["agreement"] = agreement
+        lines += [printable(f"{name}: cosine {cosine:.4f} with the float model") for name, cosine in agreement.items()]
+    common.show(arguments, details, lines)
     return 0

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import importlib.metadata
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,17 +12,19 @@ from typing import Any, Self
 from .._log import listed
 from .._model import layouts
 from .._model.binary_info import BinaryInfo
-from .._model.onnx_model import Example, OnnxModel
+from .._model.onnx_model import Example, OnnxModel, feeds_in
 from .._model.options import CompileOptions
 from .._model.plan import GraphPlan, Model
 from .._model.program import Program, with_named_data
 from .._onnx import ep_context_reader, files, interface
 from .._onnx.converter import Source
 from .._onnx.files import OnnxFile
+from .._onnx.graphs import is_quantized
 from .._onnx.metadata import Metadata
 from .._onnx.work import CpuWork
 from .._qnn import libraries, socs
 from .._qnn.backend import Backend
+from .._qnn.errors import QnnError
 from .._storage.blob import Blob
 from . import jobs, results
 from .compilation import Compilation, weights_of
@@ -44,18 +47,22 @@ class OnnxGraph:
     options: CompileOptions
     samples: Sequence[Mapping[str, Any]] = ()
     names_cpu_nodes: bool = False
+    # With `quantize`, all samples but the first, which are read only as they are needed.
+    further_samples: Iterable[Mapping[str, Any]] = ()
 
     @classmethod
     def of(
-        cls, file: OnnxFile, options: CompileOptions, samples: Sequence[Mapping[str, Any]] = (), name: str = ""
+        cls, file: OnnxFile, options: CompileOptions, given: Iterable[Mapping[str, Any]] | None = None, name: str = ""
     ) -> Self:
         """Make a graph, by default of the model's own name. The first sample fixes the shapes that are left open."""
+        feeds = feeds_in(given)
+        samples = tuple(itertools.islice(feeds, 1 if options.quantize else None))
         if samples and isinstance(options.shapes, Mapping | None):
             first = layouts.channels_first(samples[0], () if isinstance(samples[0], Example) else options.channels_last)
             options = dataclasses.replace(
                 options, shapes={**interface.shapes_of(file, first), **(options.shapes or {})}
             )
-        return cls(name or interface.graph_name(file), file, options, samples)
+        return cls(name or interface.graph_name(file), file, options, samples, further_samples=feeds)
 
     def with_cpu_nodes(self, names: Iterable[str]) -> Self:
         return dataclasses.replace(
@@ -72,7 +79,7 @@ def read_graphs(models: Sequence[OnnxModel], options: CompileOptions) -> list[On
         if (key := path or id(model.source)) not in sources:
             sources[key] = files.read_source(model.source)
         name = model.name or (Path(path).stem if path and path.isprintable() else "")
-        graphs.append(OnnxGraph.of(sources[key], options.updated(vars(model)), model.samples or (), name))
+        graphs.append(OnnxGraph.of(sources[key], options.updated(vars(model)), model.samples, name))
     return graphs
 
 
@@ -96,7 +103,7 @@ def _check_cpu_nodes(graph: OnnxGraph) -> None:
         raise ValueError(f"cpu_nodes names {name!r}, which {graph.file.label} does not have: it has {listed(similar)}")
 
 
-def _sources(graphs: Sequence[OnnxGraph], dump: set[str]) -> tuple[dict[str, Source], dict[str, Blob]]:
+def sources_of(graphs: Sequence[OnnxGraph], dump: set[str]) -> tuple[dict[str, Source], dict[str, Blob]]:
     """Return the job's sources and files. The worker gets one copy of a model, at however many shapes."""
     folders: dict[OnnxFile, str] = {}
     sources, needed = {}, dict[str, Blob]()
@@ -121,13 +128,16 @@ def _converter_library(backend: Backend) -> str:
     return libraries.find(libraries.HTP) if backend.name == "sim" else backend.path
 
 
-def _key_of(job: CompileOnnx) -> list[object]:
+def tool_versions() -> list[str]:
     try:
-        tools = [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime", "onnx", "onnx-ir")]
+        return [importlib.metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime", "onnx", "onnx-ir")]
     except importlib.metadata.PackageNotFoundError as error:
         raise ImportError("compiling ONNX needs `pip install onnxruntime-qnn` (the [qnn] extra)") from error
+
+
+def _key_of(job: CompileOnnx) -> list[object]:
     sources = [[name, source.file, source.options.key] for name, source in job.sources.items()]
-    return [sources, job.built and Program(job.built).signature, tools]
+    return [sources, job.built and Program(job.built).signature, tool_versions()]
 
 
 def _cpu_warning(graph: OnnxGraph, has_npu_part: bool, work: CpuWork) -> str:
@@ -148,7 +158,7 @@ def _surprises(graph: OnnxGraph, compiled: OnnxFile, work: CpuWork, soc: int) ->
     if graph.options.quantized_io and not Metadata.of(compiled.model).quantization:
         yield f"quantized_io changes nothing: {graph.file.label} quantizes no input and dequantizes no output"
     if warning := _cpu_warning(graph, compiled.has_npu_part, work):
-        lacks_floats = work.nodes and socs.lacks_floats(soc)
+        lacks_floats = work.nodes and socs.lacks_floats(soc) and not is_quantized(graph.file.model)
         yield f"{warning}. {socs.quantized_model_advice(soc, is_onnx=True)}" if lacks_floats else warning
 
 
@@ -163,11 +173,24 @@ class Compiled:
     inputs: Mapping[str, Blob]
 
 
+def _refuse_floats(graph: OnnxGraph, soc: int) -> None:
+    """Say at once that a float model needs quantizing. The converter would take minutes to refuse a large one."""
+    if socs.lacks_floats(soc) and not graph.options.cpu_fallback and (layers := interface.float_layers(graph.file)):
+        named = {*graph.options.cpu_nodes}
+        if mentions := [mention for names, mention in layers if not names & named]:
+            raise QnnError(
+                f"{graph.file.label} computes in floats, as in {listed(mentions, 3)}. "
+                f"{socs.quantized_model_advice(soc, is_onnx=True)}. With cpu_fallback=True its floats run on the CPU"
+            )
+
+
 def compilation_of(graphs: Sequence[OnnxGraph], program: Program | None, request: Request) -> Compilation:
     soc, library = request.target_soc, _converter_library(request.backend)
+    for graph in graphs:
+        _refuse_floats(graph, soc)
     dump, dumping = _dumped(request.options.dump, graphs, program)
     built = with_named_data(dumping._graphs.values(), request.init.named_data) if dumping else []
-    sources, needed = _sources(graphs, dump)
+    sources, needed = sources_of(graphs, dump)
     job = CompileOnnx(library, soc, dataclasses.replace(request.options, shapes=None), sources, built)
     weights = [*map(weights_of, built), *(files.weight_samples(graph.file) for graph in graphs if len(graphs) > 1)]
     return Compilation(request, job, lambda: _key_of(job), needed, weights, compile_around_crashes)
@@ -204,6 +227,6 @@ def compile_graphs(
 def cpu_work_of(file: OnnxFile, request: Request) -> CpuWork:
     """Return what a model would leave to the CPU, at a fraction of a compile's cost."""
     graph = OnnxGraph.of(file, dataclasses.replace(request.options, cpu_fallback=True))
-    sources, needed = _sources([graph], set())
+    sources, needed = sources_of([graph], set())
     job = FindCpuWork(_converter_library(request.backend), request.target_soc, graph.options, sources, [])
     return jobs.run(job, needed)[0]

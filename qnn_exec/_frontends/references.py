@@ -7,7 +7,7 @@ from typing import Any
 
 from .._compiler import scratch
 from .._model import layouts
-from .._model.specs import TensorSpec, is_float
+from .._model.specs import TensorSpec, converted, is_float
 from .._run.cpu_part import CpuSession
 from .._run.graph import Graph
 from .._verify import report, samples
@@ -79,7 +79,7 @@ def _from_onnx(model: Any, graph: Graph, given: Mapping[str, Any], seed: int) ->
     for name, spec in graph.inputs.items():
         dtype = declared[names[name]].dtype
         reals = samples.as_reals(feed[name], spec) if dtype is not None and is_float(dtype) else feed[name]
-        theirs[names[name]] = samples.converted(layouts.channels_first({name: reals}, moved)[name], name, dtype)
+        theirs[names[name]] = converted(layouts.channels_first({name: reals}, moved)[name], name, dtype)
     with scratch.folder() as folder:
         files.write_with_external_data(file.model, folder / "reference.onnx")
         results = CpuSession(folder / "reference.onnx", file.label, is_optimized=False).run(theirs)

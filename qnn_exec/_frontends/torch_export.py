@@ -146,6 +146,12 @@ def run(module: Any, example_inputs: Any) -> tuple[dict[str, Any], dict[str, Any
     return feed, dict(zip(names, map(_as_array, tensors), strict=True))
 
 
+def has_float_weights(module: Any) -> bool:
+    """Whether it has a layer that multiplies by a matrix or a kernel of floats."""
+    weights = module.parameters() if isinstance(module, torch.nn.Module) else ()
+    return any(weight.is_floating_point() and weight.ndim > 1 for weight in weights)
+
+
 def feed_of(module: Any, example_inputs: Any) -> dict[str, Any]:
     """Return the example tensors as arrays, by the names that `export` gives the inputs."""
     examples = _FlatModule(module, example_inputs).examples()

@@ -136,8 +136,8 @@ def verify(
         raise ValueError(f"tolerance must be 0 or more, not {tolerance!r}")
     if options.get("quantized_io") and reference is None:
         raise ValueError("verify compares the model's own inputs and outputs: leave out quantized_io")
-    if "samples" in options:
-        raise TypeError("verify takes its one sample as inputs. To verify a checked model, give it the Context")
+    if "samples" in options or options.get("quantize"):
+        raise TypeError("verify takes one sample, as inputs. Compile with samples first, and give it the Context")
     request = onnx_request(soc, backend, shapes=shapes, **{"cpu_fallback": True, **options})
     verification = _Verification(request, reference, inputs, tolerance, seed)
 

@@ -1,7 +1,7 @@
 """An ONNX model as `qe.compile` takes it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from .builder import checked_name
@@ -12,12 +12,13 @@ class Example(dict[str, Any]):
     """A feed that the user gave for another purpose, in the source model's own layout. No cache key covers it."""
 
 
-def feeds_in(samples: Iterable[Mapping[str, Any]] | None) -> tuple[Mapping[str, Any], ...]:
-    """Return the `samples` option as a tuple. One feed may stand for a list of it."""
-    feeds = tuple(samples) if isinstance(samples, Iterable) and not isinstance(samples, Mapping) else (samples,)
-    if wrong := [feed for feed in feeds if not isinstance(feed, Mapping | None)]:
-        raise TypeError(f"samples is a list of dicts of arrays by input name, and not of {type(wrong[0]).__name__}s")
-    return tuple(feed for feed in feeds if feed is not None)
+def feeds_in(samples: Iterable[Mapping[str, Any]] | None) -> Iterator[Mapping[str, Any]]:
+    """Yield the feeds of the `samples` option. One feed may stand for a list of it."""
+    for feed in samples if isinstance(samples, Iterable) and not isinstance(samples, Mapping) else (samples,):
+        if not isinstance(feed, Mapping | None):
+            raise TypeError(f"samples is a list of dicts of arrays by input name, and not of {type(feed).__name__}s")
+        if feed is not None:
+            yield feed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class OnnxModel:
         samples: As for `compile_onnx`.
         channels_last: As for `compile_onnx`.
         half_io: As for `compile_onnx`.
+        quantize: As for `compile_onnx`.
     """
 
     source: Any = dataclasses.field(repr=False)
@@ -43,9 +45,10 @@ class OnnxModel:
     cpu_fallback: bool = False
     quantized_io: bool = False
     cpu_nodes: Iterable[str] = ()
-    samples: Sequence[Mapping[str, Any]] | None = dataclasses.field(default=None, repr=False)
+    samples: Iterable[Mapping[str, Any]] | None = dataclasses.field(default=None, repr=False)
     channels_last: Iterable[str] = ()
     half_io: bool = False
+    quantize: str | None = None
 
     @classmethod
     def _with_options(cls, source: Any, options: CompileOptions, samples: Any) -> Self:
@@ -57,6 +60,7 @@ class OnnxModel:
             checked_name(self.name, "a graph's name")
         for name in ("cpu_nodes", "channels_last"):
             object.__setattr__(self, name, names_in(getattr(self, name), name))
-        object.__setattr__(self, "samples", feeds_in(self.samples))
+        if not self.quantize:  # A calibration's samples may not fit in memory.
+            object.__setattr__(self, "samples", tuple(feeds_in(self.samples)))
         if isinstance(self.shapes, Mapping):
             object.__setattr__(self, "shapes", dict(self.shapes))  # A loop may go on to change the caller's.

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 # By input name a shape, and by dimension name a size.
 Shapes = Mapping[str, int | Sequence[int]]
+# The bits of the weights and of the activations.
+SCHEMES = ("w8a16", "w8a8")
 
 
 def names_in(given: Iterable[str] | None, option: str) -> tuple[str, ...]:
@@ -34,6 +36,7 @@ class CompileOptions:
     cpu_nodes: Iterable[str] = ()
     channels_last: Collection[str] = ()
     half_io: bool = False
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (("vtcm_mb", range(1, 1025)), ("optimization", range(1, 4))):
@@ -44,6 +47,8 @@ class CompileOptions:
             object.__setattr__(self, name, operator.index(value))
         for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
             object.__setattr__(self, name, bool(getattr(self, name)))
+        if self.quantize not in (None, *SCHEMES):
+            raise ValueError(f"quantize must be one of {list(SCHEMES)}, not {self.quantize!r}")
         if not isinstance(self.dump, bool):
             object.__setattr__(self, "dump", names_in(self.dump, "dump"))
         for name in ("cpu_nodes", "channels_last"):

@@ -72,6 +72,7 @@ class GraphPlan:
     float_edges: frozenset[str] = frozenset()
     # The inputs that `channels_last` and `half_io` would spare a transpose and a cast, by the option's name.
     edge_options: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    agreement: Mapping[str, float] | None = None  # as `Graph.agreement`
 
     @property
     def unmade_outputs(self) -> set[str]:

@@ -112,3 +112,15 @@ def make_spec(name: str, shape: tuple[int, ...], dtype: Any, quantization: Quant
 
 def describe_tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
     return [{**dataclasses.asdict(spec), "dtype": spec.dtype.name} for spec in specs]
+
+
+def converted(value: Any, name: str, dtype: np.dtype[Any] | None) -> Any:
+    """Copy an input as this dtype, so that a model and its reference get the very same values."""
+    if dtype is None or dtype.hasobject:
+        return value
+    array = as_numpy(value)
+    with np.errstate(invalid="ignore"):
+        fed = np.array(array, dtype, order="C")
+    if not is_float(dtype) and not np.array_equal(fed, array):
+        raise ValueError(f"input {name!r} is {dtype}, which cannot hold the {array.dtype} values given")
+    return fed

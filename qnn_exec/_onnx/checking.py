@@ -1,6 +1,7 @@
 """What a check asks of a source model's graph: to cut pieces out of it, and to search it for a wrong node."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,15 @@ class SourceGraph:
         while node := produced_by(value, *_PASSING_ON, "ReduceMean"):
             value = inputs_of(node)[0]
         return produced_by(value, "Sigmoid") is not None
+
+    def quantized_pairs(self) -> dict[str, tuple[str, str]]:
+        """Return each quantized activation before and after its quantization, by the name that it had in floats."""
+        pairs = {}
+        for node in (node for node in self._model.graph if node.op_type == "DequantizeLinear"):
+            if (quantize := produced_by(node.inputs[0], "QuantizeLinear")) and quantize.inputs[0] in self._variable:
+                before = name_of(inputs_of(quantize)[0])
+                pairs[re.sub("_(De)?[qQ]uantizeLinear_.*", "", before)] = before, name_of(node.outputs[0])
+        return pairs
 
     def ancestors(self, name: str) -> set[str]:
         return set(map(name_of, _ancestors([self._values[name]])))

@@ -31,7 +31,7 @@ from .work import CpuWork, Work
 _PROVIDER = "QNNExecutionProvider"
 _CALL = "onnxruntime-qnn"
 _MOST_SEARCHES = 64
-_CHOSEN, _CRASHES = "cpu_nodes names it", "QNN's compiler crashes on it"
+CHOSEN, _CRASHES = "cpu_nodes names it", "QNN's compiler crashes on it"
 _SMALL = "its part is too small to pay for a call to the NPU"
 # It would put padding back into the pools that QNN gets wrong.
 _UNDOING_RULES = ["Pad_Fusion"]
@@ -100,13 +100,13 @@ def prepare(path: Path, label: str, options: CompileOptions, crashing: Collectio
     model.graph.outputs.extend(value for node in model.graph for value in node.outputs if value.name in dumped)
     with _blaming(label):
         editor = simplify(model, shapes, path.parent)
-        editor.cpu_reasons |= dict.fromkeys(map(name_of, editor.nodes_called(set(options.cpu_nodes))), _CHOSEN)
+        editor.cpu_reasons |= dict.fromkeys(map(name_of, editor.nodes_called(set(options.cpu_nodes))), CHOSEN)
         for crashed in editor.nodes_called(crashing):
             alike = (node for node in editor.graph if editor.evaluator.are_alike(node, crashed))
             editor.cpu_reasons |= dict.fromkeys(map(name_of, alike), _CRASHES)
     edges.change_edges(editor, options)
     with _blaming(label):
-        apply_rules(editor)
+        apply_rules(editor, is_to_be_quantized=bool(options.quantize))
     return editor
 
 
@@ -122,7 +122,7 @@ class Converter:
 
         report(f"preparing {label}")
         self._editor = prepare(path, label, options, source.crashing)
-        self._chosen = {name for name, reason in self._editor.cpu_reasons.items() if reason == _CHOSEN}
+        self._chosen = {name for name, reason in self._editor.cpu_reasons.items() if reason == CHOSEN}
         self._float_edges = quantized_io.float_edges(self._editor)
         self._edge_options = edges.possible_options(self._editor, self._float_edges)
         if options.quantized_io:

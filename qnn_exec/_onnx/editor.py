@@ -48,6 +48,8 @@ class Editor:
         # The nodes that must not go to the NPU, and why.
         self.cpu_reasons: dict[str, str] = {}
         self.warnings: list[str] = []
+        # Whether its floats will become integers, so that the limits of half precision do not matter.
+        self.is_to_be_quantized = False
         self._node_names = UniqueNames()
         # The values that onnxruntime will compute from weights alone.
         self._computed_constants: set[str] = set()

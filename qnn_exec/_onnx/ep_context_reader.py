@@ -202,6 +202,7 @@ class _Planner:
             metadata.state,
             frozenset(metadata.float_edges),
             metadata.edge_options,
+            metadata.agreement or None,
         )
 
 

@@ -32,6 +32,7 @@ class _Writer:
         self.metadata = Metadata(plan.name, float_edges=sorted(plan.float_edges), state=dict(plan.state))
         self.metadata.quantization = {s.name: s.quantization for s in (*plan.inputs, *plan.outputs) if s.quantization}
         self.metadata.edge_options = {option: list(names) for option, names in plan.edge_options.items()}
+        self.metadata.agreement = dict(plan.agreement or {})
         self.carriers: dict[int, ir.Node] = {}
         self._infos = infos
 

@@ -114,6 +114,11 @@ def produced_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     return producer if producer and producer.op_type in ops else None
 
 
+def is_quantized(model: ir.Model) -> bool:
+    kinds = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "MatMulNBits")
+    return any(kind in node.op_type for node in model.graph.all_nodes() for kind in kinds)
+
+
 def short_name(node: ir.Node) -> str:
     """Return a node's name, or its first output's if it has none."""
     return node.name or next(map(name_of, outputs_of(node)), "")

@@ -94,6 +94,24 @@ def node_names(file: OnnxFile) -> dict[str, str]:
     return {graphs.short_name(node): graphs.label(node) for node in file.model.graph}
 
 
+def float_layers(file: OnnxFile) -> list[tuple[set[str], str]]:
+    """Return the names and a mention of each product of a float model's inputs with its weights."""
+    graph = file.model.graph
+    if graphs.is_quantized(file.model):
+        return []
+    layers = (node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"))
+    return [
+        ({graphs.short_name(node), graphs.label(node)}, graphs.mention(node))
+        for node in layers
+        if (weight := node.inputs[1:2])
+        and weight[0]
+        and weight[0].is_initializer()
+        and graphs.dtype_of(weight[0]).kind == "f"
+        and node.inputs[0]
+        and not node.inputs[0].is_initializer()
+    ]
+
+
 def describe(file: OnnxFile) -> dict[str, Any]:
     """Return the graph as `qnn-exec inspect` shows it."""
 

@@ -27,6 +27,7 @@ class Metadata:
     # What the compiler reported for each EPContext node, by its name.
     costs: dict[str, PartCost] = dataclasses.field(default_factory=dict)
     edge_options: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    agreement: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def add_to(self, model: ir.Model) -> None:
         model.metadata_props[_KEY] = json.dumps({"version": _VERSION, **dataclasses.asdict(self)})
@@ -50,6 +51,7 @@ class Metadata:
                     list(map(str, given.get("warnings", ()))),
                     {name: PartCost.from_json(fields) for name, fields in given.get("costs", {}).items()},
                     {option: list(map(str, names)) for option, names in given.get("edge_options", {}).items()},
+                    {name: float(figure) for name, figure in given.get("agreement", {}).items()},
                 )
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"its metadata {_KEY!r} is damaged: {error}") from None

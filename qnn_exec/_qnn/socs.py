@@ -143,11 +143,11 @@ def nearest_with_estimator(number: int) -> int:
 def quantized_model_advice(number: int, is_onnx: bool) -> str:
     """Say what to do about a float node that an SoC without floats has refused."""
     how = (
-        "Quantize it with get_qnn_qdq_config and quantize, from onnxruntime.quantization"
+        'Compile it with quantize="w8a16" and samples= (--quantize w8a16 --samples FILES)'
         if is_onnx
         else "Give its tensors an integer dtype and a qe.Quantization, with Quantize and Dequantize ops for float edges"
     )
     return (
         f"The NPU of the {name_of(number)} has no float arithmetic, so it needs a quantized model. "
-        f"{how}; docs/reference/socs.md has an example"
+        f"{how}; docs/guide/quantizing.md has an example"
     )

@@ -99,6 +99,15 @@ class Graph:
         """
         return cost_of(self._plan, self._model.infos)
 
+    @property
+    def agreement(self) -> dict[str, float] | None:
+        """For a graph compiled with `quantize`, how well each output agrees with the float model's. Otherwise None.
+
+        It is the least cosine over the samples that were kept out of the calibration. For integers, it is the share
+        that is equal.
+        """
+        return None if self._plan.agreement is None else dict(self._plan.agreement)
+
     def run(
         self,
         inputs: Mapping[str, Any],

@@ -9,12 +9,11 @@ from .._compiler.onnx_models import Compiled, OnnxGraph
 from .._compiler.request import Request
 from .._onnx.checking import SourceGraph, SourceNode
 from .._qnn.errors import QnnError
-from .._qnn.system import read_info
 from .._storage.blob import Blob
 from . import report
 from .report import OutputReport
 from .samples import Feed
-from .trials import COMPILED_BINARY, COMPILED_MODEL, LARGEST_HALF, FindOverflows, Trial, UnusableSample
+from .trials import LARGEST_HALF, FindOverflows, Trial, UnusableSample, compiled_files
 
 # These jump where rounding moves their input a little, so they are judged on inputs that half precision holds.
 _JUMPING_OPS = {
@@ -67,9 +66,7 @@ class Checker:
 
     def run(self, feeds: Sequence[Feed], allows_drift: bool = False) -> list[dict[str, OutputReport]]:
         """Run the very binary that was compiled, and compare its outputs for each feed. A crash is a QnnError."""
-        given = {COMPILED_MODEL: self._compiled.files[self._name].source}
-        for binary in self._compiled.model.binaries:
-            given[COMPILED_BINARY] = self._backend.loadable(binary, read_info(binary, self._backend.path))
+        given = compiled_files(self._compiled, self._name, self._backend)
         outputs = self.graph.outputs
         return self._trial(feeds, outputs, given, allows_drift=allows_drift) if outputs else [{} for _ in feeds]
 

@@ -12,7 +12,7 @@ from sharedmem.runtime import as_numpy
 from .._model import layouts
 from .._model.onnx_model import Example
 from .._model.options import CompileOptions
-from .._model.specs import TensorSpec, is_float, make_spec
+from .._model.specs import TensorSpec, converted, is_float, make_spec
 from .._storage.digests import sha256
 
 if TYPE_CHECKING:
@@ -37,18 +37,6 @@ def _plain(value: Any) -> Any:
         return value.tolist() if isinstance(value, np.ndarray) else value
     array = as_numpy(value)
     return array.dtype.name, array.shape, array.tobytes()
-
-
-def converted(value: Any, name: str, dtype: np.dtype[Any] | None) -> Any:
-    """Copy an input as this dtype, so that both sides get the very same values."""
-    if dtype is None or dtype.hasobject:
-        return value
-    array = as_numpy(value)
-    with np.errstate(invalid="ignore"):
-        fed = np.array(array, dtype, order="C")
-    if not is_float(dtype) and not np.array_equal(fed, array):
-        raise ValueError(f"input {name!r} is {dtype}, which cannot hold the {array.dtype} values given")
-    return fed
 
 
 def as_reals(value: Any, spec: TensorSpec) -> Any:

@@ -4,17 +4,18 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 
-from .._compiler import onnx_models
+from .._compiler import onnx_models, quantizing
 from .._compiler.onnx_models import Compiled, OnnxGraph
 from .._compiler.request import Request
-from .._log import listed, warn_user
+from .._log import listed, logger, warn_user
+from .._model.binary_info import BinaryInfo
 from .._model.onnx_model import Example
-from .._model.plan import Model
+from .._model.plan import GraphPlan, Model
 from .._model.program import Program
 from .._qnn.errors import QnnError
 from .._storage import cache
 from .._storage.blob import Blob
-from . import samples
+from . import agreement, samples
 from .diagnosis import Cause, Checker
 from .samples import Feed
 from .trials import UnusableSample
@@ -30,6 +31,7 @@ class _Verdict:
     moved: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     is_complete: bool = True
+    agreement: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
 
 
 def _described(cause: Cause) -> str:
@@ -46,7 +48,9 @@ class CheckedCompile:
     def __init__(
         self, graphs: Sequence[OnnxGraph], program: Program | None, names: list[str], request: Request
     ) -> None:
-        self._graphs, self._program, self._names, self._request = graphs, program, names, request
+        self._program, self._names, self._request = program, names, request
+        self._quantized = {g.name: quantizing.quantize(g, request) for g in graphs if g.options.quantize}
+        self._graphs = [self._quantized[g.name].graph if g.options.quantize else g for g in graphs]
         self._latest: tuple[dict[str, list[str]], Compiled] | None = None
         self._warned: set[str] = set()
 
@@ -110,6 +114,11 @@ class CheckedCompile:
                     raise ValueError(f"cannot check {graph.file.label} on its samples: {error}") from None
                 verdict.warnings.append(f"{graph.file.label} could not be checked, and may be wrong: {error}")
                 verdict.is_complete = False
+        for name, quantized in self._quantized.items():
+            verdict.agreement[name], warnings = agreement.measure(
+                quantized, self._compile(verdict.moved), self._request
+            )
+            verdict.warnings += warnings
         return verdict
 
     def _verdict(self, feeds: Mapping[str, Sequence[Feed]]) -> _Verdict:
@@ -117,7 +126,8 @@ class CheckedCompile:
             return self._find_verdict(feeds)
         compilation = onnx_models.compilation_of(self._graphs, self._program, self._request)
         signatures = {name: list(map(samples.signature, each)) for name, each in feeds.items()}
-        key = ["verdict", compilation.cache_key(), signatures]
+        held_out = {name: [samples.signature({**f}) for f in q.original.samples] for name, q in self._quantized.items()}
+        key = ["verdict", compilation.cache_key(), signatures, held_out]
         if stored := cache.look_up(key):
             return _Verdict(**json.loads(bytes(stored.contents())))
         verdict = self._find_verdict(feeds)
@@ -137,4 +147,14 @@ class CheckedCompile:
             if warning not in self._warned:
                 self._warned.add(warning)
                 warn_user(warning)
-        return compiled.model
+        if not verdict.agreement:
+            return compiled.model
+        for name, outputs in verdict.agreement.items():
+            logger.info("quantized, the graph %r agrees with its float model by %s", name, outputs)
+
+        def plans(infos: Sequence[BinaryInfo]) -> list[GraphPlan]:
+            return [
+                dataclasses.replace(p, agreement=verdict.agreement.get(p.name)) for p in compiled.model.plans(infos)
+            ]
+
+        return dataclasses.replace(compiled.model, plans=plans)

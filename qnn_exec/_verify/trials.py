@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from .._compiler import jobs, results
 from .._compiler.onnx_job import CompileOnnx, model_member
+from .._compiler.onnx_models import Compiled
 from .._model import layouts
 from .._model.init_context import InitContext
 from .._model.plan import Model
@@ -19,6 +20,8 @@ from .._onnx import ep_context_reader, files
 from .._onnx.checking import SourceGraph
 from .._onnx.converter import Source
 from .._qnn import backends
+from .._qnn.backend import Backend
+from .._qnn.system import read_info
 from .._run.context import open_context
 from .._run.cpu_part import CpuSession
 from .._storage.blob import Blob
@@ -55,7 +58,7 @@ def _in_half_precision(value: Any) -> Any:
     return np.asarray(value.astype(np.float16), value.dtype) if is_held else value
 
 
-class _Reference:
+class Reference:
     """The source model in the worker, where pieces of it run on the CPU provider."""
 
     def __init__(self, source: Source, folder: jobs.JobFolder) -> None:
@@ -77,6 +80,36 @@ class _Reference:
 def _model_in(compiled: Blob, binaries: tuple[Blob, ...]) -> Model:
     file = files.read(compiled, any_size=True)
     return Model(binaries, lambda infos: [ep_context_reader.plan_of(file, infos)])
+
+
+def compiled_files(compiled: Compiled, name: str, backend: Backend) -> dict[str, Blob]:
+    """Return the files with which a job runs the very binary that was compiled."""
+    given = {COMPILED_MODEL: compiled.files[name].source}
+    for binary in compiled.model.binaries:
+        given[COMPILED_BINARY] = backend.loadable(binary, read_info(binary, backend.path))
+    return given
+
+
+def run_compiled(
+    backend: str,
+    source: Source,
+    feeds: Sequence[Feed],
+    wanted: Sequence[Feed],
+    folder: jobs.JobFolder,
+    piece: Model | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Run the job's compiled model, or else a piece. Yield each feed's outputs in the form of those that are wanted."""
+    moved, path = () if piece else source.options.channels_last, folder.input(COMPILED_BINARY)
+    model = piece or _model_in(Blob.open(folder.input(COMPILED_MODEL)), (Blob.open(path),) if path.exists() else ())
+    with (
+        warnings.catch_warnings(action="ignore"),
+        open_context(backends.get(backend), model, InitContext()) as context,
+    ):
+        graph = context.graph()
+        for position, (feed, theirs) in enumerate(zip(feeds, wanted, strict=True), 1):
+            folder.report(f"checking {next(iter(theirs))!r} of {source.label}, sample {position} of {len(feeds)}")
+            ours = report.as_reals(graph.run(layouts.channels_last(feed, moved)), graph.outputs, theirs)
+            yield layouts.channels_first(ours, moved)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,10 +135,7 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
     rounds_inputs: bool = False
     allows_drift: bool = False
 
-    def _model(self, folder: jobs.JobFolder, piece: Path, feed: Feed) -> Model:
-        if (compiled := folder.input(COMPILED_MODEL)).exists():
-            path = folder.input(COMPILED_BINARY)
-            return _model_in(Blob.open(compiled), (Blob.open(path),) if path.exists() else ())
+    def _compile(self, folder: jobs.JobFolder, piece: Path, feed: Feed) -> Model:
         shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
         options = dataclasses.replace(
             self.source.options, shapes=shapes, cpu_fallback=True, quantized_io=False, dump=False, channels_last=()
@@ -126,7 +156,7 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
 
     def run(self, folder: jobs.JobFolder) -> list[dict[str, OutputReport]] | str:
         folder.report(f"running {self.source.label} on the CPU, to check {self.outputs[0]!r}")
-        reference, feeds, given = _Reference(self.source, folder), self.feeds, {}
+        reference, feeds, given = Reference(self.source, folder), self.feeds, {}
         try:
             if self.pinned:
                 given = reference.run(reference.piece(self.pinned, {}), feeds)[0]
@@ -137,19 +167,12 @@ class Trial(jobs.Job[list[dict[str, OutputReport]] | str]):
         except UnusableSample as error:
             return str(error)
 
-        reports, model = [], self._model(folder, piece, feeds[0])
-        moved = self.source.options.channels_last if folder.input(COMPILED_MODEL).exists() else ()
-        with (
-            warnings.catch_warnings(action="ignore"),
-            open_context(backends.get(self.run_backend), model, InitContext()) as context,
-        ):
-            graph = context.graph()
-            for position, (feed, theirs) in enumerate(zip(feeds, wanted, strict=True), 1):
-                folder.report(f"checking {self.outputs[0]!r} of {self.source.label}, sample {position} of {len(feeds)}")
-                ours = report.as_reals(graph.run(layouts.channels_last(feed, moved)), graph.outputs, theirs)
-                ours = layouts.channels_first(ours, moved)
-                reports.append({n: self._compare(n, ours[n], theirs[n], feed, reference.graph) for n in self.outputs})
-        return reports
+        model = None if folder.input(COMPILED_MODEL).exists() else self._compile(folder, piece, feeds[0])
+        found = run_compiled(self.run_backend, self.source, feeds, wanted, folder, model)
+        return [
+            {name: self._compare(name, ours[name], theirs[name], feed, reference.graph) for name in self.outputs}
+            for feed, ours, theirs in zip(feeds, found, wanted, strict=True)
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +184,7 @@ class FindOverflows(jobs.Job[dict[str, float]]):
 
     def run(self, folder: jobs.JobFolder) -> dict[str, float]:
         folder.report(f"looking for overflows in {self.source.label}")
-        reference = _Reference(self.source, folder)
+        reference = Reference(self.source, folder)
         names = reference.graph.intermediates
         values = {**self.feed, **(reference.run(reference.piece(names, {}), [self.feed])[0] if names else {})}
         floats = {name: value.astype(np.float32, copy=False) for name, value in values.items() if _is_floats(value)}

@@ -49,7 +49,7 @@ def test_a_node_that_fails_the_converter_is_found():
 def test_a_float_model_for_an_soc_without_floats_is_told_to_quantize():
     text = "g (float[5,1,4] x) => (float[5,1,3] y) { [product] p = MatMul(x, w)  [bias] y = Add(p, b) }"
     model = parsed(text, w=noise(4, 3), b=noise(3))
-    with pytest.raises(qe.QnnError, match=r"'product' \(MatMul\), 'bias' \(Add\).*quantized model.*get_qnn_qdq_config"):
+    with pytest.raises(qe.QnnError, match=r"'product' \(MatMul\).*quantized model.*quantize="):
         qe.compile_onnx(model, "QCS6490")
     # onnxruntime fuses the two into a node of its own.
     graph = qe.compile_onnx(model, "QCS6490", cpu_fallback=True).graph()

@@ -39,20 +39,11 @@ def test_distilbert_by_compile_torch_equals_torch_and_copies_nothing(monkeypatch
     assert (profile.runs, profile.registrations, profile.copies) == (2, 0, []) and profile.registered_bytes
 
 
-def test_a_quantized_resnet_for_a_qcs6490_takes_uint8_frames_and_copies_nothing(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    from quantized_resnet import PHOTO, FrameClassifier, classify, compile_quantized, frame_of
-
-    model = FrameClassifier()
-    with compile_quantized(model, [PHOTO], "sim") as context:
-        frame = context.graph().inputs["frame"]
-        assert (context.soc, frame.dtype, frame.quantization) == ("QCS6490", np.uint8, qe.Quantization(1, 0))
-        (logits,), profile = classify(context, [PHOTO])
-    with torch.no_grad():
-        (expected,) = model(torch.from_numpy(frame_of(PHOTO)).float()).numpy()
-    assert logits.argmax() == expected.argmax() and np.corrcoef(logits, expected)[0, 1] > 0.95
-    assert (profile.runs, profile.registrations, profile.copies) == (1, 0, [])
-    assert profile.registered_bytes >= frame.nbytes
+def test_a_resnet_that_is_quantized_in_one_call_knows_the_photo_with_no_warning_and_no_copy():
+    result = run(sys.executable, EXAMPLES / "quantized_resnet.py")
+    assert result.stdout.startswith("grace_hopper.jpg: ") and "Warning" not in result.stderr
+    cosine = float(result.stdout.partition("cosine with the float model: ")[2].split()[0])
+    assert cosine >= 0.99 and IN_PLACE.search(result.stdout)
 
 
 def test_minilm_matches_onnxruntime_with_every_tensor_registered():

@@ -71,8 +71,11 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
     editor.prune()
 
 
-def apply_rules(editor: Editor) -> None:
+def apply_rules(editor: Editor, is_to_be_quantized: bool = False) -> None:
     """Rewrite the nodes that QNN would get wrong, and keep those from the NPU that have no right form."""
+    if is_to_be_quantized:
+        masks.shrink_for_quantizing(editor)
     # With the rules for shapes, so that no fusion sees a tensor whose shape is unknown.
     _apply(editor, [rule for rule in RULES if rule.is_fusion or rule in shapes.RULES])
+    editor.is_to_be_quantized = is_to_be_quantized
     _apply(editor, [rule for rule in RULES if not rule.is_fusion])

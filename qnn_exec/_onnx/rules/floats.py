@@ -32,7 +32,7 @@ def in_half(site: Site) -> bool:
     """Whether the NPU would compute the node in half precision. Between quantization steps, it uses integers."""
     readers = {node.op_type for node in site.output.consumers()}
     is_quantized = readers == {"QuantizeLinear"} and any(produced_by(v, "DequantizeLinear") for v in site.inputs)
-    return site.dtype().name in ("float16", "float32") and not is_quantized
+    return site.dtype().name in ("float16", "float32") and not is_quantized and not site.editor.is_to_be_quantized
 
 
 def scalar_of(value: ir.Value | None) -> float | None:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor, array_of
-from ..graphs import QUANTIZING, dtype_of, inputs_of, produced_by, shape_of
+from ..graphs import QUANTIZING, dtype_of, inputs_of, name_of, produced_by, shape_of
 from .floats import PICKING_OPS, bounds_of, in_half, reduce_rows, scalar_of
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
@@ -24,6 +24,8 @@ _SWALLOWING = 1e9
 _MOST_STEPS_BACK = 12
 _NEVER_HUGE = {"DequantizeLinear", "Einsum", "Gemm", "MatMul", "Tanh"}
 _ELEMENTWISE = ("Add", "And", "Cast", "Equal", "Mul", "Not", "Or", "Sub", "Where")
+_MASKING_OPS = {*PICKING_OPS, "Add", "Cast", "Concat", "Max", "Mul", "Trilu", "Where"}
+_HIDING_ON_PURPOSE, _QUANTIZED_MASK = -9999, -100
 _TAKEN_FOR_INFINITY = (
     f"has a mask whose values below -{_HIDING} are all taken for -infinity, so a row that they hide whole gives zeros"
 )
@@ -197,6 +199,24 @@ def _making_masks(editor: Editor) -> set[ir.Node]:
             nodes.add(maker)
             wanted += inputs_of(maker)
     return nodes
+
+
+def _only_masks(value: ir.Value) -> bool:
+    """Whether a value goes nowhere but into Softmaxes, by way of the nodes that build a mask and apply it."""
+    return not value.is_graph_output() and all(
+        node.op_type == "Softmax" or (node.op_type in _MASKING_OPS and all(map(_only_masks, node.outputs)))
+        for node in value.consumers()
+    )
+
+
+def shrink_for_quantizing(editor: Editor) -> None:
+    """Make the constants that hide scores small, since the masked scores' integers must span them too."""
+    for value in list(editor.graph.initializers.values()):
+        if dtype_of(value).kind != "f" or not _only_masks(value) or (array := array_of(value)) is None:
+            continue
+        if np.any(array <= _HIDING_ON_PURPOSE):
+            smaller = np.where(array <= _HIDING_ON_PURPOSE, array.dtype.type(_QUANTIZED_MASK), array)
+            value.replace_all_uses_with(editor.add_constant(name_of(value), smaller))
 
 
 def _without_repeats(site: Site, value: ir.Value) -> ir.Value:
