@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from attentions import LOWEST, SPELLINGS, attention, case_of, random_attention
 from node_cases import ON_NPU, agree, judge
+from sweeps import EVERY_HALF, errors, on_both
 from warm_compiler import warm_compiler
 
 import qnn_exec as qe
@@ -121,6 +122,19 @@ def test_a_rule_is_right_and_lowers_the_estimate(name, left_out):
         costs.append(qe.estimate(case.model, soc=77, cache=False))
     assert judge(case) == ON_NPU
     assert costs[1].seconds <= share * costs[0].seconds
+
+
+@pytest.mark.parametrize("floor", [0, 1e-9, 100])
+def test_a_magnitude_is_right_for_every_half_and_costs_little_more_than_its_squares(floor, left_out):
+    body = "p = Mul(a, a)  q = Mul(b, b)  r = Add(p, q)  s = Add(r, floor)  y = Sqrt(s)"
+    shuffled = np.random.default_rng(0).permutation(EVERY_HALF.ravel()).reshape(EVERY_HALF.shape)
+    a, b = np.concatenate([EVERY_HALF] * 3), np.concatenate([EVERY_HALF, shuffled, 0 * shuffled])
+    weights = {"floor": np.float32(floor)}
+    assert errors(*on_both(body, {"a": a, "b": b}, weights)["y"], a, b, atol=1e-6) == []
+    case, costs = case_of(body, dict.fromkeys("ab", np.ones((1, 129, 300), np.float32)), weights), []
+    for left_out[0] in ("root of squares", ""):
+        costs.append(qe.estimate(case.model, soc=77, cache=False).seconds)
+    assert costs[1] < 5 * costs[0]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -5,6 +5,7 @@ right over the whole range, so these rules hand the work to them.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -13,13 +14,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ..graphs import dtype_of, produced_by, shape_of
-from .floats import Rows, in_half, reduce_rows, reduced_axes, scalar_of, shaped, times
+from .floats import Rows, in_half, number, reduce_rows, reduced_axes, scalar_of, shaped, times
 from .rule import Rule, Site
 
 # The RMS norm under the name that onnxruntime knows at every opset.
 _RMS_NORM = "SimplifiedLayerNormalization"
 # A floor under a norm up to this only guards against dividing by zero.
 _MOST_NEGLIGIBLE = 1e-6
+_SMALLEST_NORMAL_HALF = 2.0**-14
 # Up to this length, QNN's running sum stays within 1%.
 _LONGEST_PLAIN_SUM = 32
 # The side of the largest triangle of ones that a running sum multiplies by.
@@ -201,15 +203,29 @@ def _is_root_of_squares(site: Site) -> bool:
     return terms is not None and {squares.shape for squares in terms[0]} == {site.output_shape}
 
 
+def _hypotenuse(site: Site, sides: list[ir.Value], constant: float) -> ir.Value:
+    """Square each side as a share of the longest. It is divided by that one's root twice, which is always in range."""
+    sides = [*sides, number(site, math.sqrt(constant))] if constant else sides
+    sizes = [number(site, _SMALLEST_NORMAL_HALF), *(site.step("Abs", side) for side in sides)]
+    root = site.step("Sqrt", functools.reduce(functools.partial(site.step, "Max"), sizes))
+    shares = [site.step("Div", site.step("Div", side, root), root) for side in sides]
+    total = functools.reduce(functools.partial(site.step, "Add"), [site.step("Mul", each, each) for each in shares])
+    return site.step("Mul", site.step("Mul", site.step("Sqrt", total), root), root)
+
+
 def _root_as_a_length(site: Site) -> ir.Value:
     """Take the root of each term, and then the length of the vector that those roots make."""
     terms, constant = _terms(site, site.input()) or ([], 0)
     if len(terms) == 1 and not constant:
         return _root_of(site, terms[0])
-    columns = []
+    sides = []
     for term in terms:
         is_plain = not term.axes and term.factor == 1 and dtype_of(term.value) == site.dtype()  # Its sign is moot.
-        columns.append(site.reshape(term.value if is_plain else _root_of(site, term), (-1, 1)))
+        sides.append(term.value if is_plain else _root_of(site, term))
+    # Many short vectors, as in a spectrogram's magnitudes, are far slower than elementwise steps.
+    if site.opset >= 8 and not any(term.axes for term in terms):
+        return _hypotenuse(site, sides, constant)
+    columns = [site.reshape(side, (-1, 1)) for side in sides]
     if constant:
         columns.append(site.constant(np.full((math.prod(site.output_shape), 1), math.sqrt(constant)), site.dtype()))
     return _root_of(site, _Squares(site.step("Concat", *columns, axis=1), (1,), site.output_shape))
