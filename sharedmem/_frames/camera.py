@@ -14,8 +14,8 @@ import numpy as np
 
 from .._memory.buffer import Buffer
 from .._os import system
-from .frame import FORMATS, Frame, check_choice
-from .layout import colours, plane_in, plane_shapes
+from .frame import FORMATS, Frame, check_choice, parsed_size
+from .layout import RGB_FORMATS, colours, plane_in, plane_shapes
 
 if TYPE_CHECKING:
     from . import v4l2
@@ -73,7 +73,9 @@ class Camera:
 
         if format is not None:
             check_choice("format", format, FORMATS)
-        size = None if size is None else _checked_size(size)
+        size = None if size is None else parsed_size(size)
+        if size and not all(0 < side < 2**31 for side in size):
+            raise ValueError(f"no camera has a size of {size[0]}x{size[1]}")
         if not 2 <= operator.index(buffers) <= 1024:
             raise ValueError(f"buffers must be from 2 to 1024, not {buffers}")
         _check_positive("fps", fps, 1e6)
@@ -91,7 +93,7 @@ class Camera:
 
     def _start(self, fps: float | None, buffers: int) -> None:
         device, mode = self._device, self._mode
-        is_rgb = self.format in ("rgb", "bgr", "rgba", "bgra")
+        is_rgb = self.format in RGB_FORMATS
         self._colours = colours(self.format, mode.matrix, is_rgb if mode.full_range is None else mode.full_range)
         self._buffers = device.allocate(buffers)  # First, since this fails if the camera is another's.
         self._fps = device.rate(fps)
@@ -196,8 +198,9 @@ class Camera:
             planes = _planes(memories, self._mode)
         except ValueError:
             return None
-        when: dict[str, Any] = {"timestamp": filled.timestamp, "sequence": filled.sequence}
-        return Frame(planes, self.format, *self._colours, size=self.size, **when)
+        return Frame(
+            planes, self.format, *self._colours, size=self.size, timestamp=filled.timestamp, sequence=filled.sequence
+        )
 
     def close(self) -> None:
         """Stop the camera, and free it for others. A thread that is iterating over it comes to the end."""
@@ -233,16 +236,6 @@ class Camera:
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"{self.size[0]}x{self.size[1]} {self.format}"
         return f"<Camera {self._device.path}, {state}>"
-
-
-def _checked_size(size: Any) -> tuple[int, int]:
-    try:
-        width, height = map(operator.index, size)
-    except (TypeError, ValueError):
-        raise TypeError(f"size must be two integers, (width, height), not {size!r}") from None
-    if not (0 < width < 2**31 and 0 < height < 2**31):
-        raise ValueError(f"no camera has a size of {width}x{height}")
-    return width, height
 
 
 def _check_positive(name: str, value: Any, most: float) -> None:

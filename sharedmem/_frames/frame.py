@@ -7,10 +7,9 @@ import numpy as np
 
 from .._interop.views import view_of
 from .._os import system
+from .layout import PIXEL_BYTES
 
-# The bytes of a pixel, in the formats that have one plane.
-_PIXEL_BYTES = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1, "yuyv": 2, "uyvy": 2}
-_PLANE_COUNTS = {**dict.fromkeys(_PIXEL_BYTES, 1), "nv12": 2, "nv21": 2, "i420": 3}
+_PLANE_COUNTS = {**dict.fromkeys(PIXEL_BYTES, 1), "nv12": 2, "nv21": 2, "i420": 3}
 FORMATS = tuple(_PLANE_COUNTS)
 MATRICES = ("bt601", "bt709")
 
@@ -148,11 +147,16 @@ def check_choice(name: str, given: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
-def _checked_size(size: Any, most_width: int, most_height: int) -> tuple[int, int]:
+def parsed_size(size: Any) -> tuple[int, int]:
     try:
         width, height = map(operator.index, size)
     except (TypeError, ValueError):
         raise TypeError(f"size must be two integers, (width, height), not {size!r}") from None
+    return width, height
+
+
+def _checked_size(size: Any, most_width: int, most_height: int) -> tuple[int, int]:
+    width, height = parsed_size(size)
     if not (0 < width <= most_width and 0 < height <= most_height):
         raise ValueError(f"size is {width}x{height}, but the data holds from 1x1 to {most_width}x{most_height}")
     return width, height
@@ -176,7 +180,7 @@ def _planes_of(data: Any, format: str) -> Planes:
         arrays = _split(_as_pixels(arrays[0], 1, format), format)
     if len(arrays) != count:
         raise ValueError(f"{format} has {count} plane{'s' * (count > 1)}, not {len(arrays)}")
-    depths = (_PIXEL_BYTES[format],) if count == 1 else (1, 2) if count == 2 else (1, 1, 1)
+    depths = (PIXEL_BYTES[format],) if count == 1 else (1, 2) if count == 2 else (1, 1, 1)
     return tuple(_as_pixels(array, depth, format) for array, depth in zip(arrays, depths, strict=True))
 
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_PIXEL_BYTES = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1}
+# The bytes of a pixel, in the formats that have one plane.
+PIXEL_BYTES = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1, "yuyv": 2, "uyvy": 2}
+RGB_FORMATS = ("rgb", "bgr", "rgba", "bgra")
 
 
 class Picture(NamedTuple):
@@ -24,10 +26,10 @@ def plane_shapes(format: str, size: tuple[int, int]) -> list[tuple[int, int]]:
     """Return each plane's rows, and the bytes of a row without its padding."""
     width, height = size
     half_width, half_height = (width + 1) // 2, (height + 1) // 2
-    if format in _PIXEL_BYTES:
-        return [(height, width * _PIXEL_BYTES[format])]
     if format in ("yuyv", "uyvy"):
         return [(height, 4 * half_width)]
+    if format in PIXEL_BYTES:
+        return [(height, width * PIXEL_BYTES[format])]
     if format == "i420":
         return [(height, width), (half_height, half_width), (half_height, half_width)]
     return [(height, width), (half_height, 2 * half_width)]
@@ -47,7 +49,7 @@ def plane_in(memory: np.ndarray, shape: tuple[int, int], offset: int, pitch: int
 
 def colours(format: str, matrix: str, full_range: bool) -> tuple[str, bool]:
     """Return a `Frame`'s `matrix` and `full_range` for those of a source, with a warning if it has none such."""
-    if format in _PIXEL_BYTES:
+    if format in (*RGB_FORMATS, "gray"):
         if not full_range and format != "gray":
             _warn(f"the {format} frames span 16 to 235, and will be read as if they spanned 0 to 255")
         return "bt601", full_range

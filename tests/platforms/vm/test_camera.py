@@ -138,6 +138,26 @@ def test_what_is_kept_never_changes_and_outlives_the_camera(path, live):
     assert (live(), psutil.Process().num_fds()) == (0, fds)
 
 
+def test_the_caches_are_synced_when_a_frame_comes_and_when_it_goes():
+    # Only a real ioctl can notice that an fd is no longer a dma-buf.
+    with opened() as camera, open(os.memfd_create("not a dma-buf")) as impostor:
+        os.dup2(impostor.fileno(), camera._ring[0][0].fd)
+        with pytest.raises(OSError, match="ioctl"):
+            camera.read()
+    with opened() as camera, open(os.memfd_create("not a dma-buf")) as impostor:
+        os.dup2(impostor.fileno(), sm.locate(camera.read().planes[0]).fd)
+        with pytest.raises(OSError, match="ioctl"):
+            camera.read()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_camera_that_is_dropped_is_free_again():
+    frame = opened().read()
+    with opened(format="yuyv") as camera:
+        assert_bars(camera.read(), BARS)
+    assert_bars(frame, BARS)
+
+
 def test_holding_every_frame_is_an_error_until_one_is_dropped():
     with opened(timeout=None) as camera:
         frames = [camera.read() for _ in range(camera.buffers)]
