@@ -1,4 +1,4 @@
-"""A camera loop as it is often written. See what it copies with `qnn-exec profile examples/copies_before.py`."""
+"""A camera loop as it is often written. See where its time goes with `qnn-exec profile examples/copies_before.py`."""
 
 import numpy as np
 import torch

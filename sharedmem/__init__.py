@@ -27,7 +27,7 @@ from ._memory.settings import Stats, configure, stats, trim
 from ._profiling.debug_mode import debug_report
 from ._profiling.events import CopyError, Event, no_copies
 from ._profiling.profiles import Profile, profile
-from ._profiling.totals import Copy, Temporary
+from ._profiling.totals import Copy, ProfiledLine, Temporary
 
 __version__ = "0.3.0"
 
@@ -44,6 +44,7 @@ __all__ = [
     "Location",
     "Placement",
     "Profile",
+    "ProfiledLine",
     "SharedBuffer",
     "Stats",
     "Temporary",

@@ -22,6 +22,7 @@ WINDOWS_LACKS = {
     "elf": "Linux's loader and its libraries",
     "gcc": "gcc, its sanitizers and a POSIX shell",
     "chromium": "Debian's Chromium",
+    "memray": "memray",
     "torch allocator": "a hook in torch's allocator",
     "transformers": "transformers, which is not installed under Wine",
 }

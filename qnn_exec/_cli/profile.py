@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-libraries", action="store_true", help="do not track the arrays of numpy, torch and OpenCV"
     )
+    parser.add_argument("--native", action="store_true", help="also track what C libraries allocate; needs memray")
     parser.add_argument("--qnn", action="store_true", help="include QNN's own profile events")
     parser.add_argument("--json", action="store_true", help="print JSON; the script's prints go to standard error")
     parser.add_argument("--top", type=common.positive, default=10, help="how many lines to list (default: 10)")
@@ -70,7 +71,7 @@ def _report_text(recorded: sm.Profile, before: dict[str, Any] | None, arguments:
 
 
 def profile(arguments: argparse.Namespace) -> int:
-    """Run an unchanged script, and report the copies that it causes."""
+    """Run an unchanged script, and report each line's time and the copies that it causes."""
     # Resolved and checked first: the script may change folder, and may take long.
     outputs = {os.path.abspath(path): report_format_of(path) for path in arguments.output}
     for needed in (arguments.script, *map(os.path.dirname, outputs)):
@@ -81,7 +82,7 @@ def profile(arguments: argparse.Namespace) -> int:
     pid = os.getpid()
     with (
         contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout),
-        sm.profile(qnn=arguments.qnn, libraries=not arguments.no_libraries) as recorded,
+        sm.profile(qnn=arguments.qnn, libraries=not arguments.no_libraries, native=arguments.native) as recorded,
     ):
         status = _run_script(arguments.script, arguments.arguments)
     if os.getpid() == pid:

@@ -13,12 +13,15 @@ from .table import line_label, shortened
 _TOTALS = {
     "temporary_bytes": "temporaries",
     "assigned_bytes": "assigned",
+    "native_bytes": "native",
     "copied_bytes": "copied",
     "by_address_bytes": "by address",
     "run_seconds": "time in a run",
     "between_runs_seconds": "time between runs",
 }
-_LIBRARY_KINDS = ("temporary", "assignment")
+# The field of a report that says whether it watched for a total, or for a kind of cause.
+_WATCHED_WITH = dict.fromkeys(("temporary_bytes", "assigned_bytes", "temporary", "assignment"), "libraries")
+_WATCHED_WITH |= dict.fromkeys(("native_bytes", "native"), "native")
 
 
 def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -45,23 +48,28 @@ def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
     return report
 
 
+def _watched(what: str, *profiles: dict[str, Any]) -> bool:
+    return what not in _WATCHED_WITH or all(report.get(_WATCHED_WITH[what]) for report in profiles)
+
+
 def _total(report: dict[str, Any], field: str, per_run: bool) -> float | None:
     totals = report["totals"]
-    if field not in totals or (field in ("temporary_bytes", "assigned_bytes") and not report["libraries"]):
+    if field not in totals or not _watched(field, report):
         return None
-    # There is one gap fewer than there are runs.
-    times = totals["runs"] - (field == "between_runs_seconds") if per_run or "seconds" in field else 1
+    # There is one gap fewer than there are turns.
+    times = lines.turns_in(report) - (field == "between_runs_seconds") if per_run or "seconds" in field else 1
     return float(totals[field] / times) if times > 0 else None
 
 
-def _by_line(report: dict[str, Any], per_run: bool, libraries: bool, by_text: bool) -> dict[Any, dict[str, Any]]:
+def _by_line(report: dict[str, Any], both: tuple[dict[str, Any], ...], per_run: bool) -> dict[Any, dict[str, Any]]:
     """Sum the bytes of each line. A line is known by its text, which outlasts a change of its number or its file."""
+    by_text = all("libraries" in each for each in both)
     found: dict[Any, dict[str, Any]] = {}
     for line in report["lines"]:
-        nbytes = sum(cause["nbytes"] for cause in line["causes"] if libraries or cause["kind"] not in _LIBRARY_KINDS)
+        nbytes = sum(cause["nbytes"] for cause in line["causes"] if _watched(cause["kind"], *both))
         key = (by_text and line["source"]) or (os.path.basename(line["filename"]), line["lineno"])
         entry = found.setdefault(key, {name: line[name] for name in ("filename", "lineno", "source")} | {"nbytes": 0})
-        entry["nbytes"] += nbytes / report["totals"]["runs"] if per_run else nbytes
+        entry["nbytes"] += nbytes / lines.turns_in(report) if per_run else nbytes
     return found
 
 
@@ -69,11 +77,9 @@ def compare_reports(before: dict[str, Any], after: dict[str, Any]) -> dict[str, 
     """Return the totals and the changed lines, per run if both saw runs. Lines count only what both watched."""
     both = (before, after)
     per_run = all(report["totals"]["runs"] for report in both)
-    libraries = all(report.get("libraries") for report in both)
-    by_text = all("libraries" in report for report in both)
     changes: dict[Any, dict[str, Any]] = collections.defaultdict(lambda: {"before": 0.0, "after": 0.0})
     for when, report in zip(("before", "after"), both, strict=True):
-        for key, entry in _by_line(report, per_run, libraries, by_text).items():
+        for key, entry in _by_line(report, both, per_run).items():
             changes[key].update({when: float(entry.pop("nbytes"))}, **entry)
     changed = [line for line in changes.values() if not math.isclose(line["before"], line["after"])]
     return {
@@ -81,6 +87,7 @@ def compare_reports(before: dict[str, Any], after: dict[str, Any]) -> dict[str, 
         "totals": {
             field: {"before": _total(before, field, per_run), "after": _total(after, field, per_run)}
             for field in _TOTALS
+            if field != "native_bytes" or any(report.get("native") for report in both)
         },
         "lines": sorted(changed, key=lambda line: -abs(line["after"] - line["before"])),
     }

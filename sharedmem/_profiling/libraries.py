@@ -16,10 +16,12 @@ from . import events
 
 NOT_WATCHED = "the arrays and copies of numpy, torch and OpenCV; sm.profile(libraries=True) watches them"
 NEVER_WATCHED = "copies inside QNN, the NPU's traffic beyond its compiler's estimate, and other processes"
-BLIND_SPOTS = (
-    "memory that is no numpy array or torch tensor: bytes, PIL images, other libraries, and OpenCV's own scratch space",
-    "writes through out=, dst=, in-place operators, put or a memoryview, and numpy arrays that grow by resizing",
+NO_ARRAYS = (
+    "memory that is no numpy array or torch tensor: bytes, PIL images, other libraries, and OpenCV's own scratch "
+    "space; sm.profile(native=True) watches it"
 )
+NOT_MALLOC = "what C libraries map for themselves, and their allocations under 4 KiB"
+WRITES = "writes through out=, dst=, in-place operators, put or a memoryview, and numpy arrays that grow by resizing"
 _BASIC_INDICES = (int, np.integer, slice, type(None), type(Ellipsis))
 
 _guard = _fork.LockOwner()
@@ -117,10 +119,15 @@ def _watch_torch() -> None:
         _cannot_watch("copies into existing torch tensors, which this release of torch does not allow")
 
 
-def _watch_numpy() -> None:
+def installed_folders() -> tuple[str, ...]:
+    """Return the prefixes of the files of the standard library, of installed packages and of their commands."""
     packages = [folder for folder in sys.path if str(folder).endswith(("site-packages", "dist-packages"))]
     installed = (*packages, os.path.dirname(os.__file__), os.path.dirname(sys.executable or os.__file__))
-    _core.set_installed_prefixes((*events.NOT_THE_USERS, *(os.path.join(folder, "") for folder in installed)))
+    return tuple(os.path.join(folder, "") for folder in installed)
+
+
+def _watch_numpy() -> None:
+    _core.set_installed_prefixes((*events.NOT_THE_USERS, *installed_folders()))
     multiarray = sys.modules.get("numpy._core._multiarray_umath")
     sees_arrays, sees_copies = _core.watch_numpy(_bytes_copied, _family(np.ndarray), multiarray)
     if not sees_arrays:
@@ -145,5 +152,6 @@ def set_watching(profile: object, is_watching: bool) -> None:
         _watch_torch()
 
 
-def unseen(were_watched: bool) -> list[str]:
-    return [*((*_problems, *BLIND_SPOTS) if were_watched else (NOT_WATCHED,)), NEVER_WATCHED]
+def unseen(were_watched: bool, with_native: bool) -> list[str]:
+    of_libraries = (*_problems, WRITES) if were_watched else (NOT_WATCHED,)
+    return [*of_libraries, *([NOT_MALLOC] if with_native else [NO_ARRAYS] * were_watched), NEVER_WATCHED]

@@ -2,23 +2,31 @@
 
 import functools
 import os
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
 from .. import _core, _fork
 from . import events
 from .events import Event
-from .totals import NO_LINE, Copy, Temporary, Totals
+from .totals import NO_LINE, Copy, ProfiledLine, Temporary, Totals
 
 
 @functools.cache
 def _import_the_rest() -> None:
     """Import, with the first profile, what would slow down `import sharedmem`."""
     with _fork.start_up_lock:
-        from . import libraries, reports  # noqa: F401
+        from . import libraries, reports, sampling  # noqa: F401
+
+
+def _native() -> ModuleType:
+    with _fork.start_up_lock:
+        from . import native
+    return native
 
 
 class Profile(_core.ContextManagerBase, events.Subscriber):
-    """A record of allocations, registrations, runs and copies, with the line that caused each.
+    """A record of each line's time, and of the allocations, registrations, runs and copies that it caused.
 
     Inside a `with` block it records every thread of the process, and it may be entered again to add more. As a
     model's tracer it records that model alone. It can be read at any time, and its memory is bounded: totals stay
@@ -28,12 +36,18 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
         qnn: Also record the backend's own profile events.
         libraries: Also record the arrays that numpy, torch and OpenCV make inside the block, and their copies into
             existing arrays.
+        native: Also record what C libraries allocate for themselves. This needs memray, and is an `ImportError`
+            without it and a `NotImplementedError` on Windows.
     """
 
-    def __init__(self, *, qnn: bool = False, libraries: bool = False) -> None:
+    def __init__(self, *, qnn: bool = False, libraries: bool = False, native: bool = False) -> None:
         _import_the_rest()
+        from .sampling import LineTimer
+
+        if native:
+            _native().import_memray()
         self._wants_backend_events = qnn
-        self._totals = Totals(libraries)
+        self._totals, self._timer = Totals(libraries, native), LineTimer()
 
     if TYPE_CHECKING:
 
@@ -49,6 +63,8 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
             _flush()
             self._totals.sample_pool(self._totals.remap_from)
             events.set_listening(self, True)
+        self._track_native(True)
+        self._timer.start()
         return self
 
     _reopen = _open
@@ -58,11 +74,18 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
 
         # It is open still if another thread has entered it meanwhile.
         with events.capture._lock:
+            if not self._is_open:
+                self._timer.stop()
             _flush()
             events.set_listening(self, self._is_open)
             self._totals.pause()
         if self._totals.counts_libraries:
             libraries.set_watching(self, self._is_open)
+        self._track_native(self._is_open)
+
+    def _track_native(self, is_tracking: bool) -> None:
+        if self._totals.counts_native:
+            _native().tracking.update(self._totals, is_tracking)
 
     def __call__(self, event: Event) -> None:
         """Record one event, as a tracer does. A subclass that overrides this method hears of every event."""
@@ -87,6 +110,28 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
     def _current(self) -> Totals:
         _flush()
         return self._totals
+
+    def _with_native(self) -> Totals:
+        self._track_native(self._is_open)
+        return self._current()
+
+    def _render(self, format: str, top: int = sys.maxsize) -> str:
+        from . import reports
+
+        return reports.render(self._with_native(), self._timer, format, top)
+
+    @property
+    def lines(self) -> list[ProfiledLine]:
+        """The program's lines, most time first. Time inside an installed package goes to the line that called it."""
+        from . import reports
+
+        return [
+            ProfiledLine(
+                *(line[field] for field in ("filename", "lineno", "seconds", "nbytes", "source")),
+                tuple(dict.fromkeys(cause["fix"] for cause in line["causes"])),
+            )  # type: ignore[call-arg]
+            for line in reports.summary(self._with_native(), self._timer)["lines"]
+        ]
 
     @property
     def copied_bytes(self) -> int:
@@ -126,7 +171,17 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
     @property
     def temporaries(self) -> list[Temporary]:
         """With `libraries=True`, the arrays made at each line, most bytes first."""
-        return self._current().array_rows(events.ARRAY)
+        return self._current().array_rows(self._totals.arrays[events.ARRAY])
+
+    @property
+    def assignments(self) -> list[Temporary]:
+        """With `libraries=True`, the copies into existing arrays at each line, most bytes first."""
+        return self._current().array_rows(self._totals.arrays[events.ASSIGNMENT])
+
+    @property
+    def native_allocations(self) -> list[Temporary]:
+        """With `native=True`, what C libraries allocated at each line besides `temporaries`, most bytes first."""
+        return self._with_native().array_rows(self._totals.native)
 
     @property
     def events(self) -> list[Event]:
@@ -134,16 +189,12 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
         return [event for event, _ in self._current().latest_events()]
 
     def table(self, top: int = 10) -> str:
-        """Return a report for a terminal: the totals, then the `top` lines that move the most bytes."""
-        from . import reports
-
-        return reports.render(self._current(), "table", top)
+        """Return a report for a terminal: the totals, then the `top` lines that take the most time."""
+        return self._render("table", top)
 
     def to_json(self) -> str:
         """Return the totals, lines, tensors, temporaries, memory samples and region map as JSON."""
-        from . import reports
-
-        return reports.render(self._current(), "json")
+        return self._render("json")
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Write a report to a file.
@@ -156,7 +207,7 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
         from . import reports
 
         format = format or reports.report_format_of(path)
-        text = reports.render(self._current(), format)
+        text = self._render(format)
         with open(path, "w", encoding="utf-8") as file:
             file.write(text + "\n" if format == "table" else text)
 
@@ -174,6 +225,6 @@ def _flush() -> None:
                 listener._totals.add_arrays(events.ARRAY, "torch", NO_LINE, count, nbytes)
 
 
-def profile(*, qnn: bool = False, libraries: bool = False) -> Profile:
+def profile(*, qnn: bool = False, libraries: bool = False, native: bool = False) -> Profile:
     """Return a new `Profile`, as in `with sm.profile() as p:`. The arguments are those of `Profile`."""
-    return Profile(qnn=qnn, libraries=libraries)
+    return Profile(qnn=qnn, libraries=libraries, native=native)

@@ -2,12 +2,13 @@
 
 import json
 import os
-import sys
 from typing import Any
 
 from . import events, libraries, lines, table
 from .events import Event
+from .sampling import LineTimer
 from .totals import Temporary, Totals
+from .turns import count_turns
 
 FORMAT, VERSION = "sharedmem-profile", 1
 _FORMATS_BY_SUFFIX = {
@@ -20,6 +21,8 @@ _FORMATS_BY_SUFFIX = {
 }
 _MOST_EXCERPTS = 200
 _LINES_AROUND = 2
+# A loop's first turns register its few buffers. Registration that goes on is seen in more gaps between runs than this.
+_WARM_UP_GAPS, _LARGEST_RING = 2, 64
 
 
 def report_format_of(path: str | os.PathLike[str]) -> str:
@@ -39,6 +42,7 @@ def _overall(totals: Totals, temporaries: list[Temporary], assignments: list[Tem
         "registered_bytes": total(events.REGISTERED).nbytes,
         "copy_seconds": total(events.COPIED).nanoseconds / 1e9,
         "runs": total("run").calls,
+        "turns": count_turns(totals.run_sites.values()),
         "run_seconds": total("run").nanoseconds / 1e9,
         "between_runs_seconds": totals.between_runs_ns / 1e9,
         "registrations": total("register").count,
@@ -49,23 +53,65 @@ def _overall(totals: Totals, temporaries: list[Temporary], assignments: list[Tem
         "allocated_bytes": total("allocate").nbytes,
         "temporary_bytes": sum(row.nbytes for row in temporaries),
         "assigned_bytes": sum(row.nbytes for row in assignments),
+        "native_bytes": sum(total.nbytes for total in totals.native.values()),
     }
 
 
-def _summary(totals: Totals) -> dict[str, Any]:
+def _array_rows(totals: Totals, kind: int, rows: list[Temporary]) -> list[dict[str, Any]]:
+    known = (totals.recurrences.get((kind, (row.filename, row.lineno))) for row in rows)
+    return [row._asdict() | {"spans_runs": not seen or seen.gaps > 1} for row, seen in zip(rows, known, strict=True)]
+
+
+def _repeated_registrations(totals: Totals) -> list[dict[str, Any]]:
+    """Return the lines that were still registering in the later half of the runs, or did so for long."""
+    return [
+        {"filename": line[0], "lineno": line[1], "count": total.count, "seconds": total.nanoseconds / 1e9}
+        for line, total in list(totals.registrations.items())
+        if (seen := totals.recurrences.get(("register", line)))
+        and seen.gaps > (_WARM_UP_GAPS if 2 * seen.last_run >= totals.of("run").calls else _LARGEST_RING)
+    ]
+
+
+def _devices(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Add up each graph's parts by where they run. A part's label is like "3 cpu: TopK"."""
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for part in parts:
+        graph, device = key = part["graph"], part["part"].partition(":")[0].rpartition(" ")[2]
+        row = found.setdefault(key, {"graph": graph, "device": device, "parts": 0, "seconds": 0.0})
+        row["parts"] += 1
+        row["seconds"] += part["seconds"]
+    return list(found.values())
+
+
+def _times(timer: LineTimer, turns: int) -> list[dict[str, Any]]:
+    return [
+        {"filename": filename, "lineno": lineno, "seconds": time.seconds, "in_loop": time.is_in_loop(turns)}
+        for (filename, lineno), time in timer.times().items()
+    ]
+
+
+def summary(totals: Totals, timer: LineTimer) -> dict[str, Any]:
     """Return what the JSON format stores."""
     with events.capture._lock:
-        temporaries, assignments = totals.array_rows(events.ARRAY), totals.array_rows(events.ASSIGNMENT)
-        report = {
+        temporaries, assignments = (
+            totals.array_rows(totals.arrays[kind]) for kind in (events.ARRAY, events.ASSIGNMENT)
+        )
+        report: dict[str, Any] = {
             "format": FORMAT,
             "version": VERSION,
             "backends": list(totals.backends),
             "libraries": totals.has_watched_libraries,
-            "unseen": libraries.unseen(totals.has_watched_libraries),
+            "native": totals.counts_native,
+            "unseen": [
+                *filter(None, [timer.problem]),
+                *libraries.unseen(totals.has_watched_libraries, totals.counts_native),
+            ],
             "totals": _overall(totals, temporaries, assignments),
             "tensors": [{**vars(row), "fix": row.fix} for row in totals.tensor_rows()],
-            "temporaries": [row._asdict() for row in temporaries],
-            "assignments": [row._asdict() for row in assignments],
+            "temporaries": _array_rows(totals, events.ARRAY, temporaries),
+            "assignments": _array_rows(totals, events.ASSIGNMENT, assignments),
+            "native_allocations": [row._asdict() for row in totals.array_rows(totals.native)],
+            "repeated_registrations": _repeated_registrations(totals),
             "advice": [
                 {"graph": graph, "tensor": tensor, "reason": reason, "fix": events.FIXES.get(reason, "")}
                 for graph, tensor, reason in list(totals.advice)
@@ -87,9 +133,14 @@ def _summary(totals: Totals) -> dict[str, Any]:
                 {"seconds": (time - totals.start_ns) / 1e9, "in_use_bytes": in_use, "reserved_bytes": reserved}
                 for time, in_use, reserved in totals.memory.in_order()
             ],
+            "temporary_memory": [
+                {"seconds": (time - totals.start_ns) / 1e9, "made_bytes": made}
+                for time, made, _ in totals.temporary_memory.in_order()
+            ],
             "regions": totals.regions,
         }
-    return report | {"lines": lines.rank(report)}
+    times = _times(timer, report["totals"]["turns"])
+    return report | {"devices": _devices(report["parts"]), "lines": lines.rank(report, times)}
 
 
 def _trace_events(totals: Totals) -> list[dict[str, Any]]:
@@ -159,8 +210,8 @@ def _page(report: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
         return template.read().replace("PROFILE_DATA", data, 1)
 
 
-def render(totals: Totals, format: str, top: int = sys.maxsize) -> str:
-    report = _summary(totals)
+def render(totals: Totals, timer: LineTimer, format: str, top: int) -> str:
+    report = summary(totals, timer)
     if format == "table":
         return table.table(report, top)
     if format == "json":

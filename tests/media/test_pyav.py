@@ -87,3 +87,16 @@ def test_what_a_frame_cannot_hold():
     with pytest.warns(RuntimeWarning, match="matrix is bt2020") as caught:
         sm.Frame.from_av(source)
     assert caught[0].filename == __file__
+
+
+def test_the_profiler_sees_a_converted_picture_and_its_advice_removes_it():
+    decoded, pixels = made("yuv420p", (640, 360)), sm.empty((360, 640, 3), "uint8")
+    with sm.profile(libraries=True, native=True) as before:
+        for _ in range(3):
+            expected = decoded.to_ndarray(format="rgb24")
+    worst = max(before.lines, key=lambda line: line.nbytes)
+    advised = worst.fixes[0].rpartition("in the loop:")[2].strip()
+    with sm.profile(libraries=True, native=True) as after:
+        exec(advised, {"sm": sm, "decoded": decoded, "pixels": pixels})
+    assert worst.nbytes >= 3 * pixels.nbytes and sum(line.nbytes for line in after.lines) < pixels.nbytes / 4
+    assert np.median(np.abs(pixels.astype(int) - expected)) <= 2

@@ -13,4 +13,4 @@ command -v micromamba >/dev/null || { echo "micromamba is missing (see docs/inte
 QNN_SDK_ROOT=$("$python" -c "from importlib.util import find_spec; print(*find_spec('onnxruntime_qnn').submodule_search_locations)")
 export QNN_SDK_ROOT PYTHONSAFEPATH=1
 QNN_EXEC_CACHE_LIMIT=0 "$prefix/bin/qnn-exec" demo
-"$prefix/bin/pytest" -q -p no:cacheprovider "$project"/tests/{platforms/free_threaded,memory/test_pool.py,interop/test_views.py}
+"$prefix/bin/pytest" -q -p no:cacheprovider "$project"/tests/{platforms/free_threaded,memory/test_pool.py,interop/test_views.py,profiler/test_line_times.py}

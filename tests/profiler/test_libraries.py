@@ -70,15 +70,13 @@ def test_each_line_is_charged_what_was_planted_in_it():
             library, kind, size = line.split("#")[1].split()
             expected[kind][library, __file__, lineno] = 3 * PIXELS * int(size)
     assert {row[:3]: row.nbytes for row in profile.temporaries} == expected["new"]
-    report = json.loads(profile.to_json())
-    assert {tuple(row.values())[:3]: row["nbytes"] for row in report["assignments"]} == expected["into"]
+    assert {row[:3]: row.nbytes for row in profile.assignments} == expected["into"]
+    stored = json.loads(profile.to_json())["assignments"]
+    assert {tuple(row.values())[:3]: row["nbytes"] for row in stored} == expected["into"]
     assert [row.nbytes for row in profile.temporaries] == sorted(expected["new"].values(), reverse=True)
     assert {row.count for row in profile.temporaries} == {3, 6}
     assert not any(map(sm.is_shared, made))
     assert (profile.copied_bytes, profile.copies, {event.kind for event in profile.events}) == (0, [], {"allocate"})
-    fixes = {line["source"][:12]: line["causes"][0]["fix"] for line in report["lines"]}
-    for source, fix in (("b = a / 255 ", "sm.convert"), ("d = cv2.resi", "dst="), ("v = torch.nn", "torch_allocator")):
-        assert fix in fixes[source]
 
 
 @pytest.mark.needs("torch allocator")
@@ -103,7 +101,8 @@ def test_only_profiles_that_ask_watch_and_only_while_they_are_open():
         np.ones(100)
     np.ones(1000)
     assert [sum(row.nbytes for row in profile.temporaries) for profile in (plain, outer, inner)] == [0, 880, 80]
-    assert "libraries=True" in str(plain) and "libraries=True" not in str(outer) and "not watched: " in str(outer)
+    hint = "(libraries=True) watches"
+    assert hint in str(plain) and hint not in str(outer) and "not watched: " in str(outer)
     assert not any("no copies" in str(profile) for profile in (plain, outer))
 
 

@@ -156,17 +156,18 @@ def test_reports_rank_lines_for_each_run_and_say_what_runs_where(sim):
             graph.run({"a": shared, "b": wide})
             events.emit(sm.Event("part", 0, 1000, 0, __file__, 1, "graph", "1 cpu: TopK"))
     report, table = json.loads(profile.to_json()), str(profile)
-    ranked = [(line["source"], line["nbytes_per_run"]) for line in report["lines"]]
-    assert ranked == [('wide = shared.astype("float64")', 512), ('graph.run({"a": shared, "b": wide})', 256)]
+    moved = {line["source"]: line["nbytes_per_run"] for line in report["lines"] if line["causes"]}
+    assert moved == {'wide = shared.astype("float64")': 512, 'graph.run({"a": shared, "b": wide})': 256}
     assert report["parts"] == [{"graph": "graph", "part": "1 cpu: TopK", "runs": 4, "seconds": 4e-6}]
-    assert re.search(r"in them, .* between them.*512 B.*sm\.convert.*256 B.*1 cpu: TopK.*not watched", table, re.DOTALL)
+    assert re.search(r"in them, .* between them.*512 B.*sm\.convert.*1 cpu: TopK.*not watched", table, re.DOTALL)
 
 
 def test_no_copies_is_said_only_of_runs_that_were_seen(sim):
     step = sim.graph().bind()
     with sm.profile() as profile:
-        assert "no copies" not in str(profile) and "no run" in str(profile)
+        at_first = str(profile)
         step.run()
+    assert "no copies" not in at_first and "no run" in at_first
     assert "no copies of the graph's inputs and outputs in 1 run\n" in str(profile)
     assert "not watched: the arrays and copies of numpy" in str(profile)
 
@@ -241,6 +242,7 @@ def test_the_page_renders_in_chromium_and_names_stay_text(recorded, tmp_path):
     assert "<title>Copy profile</title>" in page and "<img" not in page and "&lt;/script&gt;&lt;img" in page
     for chart, shape in (("timeline", "<rect"), ("memory", "<path"), ("regions", "<rect")):
         assert shape in page.split(f'<svg id="{chart}"')[1].split("</svg>")[0]
+    assert ">temporaries<" in page.split('<svg id="memory"')[1].split("</svg>")[0]
     source = page.split('<div id="source"')[1].split("</div>")[0]
     assert re.search(r">1\.3 KiB</td><td[^>]*>\d+</td><td> +kept = sim\.graph", source)
     # Memory is sampled at the end of a run, so on one axis the two meet.

@@ -21,6 +21,9 @@ def test_before_and_after():
         [row["nbytes"] for row in json.loads(result.stdout)["temporaries"] if row["count"] > 1]
         for result in (before, after)
     ]
+    fixes = [cause["fix"] for line in json.loads(before.stdout)["lines"] for cause in line["causes"]]
+    advised = {fix.rpartition("in the loop:")[2].strip() for fix in fixes if "convert_frame" in fix}
+    assert IS_WINDOWS or [code in (EXAMPLES / "copies_after.py").read_text() for code in advised] == [True]
     item_sizes = (8, 4, 1) if IS_WINDOWS else (8, 4, 4, 1)  # There, the profiler does not see torch's.
     assert in_the_loop == [[10 * 1080 * 1920 * 3 * item_size for item_size in item_sizes], []]
 

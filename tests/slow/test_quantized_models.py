@@ -19,7 +19,9 @@ import qnn_exec as qe
 )
 def test_it_runs_wholly_on_the_npu_and_agrees_with_torch(kind, name, output, count):
     model, samples = kind.from_pretrained(name), ({"pixel_values": x} for x in crops(FOR_CALIBRATION, 2))
-    graph = qe.compile_torch(model, (torch.zeros(1, 3, 224, 224),), "QCS6490", quantize="w8a16", samples=samples).graph()
+    graph = qe.compile_torch(
+        model, (torch.zeros(1, 3, 224, 224),), "QCS6490", quantize="w8a16", samples=samples
+    ).graph()
     assert [part.device for part in graph.parts] == ["npu"] and graph.agreement[output] >= 0.99
     cosines, same_class = [], 0
     for image in crops(FOR_TESTING, count):

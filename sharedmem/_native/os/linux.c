@@ -25,7 +25,10 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 void os_lock(void) { pthread_mutex_lock(&mutex); }
 void os_unlock(void) { pthread_mutex_unlock(&mutex); }
 void os_yield(void) { sched_yield(); }
-void os_nap(void) { nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL); }
+
+void os_sleep(int64_t nanoseconds) {
+    nanosleep(&(struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000}, NULL);
+}
 
 size_t os_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 

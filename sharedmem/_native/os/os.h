@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct {
     char *base;
@@ -49,8 +50,20 @@ int os_sync_dma_buf(int fd, bool start, bool write);
 void os_lock(void);
 void os_unlock(void);
 void os_yield(void);
-/* Sleeps for a fraction of a millisecond. */
-void os_nap(void);
+void os_sleep(int64_t nanoseconds);
+static inline void os_nap(void) { os_sleep(200000); }
+
+/* For the profiler's sampler. A task is the first field of its own state. Its thread is detached, and gets no signal.
+ */
+typedef struct os_task {
+    void (*work)(struct os_task *self);
+} os_task;
+
+bool os_start_thread(os_task *task);
+void os_prefer_prompt_wakeups(void);
+int64_t os_now_ns(void);
+/* Copies this process's memory, or fails where reading it would fault. */
+bool os_read_memory(const void *address, void *out, size_t nbytes);
 
 /* A function that the process has loaded already, or NULL. */
 void *os_find_symbol(const char *name);

@@ -12,12 +12,11 @@ void os_unlock(void) { ReleaseSRWLockExclusive(&mutex); }
 void os_yield(void) { SwitchToThread(); }
 
 /* Sleep(1) lasts a whole tick of the scheduler, which is 15 ms. */
-void os_nap(void) {
+void os_sleep(int64_t nanoseconds) {
     HANDLE timer = CreateWaitableTimerExW(NULL, NULL, CREATE_WAITABLE_TIMER_HIGH_RESOLUTION, TIMER_ALL_ACCESS);
-    LARGE_INTEGER in_200_microseconds = {.QuadPart = -2000};
-    if (timer && SetWaitableTimer(timer, &in_200_microseconds, 0, NULL, NULL, FALSE))
-        WaitForSingleObject(timer, INFINITE);
-    else Sleep(1);
+    LARGE_INTEGER from_now = {.QuadPart = -nanoseconds / 100};
+    if (timer && SetWaitableTimer(timer, &from_now, 0, NULL, NULL, FALSE)) WaitForSingleObject(timer, INFINITE);
+    else Sleep((DWORD)(nanoseconds / 1000000) + 1);
     if (timer) CloseHandle(timer);
 }
 

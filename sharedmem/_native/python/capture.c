@@ -8,6 +8,7 @@ static PyObject *queue, *now, *handed_over_line, *flush, *trace_run;
 static PyObject *f_back, *co_filename, *no_time;
 static PyObject *kinds[RECORD_KINDS];
 bool py_is_capturing;
+atomic_size_t py_runs_reported;
 /* The bytes in use from which a profile wants to see the pool at once. */
 static size_t flush_threshold;
 
@@ -108,6 +109,7 @@ bool py_capture(record_kind kind, PyObject *detail) {
 static PyObject *emit_run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     enum { START, DURATION, GRAPH, BACKEND, TENSORS, TRACER, PARAMETERS };
     if (count != PARAMETERS) return PyErr_Format(PyExc_TypeError, "emit_run() takes %d arguments", PARAMETERS);
+    py_runs_reported++;
     PyObject *detail = PyTuple_Pack(3, args[GRAPH], args[BACKEND], args[TENSORS]);
     PyObject *record =
         detail ? new_record(RECORD_RUN, args[START], args[DURATION], detail, pool_read_counters()) : NULL;

@@ -151,11 +151,12 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (py_gil_start() < 0 || PyArray_ImportNumPyAPI() < 0) return NULL;
     if (pool_start((pool_slow_work){py_release_gil_if_held, py_restore_gil})) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_constants(module) || py_arguments_start(module) || py_lease_start(module) ||
-                   py_capture_start(module) || py_libraries_start(module) || py_context_manager_start(module) ||
-                   py_descriptor_start(module) || py_pin_start(module) || py_extra_cache_start(module) ||
-                   py_buffer_start(module) || py_array_start(module) || py_tensor_start(module) ||
-                   py_dlpack_start(module) || py_numpy_allocator_start(module) || py_torch_allocator_start(module)))
+    if (module &&
+        (add_constants(module) || py_arguments_start(module) || py_lease_start(module) || py_capture_start(module) ||
+         py_libraries_start(module) || py_sampler_start(module) || py_context_manager_start(module) ||
+         py_descriptor_start(module) || py_pin_start(module) || py_extra_cache_start(module) ||
+         py_buffer_start(module) || py_array_start(module) || py_tensor_start(module) || py_dlpack_start(module) ||
+         py_numpy_allocator_start(module) || py_torch_allocator_start(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -55,6 +55,8 @@ void py_shield_end_and_raise(py_shield *shield);
 typedef enum { RECORD_RUN, RECORD_ALLOCATION, RECORD_ARRAY, RECORD_ASSIGNMENT, RECORD_EVENT, RECORD_KINDS } record_kind;
 /* Tells the open profiles of something that happened now. Takes over `detail`, which may be NULL after an error. */
 bool py_capture(record_kind kind, PyObject *detail);
+/* How many runs have been reported. Needs no GIL. */
+extern atomic_size_t py_runs_reported;
 int py_capture_start(PyObject *module);
 
 /* libraries.c: returns the address. Needs no GIL. */
@@ -126,6 +128,7 @@ PyObject *py_dlpack_export(Tensor *tensor, PyObject *const *args, Py_ssize_t cou
 PyObject *py_dlpack_device(PyObject *tensor, PyObject *unused);
 int py_dlpack_start(PyObject *module);
 
+int py_sampler_start(PyObject *module);
 int py_buffer_start(PyObject *module);
 int py_descriptor_start(PyObject *module);
 int py_context_manager_start(PyObject *module);
