@@ -103,7 +103,7 @@ CASES = {
     "mean of squares": case("a = Mul(x, x)  y = ReduceMean(a)", ON_NPU, x=np.float32([[400, 1, 1, 1]])),
     "root of squares": case("a = Mul(x, x)  b = ReduceSum(a)  y = Sqrt(b)", ON_NPU, x=np.float32([[1000, 1]])),
     "long CumSum": case("y = CumSum(x, a)", ON_NPU, weights={"a": np.int64(0)}, x=np.ones(8000, np.float32)),
-    "large angle": case("y = Cos(x)", ON_NPU, x=np.float32([1, 100, 2000])),
+    "large angle": case("a = Relu(x)  y = Cos(a)", ON_NPU, x=np.float32([1, 100, 2000])),
     "Tan": case("y = Tan(x)", ON_CPU, x=np.float32([1, 1.5625, 1.5664062])),
     "Pow with a fixed exponent": case("y = Pow(x, c)", ON_NPU, weights={"c": np.float32(2)},
                                       x=np.float32([-0.0, -1e-9, 3])),

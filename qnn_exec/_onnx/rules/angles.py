@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..graphs import dtype_of, produced_by, shape_of
+from ..graphs import dtype_of, inputs_of, produced_by, shape_of
 from .floats import PICKING_OPS, RESHAPING_OPS, in_half, number, shaped, times
 from .rule import Rule, Site
 
@@ -19,6 +19,7 @@ _PARTS = 8000
 _OFFSET = 2**30 // _TURN * _TURN + _TURN // 2
 # A turn more or less in their inputs is a turn more or less in their results.
 _KEEPING_ANGLES = {*PICKING_OPS, "Add", "Cast", "Concat", "Neg", "Sub"}
+_CHOOSING_OPS = ("Abs", "Clip", "Concat", "Max", "Min", "Neg", "Pad", "Relu", "Where")
 
 
 def _is_only_an_angle(value: ir.Value) -> bool:
@@ -49,6 +50,15 @@ def _is_exact(value: ir.Value) -> bool:
     """Whether a float is an input or an integer. A computed one has lost as much to rounding as QNN's sine does."""
     source = _source(value, *PICKING_OPS)
     return _is_integer(source) or (source.is_graph_input() and dtype_of(source).kind == "f")
+
+
+def _is_chosen_from_exact(value: ir.Value, steps_back: int = 3) -> bool:
+    """Whether a float is exact, or is picked among exact ones and constants."""
+    node = produced_by(_source(value, *PICKING_OPS), *_CHOOSING_OPS)
+    if not node or not steps_back:
+        return _is_exact(value)
+    floats = [each for each in inputs_of(node) if dtype_of(each).kind == "f" and not each.is_initializer()]
+    return all(_is_chosen_from_exact(each, steps_back - 1) for each in floats)
 
 
 def _positions_and_frequencies(site: Site) -> tuple[ir.Value, NDArray[Any]] | None:
@@ -104,7 +114,7 @@ RULES = (
     Rule("rotary angles", "Mul Div MatMul", "position times frequency needs more digits than half precision has",
          lambda site: in_half(site) and _positions_and_frequencies(site), _reduce_the_product, is_fusion=True),
     Rule("large angle", "Sin Cos", "QNN's error grows with the angle",
-         lambda site: in_half(site) and _is_exact(site.input()),
+         lambda site: in_half(site) and _is_chosen_from_exact(site.input()),
          lambda site: site.again(_reduced_angles(site, site.input(), np.array(1.0)))),
     Rule("Tan", "Tan", "QNN divides by a cosine that is too coarse near the poles"),
 )
