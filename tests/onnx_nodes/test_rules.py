@@ -221,6 +221,7 @@ CASES = {
     "many axes, along one": among_six_axes("b = Concat<axis=2>(a, a)  r = Softmax<axis=-3>(b)"),
     "many axes, transposed": among_six_axes("r = Transpose<perm=[5,3,1,4,2,0]>(a)"),
     "many axes, gathered": among_six_axes("r = Gather<axis=3>(a, c)", {"c": np.int64(-1)}),
+    "Gather by a nested index": case("y = Gather<axis=1>(x, i)", ON_NPU, weights={"i": [[7]]}, x=floats(2, 8) + 3),
     "many axes, sliced": among_six_axes("r = Slice(a, b, e, c)", {"b": [1, -4], "e": [3, 99], "c": [1, -1]}),
     "many axes, tiled": among_six_axes("r = Tile(a, c)", {"c": [1, 2, 1, 1, 3, 1]}),
     "many axes, multiplied": among_six_axes("r = MatMul(a, w)", {"w": floats(4, 5, 3)}),

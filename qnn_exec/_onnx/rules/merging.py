@@ -185,6 +185,8 @@ RULES = (
          is_optional=True),
     Rule("many axes, transposed", "Transpose", _TOO_MANY, _has_many_axes, _transposition),
     Rule("many axes, gathered", "Gather", _TOO_MANY, lambda site: _rank(site) > 4, _gather),
+    Rule("Gather by a nested index", "Gather", "QNN gathers only from the first row if one index has several axes",
+         lambda site: len(site.shape(1)) > 1 and math.prod(site.shape(1)) == 1, _gather),
     Rule("many axes, sliced", "Slice", _TOO_MANY, _has_many_axes, _slice, is_optional=True),
     Rule("many axes, tiled", "Tile", _TOO_MANY, _has_many_axes, as_gathers, is_optional=True),
     Rule("many axes, multiplied", "MatMul", _TOO_MANY, _has_many_axes, _product, is_optional=True),
