@@ -197,8 +197,9 @@ def _transpose_by_indices(site: Site) -> ir.Value:
     return site.reshape(gathered, site.output_shape)
 
 
-def _accumulates_bytes(site: Site) -> bool:
-    return site.dtype().name in ("int8", "uint8") and site.attributes.get("reduction") in ("add", "mul")
+def _accumulates_short_integers(site: Site) -> bool:
+    is_short = site.dtype().kind in "iu" and site.dtype().itemsize < 4
+    return is_short and site.attributes.get("reduction") in ("add", "mul")
 
 
 def _scatter_in_int32(site: Site) -> ir.Value:
@@ -229,8 +230,8 @@ RULES = (
          _steps_wrongly, as_gathers),
     Rule("Transpose of integers", "Transpose", "QNN rounds integers to floats",
          _transposes_few_integers, _transpose_by_indices),
-    Rule("Scatter of bytes", "ScatterElements ScatterND", "QNN saturates bytes where ONNX wraps them",
-         _accumulates_bytes, _scatter_in_int32),
+    Rule("Scatter of bytes", "ScatterElements ScatterND", "QNN saturates short integers where ONNX wraps them",
+         _accumulates_short_integers, _scatter_in_int32),
     Rule("negative index", "GatherElements ScatterElements ScatterND", "QNN skips indices that count from the end",
          lambda site: site.array(1) is None, _count_indices_from_the_start),
     Rule("Gather's indices", "Gather", "QNN counts from the end only among floats, and misreads an input's indices",

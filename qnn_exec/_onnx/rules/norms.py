@@ -260,6 +260,10 @@ def _running_sum_by_product(site: Site) -> ir.Value:
     return rows.restore(_running_sums(site, matrix, bool(site.attributes.get("exclusive"))))
 
 
+def _normalizes_single_elements(site: Site) -> bool:
+    return in_half(site) and math.prod(site.shape()[1:]) == site.attributes.get("num_groups", site.shape()[1])
+
+
 def _bias_alone(site: Site) -> ir.Value:
     bias = site.reshape(site.input(2), [-1, *site.shape()[2:]])
     return site.step("Add", site.step("Sub", site.input(), site.input()), bias)
@@ -278,8 +282,8 @@ RULES = (
          lambda site: in_half(site) and _squares(site, site.output), _mean_as_a_square),
     Rule("root of squares", "Sqrt", _OUT_OF_RANGE,
          _is_root_of_squares, _root_as_a_length),
-    Rule("norm of one element", "InstanceNormalization", "QNN overflows where it divides the element by epsilon's root",
-         lambda site: in_half(site) and math.prod(site.shape()[2:]) == 1, _bias_alone),
+    Rule("norm of one element", "GroupNormalization InstanceNormalization",
+         "QNN overflows where it divides the element by epsilon's root", _normalizes_single_elements, _bias_alone),
     Rule("long CumSum", "CumSum", "QNN rounds the sum to half precision at every step",
          _is_long_running_sum, _running_sum_by_product),
 )
