@@ -191,6 +191,8 @@ CASES = {
     "quantized Slice": quantized("a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
                                  "  r = Reshape(n, to)", {"b": [0], "e": [99], "to": [6, 8]}, x=steps(3, 16)),
     "quantized Softmax": quantized("r = Softmax(d)", x=steps(3, 4)),
+    "quantized Concat": quantized("a = QuantizeLinear(u, s, z)  b = DequantizeLinear(a, s, z)"
+                                  "  r = Concat<axis=1>(d, b)", x=steps(16, 8), u=floats(16, 8)),
     "quantized Pad": quantized("e = QuantizeLinear(d, t, z)  f = DequantizeLinear(e, t, z)  r = Pad(f, p)",
                                {"p": [1, 2, 1, 2], "z": np.int8(-12)}, x=np.int8(ints(3, 5))),
     "Sigmoid in 16 bits": case("d = DequantizeLinear(x, s, z)  r = Sigmoid(d)  y = QuantizeLinear(r, t, z)", ON_NPU, 21,

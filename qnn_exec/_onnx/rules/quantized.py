@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .floats import reduced_axes
+from .floats import clipped, reduced_axes
 from .ranks import reduced
 from .rule import Rule, Site
 
@@ -94,6 +94,34 @@ def _reduce_longer_axes(site: Site) -> ir.Value:
     return site.reshape(site.quantized_as_output(result), site.output_shape)
 
 
+def _range_of(scale: float, zero_point: np.integer[Any]) -> tuple[float, float]:
+    limits = np.iinfo(zero_point.dtype)
+    return (limits.min - int(zero_point)) * scale, (limits.max - int(zero_point)) * scale
+
+
+def _narrower_inputs(site: Site) -> dict[int, tuple[float, float]]:
+    """Find the computed inputs whose 8 bits end where the result's do not, with their ranges."""
+    if not site.quantizers or not (result := _one_scale(site.quantizers[0])) or result[1].itemsize > 1:
+        return {}
+    found, (lowest, highest), step = {}, _range_of(*result), result[0]
+    for position in range(len(site.inputs)):
+        dequantize = site.producer(position, "DequantizeLinear")
+        if dequantize and dequantize.producer(0, "QuantizeLinear") and (parameters := _one_scale(dequantize)):
+            low, high = _range_of(*parameters)
+            if low < 0 and (low > lowest + step or high < highest - step):  # QNN keeps a range that starts at zero.
+                found[position] = low, high
+    return found
+
+
+def _clip_inputs(site: Site) -> ir.Value | None:
+    if not (result := _one_scale(site.quantizers[0])):
+        return None
+    inputs = list(site.inputs)
+    for position, bounds in _narrower_inputs(site).items():
+        inputs[position] = site.quantized(clipped(site, site.input(position), *bounds), *result)
+    return site.again(*inputs)
+
+
 def _constants_with_many_scales(site: Site) -> dict[int, Site]:
     """Find the constant inputs with a scale for each index of an axis, other than the columns of a MatMul."""
     found = {}
@@ -139,6 +167,8 @@ RULES = (
     Rule("quantized reduction", "ReduceMax ReduceMean ReduceMin ReduceSum",
          "QNN can compute nothing if one of several axes has one element",
          _reduces_an_axis_of_one, _reduce_longer_axes),
+    Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
+         _narrower_inputs, _clip_inputs),
     Rule("quantized Softmax", "Softmax", "QNN ignores the zero point of the result",
          _leaves_room_below_zero, _in_floats),
 )
