@@ -113,7 +113,7 @@ class Runner:
             return [_verdict(chain, *reply) for chain in chains]
         if len(chains) == 1:
             return [reply]
-        verdicts = [*self.judge(*chains[: len(chains) // 2]), *self.judge(*chains[len(chains) // 2 :])]
+        verdicts = [verdict for chain in chains for verdict in self.judge(chain)]
         if all(verdict.kind in (*GOOD, WRONG) for verdict in verdicts):
             verdicts[0] = Verdict(reply.kind, f"only beside the rest of its batch: {reply.detail}")
         return verdicts
