@@ -69,6 +69,8 @@ CASES = {
     "quantized CumSum": quantized("r = CumSum(d, a)", {"a": np.int64(1)}, x=floats(3, 16)),
     "quantized MatMul by a vector": quantized("w = DequantizeLinear<axis=0>(c, cs, cz)  r = MatMul(d, w)",
                                               PER_AXIS | {"c": ints(8, dtype=np.int8)}, x=floats(3, 5, 8)),
+    "quantized MatMul of one element": quantized("w = DequantizeLinear<axis=1>(c, cs, cz)  r = MatMul(d, w)",
+                                                 PER_AXIS | {"c": ints(1, 8, dtype=np.int8)}, x=floats(1)),
     "quantized Slice of everything": quantized(
         "a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  r = Reshape(n, to)",
         {"b": [0], "e": [99], "to": [6, 8]}, x=floats(3, 16)),

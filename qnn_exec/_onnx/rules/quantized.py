@@ -130,7 +130,8 @@ def _constants_with_many_scales(site: Site) -> dict[int, Site]:
         if source and source.array(0) is not None and np.prod(source.shape(1)) > 1 and len(source.shape(1)) == 1:
             rank = len(source.shape())
             is_by_column = position == 1 and rank > 1 and source.attributes.get("axis", 1) % rank == rank - 1
-            if not (site.node.op_type == "MatMul" and is_by_column):
+            hangs_the_compiler = site.shape() == (1,)
+            if not (site.node.op_type == "MatMul" and is_by_column) or hangs_the_compiler:
                 found[position] = source
     return found
 
