@@ -96,7 +96,9 @@ def test_the_profiler_sees_a_converted_picture_and_its_advice_removes_it():
             expected = decoded.to_ndarray(format="rgb24")
     worst = max(before.lines, key=lambda line: line.nbytes)
     advised = worst.fixes[0].rpartition("in the loop:")[2].strip()
+    follow = eval(f"lambda: {advised}", {"sm": sm, "decoded": decoded, "pixels": pixels})
+    follow()
     with sm.profile(libraries=True, native=True) as after:
-        exec(advised, {"sm": sm, "decoded": decoded, "pixels": pixels})
+        follow()
     assert worst.nbytes >= 3 * pixels.nbytes and sum(line.nbytes for line in after.lines) < pixels.nbytes / 4
     assert np.median(np.abs(pixels.astype(int) - expected)) <= 2

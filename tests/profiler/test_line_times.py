@@ -152,7 +152,7 @@ def test_where_frames_cannot_be_read_the_report_says_so_and_ranks_by_bytes(monke
     assert "not watched: the time of each line, since this" in str(profile)
 
 
-@in_child(quiet=True, timeout=120)
+@in_child(timeout=120)
 def test_threads_frames_and_code_may_die_under_the_sampler_and_python_may_exit():
     def dive(depth):
         return sum(dive(depth - 1) for _ in "a") if depth else 0
