@@ -263,7 +263,9 @@ class Converter:
         excused = ("Identity", *(QUANTIZING if self._chosen else ()))
         metadata, refused = Metadata(warnings=editor.warnings, edge_options=self._edge_options), []
         for node, share in shares.items():
-            metadata.nodes[name_of(node)] = list(dict.fromkeys(editor.origin_of(each).label for each in share))
+            metadata.nodes[name_of(node)] = list(
+                dict.fromkeys(label for each in share for label in editor.labels_of(each))
+            )
             if node.op_type == EP_CONTEXT:
                 name = graph_name(node.attributes["partition_name"].as_string())
                 node.attributes.add(ir.AttrString("partition_name", name))

@@ -48,6 +48,8 @@ class Editor:
         # The nodes that must not go to the NPU, and why.
         self.cpu_reasons: dict[str, str] = {}
         self.warnings: list[str] = []
+        # The source's nodes that a fusion has merged into each, by their labels.
+        self.absorbed: dict[str, list[str]] = {}
         # Whether its floats will become integers, so that the limits of half precision do not matter.
         self.is_to_be_quantized = False
         self._node_names = UniqueNames()
@@ -71,6 +73,26 @@ class Editor:
         """Return the nodes that stand for these of the source's nodes."""
         origins = ((node, self.origin_of(node)) for node in self.graph)
         return [node for node, origin in origins if origin.name in names or origin.label in names]
+
+    def labels_of(self, node: ir.Node) -> list[str]:
+        """Return the labels of the source's nodes that a node works for."""
+        label = self.origin_of(node).label
+        return [*self.absorbed.get(label, ()), label]
+
+    def note_absorbed(self, fused: Sequence[tuple[Origin, Sequence[ir.Value]]]) -> None:
+        """Count the nodes that fusions have left unread as part of those, each given with what it used to read."""
+        live = set[ir.Node]()
+        for node in reversed(self.graph):
+            if any(value.is_graph_output() or live.intersection(value.consumers()) for value in node.outputs):
+                live.add(node)
+        for origin, values in fused:
+            wanted, found = list(values), list[str]()
+            while wanted:
+                if (dead := wanted.pop().producer()) and dead.graph is self.graph and dead not in live:
+                    live.add(dead)
+                    found[:0] = self.labels_of(dead)
+                    wanted += inputs_of(dead)
+            self.absorbed[origin.label] = list(dict.fromkeys([*found, *self.absorbed.get(origin.label, ())]))
 
     def prune(self) -> None:
         self.model = graphs.prune(self.model)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ..editor import Editor
-from ..graphs import name_of
+from ..editor import Editor, Origin
+from ..graphs import inputs_of, name_of
 from . import (
     activations,
     angles,
@@ -47,6 +47,7 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
     selected = {rule: set(map(name_of, rule.selects(editor))) for rule in rules if rule.selects}
     # The rules whose rewrites made a node. They do not apply to it again.
     history: dict[ir.Node, tuple[Rule, ...]] = {}
+    fused: list[tuple[Origin, list[ir.Value]]] = []
 
     def applies(rule: Rule, site: Site) -> bool:
         if rule in history.get(site.node, ()) or not rule.is_for(site.node):
@@ -62,12 +63,15 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
             continue
         site = Site(editor, node)
         for rule in (rule for rule in rules if applies(rule, site)):
+            read = inputs_of(node)
             if replacement := Site(editor, node).rewrite(rule):
+                fused += [(editor.origin_of(node), read)] * rule.is_fusion
                 history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))
                 break
             if not (rule.is_fusion or rule.is_optional):
                 editor.cpu_reasons[name_of(node)] = rule.reason
                 break
+    editor.note_absorbed(fused)
     editor.prune()
 
 
