@@ -77,7 +77,7 @@ def test_a_fault_that_no_rule_knows_is_found_and_moved():
     text = """g (int64[2,16] mask) => (y) {
         b = Cast<to=9>(mask)   f = Flatten<axis=2>(b)   [pick] g = Gather(f, places)   y = Cast<to=1>(g) }"""
     model, feed = parsed(text, places=np.arange(32).reshape(2, 1, 1, 16)), {"mask": np.int64([[1] * 16, [0] * 16])}
-    with warm_compiler(without_rule=lambda: "Gather"):
+    with warm_compiler(without_rule=lambda: "any for Gather"):
         graph, message = compiled_with_warning(model, samples=[feed], cpu_fallback=True)
     assert "'pick' (Gather)" in message and "run alone" in message and "pick" in on_cpu(graph)
     assert_agrees(graph.run(feed), reference(model, feed))

@@ -52,7 +52,7 @@ def test_seeded_inputs_catch_a_mask_that_is_mixed_up():
         [pick] g = Gather(f, places)   m = Reshape(g, rows)   y = Where(m, e, zero) }"""
     weights = {"table": noise(3, 4), "places": np.arange(32).reshape(2, 1, 1, 16), "rows": [2, 16, 1]}
     model = parsed(text, zero=np.float32(0), **weights)
-    with warm_compiler(without_rule=lambda: "Gather"):
+    with warm_compiler(without_rule=lambda: "any for Gather"):
         report = qe.verify(model, cache=False)
     assert report.node == "pick" and [error > 0.03 for error in report.outputs["y"].errors] == [False, True]
     assert qe.verify(model).ok

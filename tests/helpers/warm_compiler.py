@@ -17,7 +17,8 @@ from qnn_exec._compiler import jobs, worker
 def warm_compiler(without_rule=lambda: "", keeps_small_parts=False):
     """A crash is still reported as one, and the next job gets a new worker.
 
-    `without_rule` names a rule to leave out of the next job. With `keeps_small_parts`, no NPU part joins the CPU's.
+    `without_rule` names a rule to leave out of the next job, or all those for an op, as "any for Gather".
+    With `keeps_small_parts`, no NPU part joins the CPU's.
     """
     running = []
 
@@ -62,7 +63,9 @@ def _serve(replies):
     for line in sys.stdin:
         folder, left_out, keeps_small_parts = json.loads(line)
         work._WORTH_A_CALL = 0 if keeps_small_parts else worth_a_call
-        rules.RULES = [rule for rule in every_rule if rule.name != left_out]
+        rules.RULES = [
+            rule for rule in every_rule if left_out not in (rule.name, *(f"any for {op}" for op in rule.ops.split()))
+        ]
         Path(folder, jobs.OUTCOME).write_bytes(worker.work(Path(folder)))
         print(0, file=replies, flush=True)
 

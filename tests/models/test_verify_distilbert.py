@@ -21,7 +21,7 @@ def test_verify_catches_distilbert_and_the_rewrite_mends_it(tmp_path):
         model, tuple(inputs.values()), path, input_names=list(inputs), output_names=["logits"], dynamo=False
     )
 
-    with warm_compiler(without_rule=lambda: "Gather"):
+    with warm_compiler(without_rule=lambda: "any for Gather"):
         report = qe.verify(path, inputs, cache=False)
     assert (report.node, report.op) == ("/distilbert/Gather_1", "Gather")
     assert [error > 0.03 for error in report.outputs["logits"].errors] == [False, True]
