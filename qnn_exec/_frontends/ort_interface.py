@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,10 +10,17 @@ from numpy.typing import NDArray
 
 from sharedmem.runtime import as_numpy
 
+from .._run.graph import Part
+from .._storage.blob import Blob
+from .ort_options import CPU, QNN
+
 if TYPE_CHECKING:
     from .._onnx.files import OnnxFile
 
 Dimension = int | str | None
+# The shape of each input, in the model's order.
+Shapes = tuple[tuple[int, ...], ...]
+Arrays = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +59,44 @@ class ModelMetadata:
     description: str
     version: int
     custom_metadata_map: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class AssignedNode:
+    name: str
+    op_type: str
+    domain: str
+
+
+@dataclasses.dataclass(frozen=True)
+class AssignedSubgraph:
+    ep_name: str
+    nodes: tuple[AssignedNode, ...]
+
+    def get_nodes(self) -> list[AssignedNode]:
+        return list(self.nodes)
+
+
+def assigned_subgraphs(parts: Sequence[Part], source: Blob) -> list[AssignedSubgraph]:
+    """Describe parts by the source's nodes. A node that the source lacks, as an EPContext model may, has no op type."""
+    from .._onnx import files, graphs
+
+    graphs.inline_functions(model := files.read(source).model)
+    known = {graphs.label(node): AssignedNode(node.name or "", node.op_type, node.domain) for node in model.graph}
+
+    def described(part: Part) -> AssignedSubgraph:
+        is_whole_model = len(parts) == 1 and not part.nodes
+        nodes = (known.get(label, AssignedNode(label, "", "")) for label in (known if is_whole_model else part.nodes))
+        return AssignedSubgraph(QNN if part.device == "npu" else CPU, tuple(nodes))
+
+    return list(map(described, parts))
+
+
+def cpu_memory_infos(count: int) -> list[Any]:
+    import onnxruntime
+
+    allocator, memory = onnxruntime.OrtAllocatorType.ORT_DEVICE_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    return [onnxruntime.OrtMemoryInfo("Cpu", allocator, 0, memory) for _ in range(count)]
 
 
 class _Borrowed:

@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from .._qnn import power
+from .._storage.atomic import PathLike
 
 QNN, CPU = "QNNExecutionProvider", "CPUExecutionProvider"
 
@@ -36,7 +38,7 @@ _SESSION_KEYS = """
     optimization.disable_specified_optimizers optimization.enable_gelu_approximation session.disable_double_qdq_remover
     session.disable_model_compile session.disable_prepacking session.disable_quant_qdq session.dynamic_block_base
     session.enable_quant_qdq_cleanup session.inter_op.allow_spinning session.intra_op.allow_spinning
-    session.intra_op_thread_affinities session.load_model_format session.model_external_initializers_file_folder_path
+    session.intra_op_thread_affinities session.load_model_format
     session.qdqisint8allowed session.save_model_format session.set_denormal_as_zero
     session.strict_shape_type_inference session.use_env_allocators session.use_ort_model_bytes_directly
 """.split()  # noqa: SIM905
@@ -53,13 +55,19 @@ _WARNING_LEVEL, _FATAL_LEVEL = 2, 4
 
 @dataclasses.dataclass
 class Settings:
-    backend: str = "htp"
-    soc: str | None = None
+    backend: PathLike = "htp"
+    soc: str | int | None = None
     compile_options: dict[str, int] = dataclasses.field(default_factory=dict)
     performance: str | None = None
+    priority: str | None = None
     cpu_fallback: bool = True
     # Where to write the compiled model, or '' for beside the source.
     context_path: str | None = None
+    # For a model given as bytes, the folders of its context binaries and of its external data.
+    context_folder: Path | None = None
+    data_folder: Path | None = None
+    # Whether a model that QNN fails to compile runs on the CPU, if `cpu_fallback` allows that.
+    survives_failure: bool = True
     profile_prefix: str | None = None
     honoured_provider_options: dict[str, str] = dataclasses.field(default_factory=dict)
     ignored: list[str] = dataclasses.field(default_factory=list)
@@ -75,8 +83,10 @@ class Settings:
             self.soc = value
         elif key in _COMPILE_OPTIONS and value.isdecimal():
             self.compile_options[_COMPILE_OPTIONS[key]] = int(value)
-        elif key == "htp_performance_mode" and value in power.MODES:
-            self.performance = value
+        elif key == "htp_performance_mode" and value.lower() in power.MODES:
+            self.performance = value.lower()
+        elif key == "qnn_context_priority" and value.lower() in power.PRIORITIES:
+            self.priority = value.lower()
         else:
             return False
         return True
@@ -109,6 +119,10 @@ class Settings:
         self.cpu_fallback = "1" not in _entries(entry, ["session.disable_cpu_ep_fallback"]).values()
         context = _entries(entry, ["enable", "file_path"], "ep.context_")
         self.context_path = context.get("file_path", "") if context.get("enable") == "1" else None
+        if path := context.get("file_path"):
+            self.context_folder = Path(path).absolute().parent
+        for folder in _entries(entry, ["session.model_external_initializers_file_folder_path"]).values():
+            self.data_folder = Path(folder).absolute()
         self.profile_prefix = options.profile_file_prefix if options.enable_profiling else None
 
 
@@ -153,8 +167,17 @@ def settings_from(sess_options: Any, providers: Any, provider_options: Any, keyw
         settings.apply_provider(name, options)
     if next(iter(chosen), QNN) == CPU:
         settings.ignored.append(f"{CPU} as the first provider (the NPU comes first)")
-    settings.ignored += [f"{key}={value}" for key, value in keywords.items()]
+    settings.survives_failure = bool(int(keywords.get("enable_fallback", True)))
+    settings.ignored += [f"{key}={value}" for key, value in keywords.items() if key != "enable_fallback"]
     return settings
+
+
+def refuse_unknown_providers(providers: Any, provider_options: Any) -> None:
+    import onnxruntime
+
+    for name, _ in _providers(providers or [], provider_options):
+        if name not in (QNN, *onnxruntime.get_all_providers()):
+            raise RuntimeError(f"Unknown Provider Type: {name}. A session runs on {QNN} and {CPU}")
 
 
 @functools.cache

@@ -10,25 +10,16 @@ from typing import Any
 
 import sharedmem as sm
 
-from .._compiler.request import Request
-from .._formats import table
-from .._log import warn_user
-from .._model.init_context import InitContext
-from .._model.onnx_model import Example
-from .._model.options import CompileOptions
-from .._model.plan import Model
-from .._qnn import backends, libraries
-from .._qnn.errors import QnnError
-from .._run.context import open_context
-from .._run.cpu_part import CpuSession
-from .._run.graph import Graph, Part
+from .._qnn import power
+from .._run.graph import Part
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
 from . import ort_hidden_options, ort_options
 from .ort_binding import IOBinding
-from .ort_interface import Interface, ModelMetadata, NodeArg, ort_value
+from .ort_graphs import SessionGraphs, SessionModel
+from .ort_interface import Interface, ModelMetadata, NodeArg, assigned_subgraphs, cpu_memory_infos, ort_value
 
-Shapes = tuple[tuple[int, ...], ...]
+_DYNAMIC_PERFORMANCE = "ep.dynamic.qnn_htp_performance_mode"
 
 
 class InferenceSession:
@@ -48,7 +39,7 @@ class InferenceSession:
         max_shapes: How many sets of input shapes are compiled. Any further set runs on the CPU.
         check: Check the model on the first feed of each set of shapes, as `compile_onnx` does on `samples`. The
             verdict is cached, whatever the feed's values were.
-        **kwargs: onnxruntime's other keywords, which are ignored with that warning.
+        **kwargs: onnxruntime's other keywords. All but `enable_fallback` are ignored, with that warning.
     """
 
     def __init__(
@@ -66,142 +57,52 @@ class InferenceSession:
     ) -> None:
         if operator.index(max_shapes) < 1:
             raise ValueError(f"max_shapes must be at least 1, not {max_shapes}")
-        self._settings = settings = ort_options.settings_from(sess_options, providers, provider_options, kwargs)
-        self._sess_options, self._max_shapes = sess_options, max_shapes
-        self._backend = settings.backend if backend is None else backend
-        self._soc = settings.soc if soc is None else soc
-        # A bad backend or SoC is raised now, so that it is never taken for a reason to fall back to the CPU.
-        library = backends.get(self._backend)
-        if self._soc is not None:
-            self._soc = library.target_soc(self._soc)
+        settings = ort_options.settings_from(sess_options, providers, provider_options, kwargs)
+        self._sess_options, self._backend, self._soc = sess_options, backend, soc
+        self._path = path_or_bytes if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._profiling_start_ns = 0 if settings.profile_prefix is None else time.time_ns()
         self._profile = None if settings.profile_prefix is None else sm.Profile()
-        # By process id: a forked child must not wait for a thread that only its parent has.
-        self._locks: dict[int, threading.RLock] = {}
-        self._graphs: dict[Shapes, Graph | None] = {}  # None stands for the CPU.
-        # For each graph that awaits its first feed: its model, and what checks that and gives the one to use.
-        self._unchecked: dict[Shapes, tuple[Model, Callable[[Mapping[str, Any]], Model]]] = {}
-        self._checks, self._saved_path = check, ""
-        self._cpu_session: Any = None
-        self._warned: set[str] = set()
 
         from .._onnx import files, probes
 
         source = Blob.of(path_or_bytes, "the given model")
         file = files.read(source)  # This refuses junk before all of it is read.
-        # Other shapes are compiled later, when the file may have changed or gone.
-        self._source = source.in_memory()
+        if self._path is None:
+            source.folder = settings.context_folder if file.is_compiled else settings.data_folder
         if sess_options is not None:
             probe = probes.passthrough(file.model, ort_hidden_options.CONTROL)
             overridden, ignored = ort_hidden_options.read(sess_options, probe, file.model.graph.initializers)
             probes.fix_sizes(file.model, overridden)
             settings.ignored += ignored
-        self._interface, self._is_compiled = Interface(file), file.is_compiled
-        dtypes = self._interface.dtypes
-        self._non_numeric_input = next((name for name in self._interface.inputs if dtypes[name] is None), None)
-        if not library.is_htp and not self._is_compiled:
-            raise ValueError(f"a session runs on the htp or sim backend, not on {library.name}")
-        shapes, graph = self._interface.fixed_shapes(), None
-        if self._non_numeric_input is not None:
-            self._fall_back(f"input {self._non_numeric_input!r} is not a tensor of numbers")
-        elif shapes is not None:
-            graph = self._graph_for(tuple(shapes.values()))
-        if settings.context_path is not None:
-            self._save_compiled(graph, settings.context_path, path_or_bytes)
+        if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and "ort_config" in file.model.metadata_props:
+            settings.ignored.append("ORT_LOAD_CONFIG_FROM_MODEL")
+        self._interface = Interface(file)
+        # Other shapes are compiled later, when the file may have changed or gone.
+        self._model = SessionModel(source.in_memory(), self._interface, file.is_compiled, max_shapes, check)
+        self._start(settings)
+
+    def _start(self, settings: ort_options.Settings) -> None:
+        """Compile what can be compiled ahead. If that fails, the session stays as it was."""
+        settings.backend = settings.backend if self._backend is None else self._backend
+        settings.soc = settings.soc if self._soc is None else self._soc
+        graphs = SessionGraphs(self._model, settings, self._profile)
+        graphs.start()
+        if (path := settings.context_path) is not None:
+            if not path and self._path is not None:
+                path = f"{Path(self._path).with_suffix('')}_ctx.onnx"
+            if not graphs.save(path):
+                settings.ignored.append("ep.context_enable (it needs fixed shapes, and an .onnx path to write to)")
+        self._graphs = graphs
         self._warn_of_ignored(settings.ignored)
 
     @property
     def parts(self) -> dict[tuple[tuple[int, ...], ...], tuple[Part, ...]]:
         """What runs where, as in `Graph.parts`, for each set of input shapes that has been compiled."""
-        return {key: graph.parts if graph else (Part("cpu", ()),) for key, graph in list(self._graphs.items())}
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn_user(message)
+        return self._graphs.parts
 
     def _warn_of_ignored(self, options: list[str]) -> None:
         if options:
-            self._warn_once(f"qe.InferenceSession cannot honour {'; '.join(options)}")
-
-    def _save_compiled(self, graph: Graph | None, path: str, source: Any) -> None:
-        if not path and isinstance(source, str | os.PathLike):
-            path = f"{Path(source).with_suffix('')}_ctx.onnx"
-        if graph is None or self._is_compiled or not path.endswith(".onnx"):
-            self._settings.ignored.append("ep.context_enable (it needs fixed shapes, and an .onnx path to write to)")
-        else:
-            self._context.save(path)
-            self._saved_path = path
-
-    def _fall_back(self, reason: str) -> None:
-        if not self._settings.cpu_fallback or self._is_compiled:
-            raise ValueError(f"{self._source.label} cannot run on the NPU, and may not fall back: {reason}")
-        if self._cpu_session is None:
-            from .._onnx import files
-
-            # With its external data inside, since onnxruntime refuses data behind the links of a hub's cache.
-            self._cpu_session = CpuSession(files.to_bytes(files.read(self._source).model), self._source.label)
-        self._warn_once(f"{self._source.label} runs on onnxruntime's CPU provider instead of the NPU: {reason}")
-
-    def _open(self, key: Shapes) -> Model:
-        libraries.refuse_if_forked()
-        init = InitContext(tracer=self._profile)
-        if self._is_compiled:
-            return table.open_model(self._source, Request(self._backend, init, self._soc))
-        from .._compiler.onnx_models import OnnxGraph
-        from .._onnx import files
-        from .._verify.self_check import CheckedCompile
-
-        shapes = dict(zip(self._interface.inputs, key, strict=True))
-        options = CompileOptions(shapes=shapes, cpu_fallback=self._settings.cpu_fallback).updated(
-            self._settings.compile_options
-        )
-        graph = OnnxGraph.of(files.read_source(self._source), options)
-        compiler = CheckedCompile([graph], None, [graph.name], Request(self._backend, init, self._soc, options))
-        model = compiler.model()
-        if self._checks:
-            self._unchecked[key] = model, lambda feed: compiler.model({graph.name: [Example(feed)]})
-        return model
-
-    def _load(self, key: Shapes, model: Model) -> Graph:
-        self._context = open_context(backends.get(self._backend), model, InitContext(tracer=self._profile))
-        if self._settings.performance:
-            self._context.set_performance(self._settings.performance)
-        self._graphs[key] = graph = self._context.graph()
-        return graph
-
-    def _checked_graph(self, key: Shapes, feed: Mapping[str, Any]) -> Graph | None:
-        """Check a graph on its first feed. Other threads wait for the verdict."""
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            if key in self._unchecked:
-                libraries.refuse_if_forked()
-                model, check = self._unchecked[key]
-                if (checked := check(feed)) is not model:
-                    self._load(key, checked)
-                    if self._saved_path:
-                        self._context.save(self._saved_path)
-                del self._unchecked[key]
-            return self._graphs[key]
-
-    def _graph_for(self, key: Shapes) -> Graph | None:
-        shapes = dict(zip(self._interface.inputs, key, strict=True))
-        self._interface.check_shapes(shapes)
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            if key in self._graphs:
-                return self._graphs[key]
-            if any(0 in shape for shape in key):
-                self._fall_back("the NPU takes no empty input")
-                return None
-            if len(self._graphs) >= self._max_shapes:
-                self._fall_back(f"it has met more than max_shapes={self._max_shapes} sets of input shapes")
-                return None
-            try:
-                return self._load(key, self._open(key))
-            except (QnnError, ValueError) as error:
-                if not self._settings.cpu_fallback or self._is_compiled:
-                    raise
-                self._fall_back(str(error))
-                self._graphs[key] = None
-                return None
+            self._graphs.warn_once(f"qe.InferenceSession cannot honour {'; '.join(options)}")
 
     def _run(
         self, feed: Mapping[str, Any], bound: dict[str, Any], earlier: Mapping[str, Any], run_options: Any
@@ -214,26 +115,9 @@ class InferenceSession:
             interface.check_names(feed, interface.inputs)
             absent = (argument for name, argument in interface.inputs.items() if name not in feed)
             if missing := [argument.name for argument in absent if not argument.type.startswith("optional")]:
-                raise ValueError(f"the inputs {missing} are missing from the feed")
+                raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feed)})")
         arrays = {name: interface.array_for(name, feed[name]) for name in interface.inputs if name in feed}
-        if self._non_numeric_input is None:
-            key = tuple([array.shape for array in arrays.values()])
-            graph = self._graphs.get(key) or self._graph_for(key)
-            if graph and key in self._unchecked:
-                graph = self._checked_graph(key, arrays)
-            if graph:
-                reused = {
-                    name: array
-                    for name, array in earlier.items()
-                    if getattr(array, "shape", None) == graph.outputs[name].shape
-                }
-                return graph.run(arrays, reused | bound or None)
-        results: dict[str, Any] = self._cpu_session.run(dict.fromkeys(interface.inputs) | arrays)
-        for name, array in bound.items():
-            if array.shape != results[name].shape:
-                raise ValueError(f"output {name!r} has shape {results[name].shape}, but is bound as {array.shape}")
-            array[...] = results[name]
-        return results | bound
+        return self._graphs.run(arrays, bound, earlier)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -313,7 +197,52 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """Return the options that were honoured, for each provider."""
-        return {ort_options.QNN: dict(self._settings.honoured_provider_options), ort_options.CPU: {}}
+        return {ort_options.QNN: dict(self._graphs.settings.honoured_provider_options), ort_options.CPU: {}}
+
+    def set_providers(
+        self,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Start again with these providers' options, which may compile the model again. Bindings stay valid."""
+        ort_options.refuse_unknown_providers(providers, provider_options)
+        keywords = {"enable_fallback": self._graphs.settings.survives_failure}
+        self._start(ort_options.settings_from(self._sess_options, providers, provider_options, keywords))
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Set the performance mode that "ep.dynamic.qnn_htp_performance_mode" names. Other keys get a warning."""
+        others = dict(options)
+        if (mode := others.get(_DYNAMIC_PERFORMANCE, "").lower()) in power.MODES:
+            del others[_DYNAMIC_PERFORMANCE]
+            self._graphs.set_performance(mode)
+        self._warn_of_ignored([f"{key}={value}" for key, value in others.items()])
+
+    def disable_fallback(self) -> None:
+        """Raise the error when QNN fails to compile the model for new shapes, instead of running it on the CPU."""
+        self._graphs.settings.survives_failure = False
+
+    def enable_fallback(self) -> None:
+        """Undo `disable_fallback`."""
+        self._graphs.settings.survives_failure = True
+
+    def get_provider_graph_assignment_info(self) -> list[Any]:
+        """Describe the first entry of `parts` as onnxruntime would, or return an empty list if there is none yet.
+
+        Each item has an `ep_name`, and its `get_nodes()` have a `name`, an `op_type` and a `domain`.
+        """
+        return assigned_subgraphs(next(iter(self.parts.values()), ()), self._model.source)
+
+    def get_input_memory_infos(self) -> list[Any]:
+        """Return an `onnxruntime.OrtMemoryInfo` for each input. It names the CPU, whose memory the NPU shares."""
+        return cpu_memory_infos(len(self._interface.inputs))
+
+    def get_output_memory_infos(self) -> list[Any]:
+        """Return the same for each output."""
+        return cpu_memory_infos(len(self._interface.outputs))
+
+    def get_input_epdevices(self) -> list[None]:
+        """Return None for each input, since none has to be placed on a device."""
+        return [None] * len(self._interface.inputs)
 
     def get_session_options(self) -> Any:
         """Return the `onnxruntime.SessionOptions` that were given, or the default ones."""
@@ -321,11 +250,15 @@ class InferenceSession:
 
         return self._sess_options or onnxruntime.SessionOptions()
 
+    def get_profiling_start_time_ns(self) -> int:
+        """Return when the trace began, as `time.time_ns` counts, or 0 without `enable_profiling`."""
+        return self._profiling_start_ns
+
     def end_profiling(self) -> str:
         """Write the trace that `enable_profiling` asked for, and return its file's name, or '' if there is none."""
-        profile, self._profile = self._profile, None
+        profile, self._profile, self._graphs.tracer = self._profile, None, None
         if profile is None:
             return ""
-        path = f"{self._settings.profile_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
+        path = f"{self._graphs.settings.profile_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
         profile.save(path, "trace")
         return path

@@ -27,6 +27,7 @@ class Group:
     lock: _core.Lock
     spill_fill_size: int = 0
     leader: _core.Handles | None = None
+    priority: str | None = None
 
 
 class Backend:

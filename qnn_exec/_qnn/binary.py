@@ -40,7 +40,7 @@ class LoadedBinary:
         self.backend, self.info, self.lock = backend, info, group.lock
         self._binary: Blob | None = binary
         self._names, self._graphs = list(names), ffi.new("handle[]", len(names))
-        self._spill_fill_size, self._leader = group.spill_fill_size, group.leader
+        self._spill_fill_size, self._leader, self._priority = group.spill_fill_size, group.leader, group.priority
         self.handles = _core.Handles(abi.address(backend.api), group.lock, group.leader)
         self.registrations = Registrations(self.handles, record, backend.name == "sim")
         self.power = PowerClient(backend, self.handles)
@@ -71,7 +71,7 @@ class LoadedBinary:
         check(status, call, advice)
 
     def _options(self, structs: Structs, names: Any) -> Any:
-        options = priority_options(structs) if self.backend.is_htp else []
+        options = priority_options(structs, self._priority) if self.backend.is_htp else []
         if len(self._names) < len(self.info.graphs) and self.backend.can(abi.CAN_ENABLE_GRAPHS):
             options.append(structs.new("config *", (abi.ENABLE_GRAPHS_OPTION, names)))
         if self._spill_fill_size:

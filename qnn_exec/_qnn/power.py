@@ -13,6 +13,7 @@ _DCVS_OPTION, _LATENCY_OPTION, _POLLING_OPTION = 1, 2, 3
 # In burst mode the CPU sleeps lightly, and polls for the end of a call for as long as QNN allows.
 _BURST_LATENCY_US, _BURST_POLLING_US = 100, 9999
 _ADJUST, _SAVE_POWER, _PERFORM = 0x1, 0x4, 0x10
+_NO_CORNER = 0x10
 
 
 class _Vote(NamedTuple):
@@ -24,22 +25,28 @@ class _Vote(NamedTuple):
 
 _VOTES = {
     "burst": _Vote(0xA0, False, _PERFORM, 40),
+    # The highest clocks, without the polling that keeps a core busy.
+    "sustained_high_performance": _Vote(0xA0, False, _PERFORM, 40),
     "high_performance": _Vote(0x80, False, _PERFORM, 100),
     "balanced": _Vote(0x70, True, _ADJUST, 1000),
+    "low_balanced": _Vote(0x60, True, _ADJUST, 1000),
+    "high_power_saver": _Vote(0x50, True, _SAVE_POWER, 1000),
     "power_saver": _Vote(0x40, True, _SAVE_POWER, 1000),
+    "low_power_saver": _Vote(0x30, True, _SAVE_POWER, 1000),
+    "extreme_power_saver": _Vote(_NO_CORNER, True, _SAVE_POWER, 1000),
 }
 MODES = (*_VOTES, "default")
 
-_PRIORITIES = {"low": 0, "normal": 100, "normal_high": 150, "high": 200}
+PRIORITIES = {"low": 0, "normal": 100, "normal_high": 150, "high": 200}
 
 
-def priority_options(structs: Structs) -> list[Any]:
-    """Return the context options that QNN_EXEC_PRIORITY asks for."""
-    if not (name := os.environ.get("QNN_EXEC_PRIORITY", "").strip().lower()):
+def priority_options(structs: Structs, chosen: str | None) -> list[Any]:
+    """Return the context options for the chosen priority, or else for that of QNN_EXEC_PRIORITY."""
+    if not (name := chosen or os.environ.get("QNN_EXEC_PRIORITY", "").strip().lower()):
         return []
-    if name not in _PRIORITIES:
-        raise ValueError(f"QNN_EXEC_PRIORITY must be one of {', '.join(_PRIORITIES)}, not {name!r}")
-    return [structs.new("config *", (PRIORITY_OPTION, ffi.cast("void *", _PRIORITIES[name])))]
+    if name not in PRIORITIES:
+        raise ValueError(f"QNN_EXEC_PRIORITY must be one of {', '.join(PRIORITIES)}, not {name!r}")
+    return [structs.new("config *", (PRIORITY_OPTION, ffi.cast("void *", PRIORITIES[name])))]
 
 
 def _vote_for_calls(calls: Any, client: int, option: int, microseconds: int) -> None:

@@ -103,7 +103,9 @@ class Context:
         """Vote for the HTP's clocks, until the next vote or until the context closes.
 
         Args:
-            mode: "burst", "high_performance", "balanced", "power_saver" or "default".
+            mode: From the fastest: "burst", "sustained_high_performance", "high_performance", "balanced",
+                "low_balanced", "high_power_saver", "power_saver", "low_power_saver" or "extreme_power_saver".
+                "default" withdraws the vote.
 
         Returns:
             Whether the vote was accepted. A refusal is also a `RuntimeWarning`.

@@ -82,7 +82,7 @@ def test_run_gives_what_onnxruntime_gives(sessions):
 @pytest.mark.parametrize(
     ("names", "feed", "said"),
     [
-        (None, {"a": FEED["a"]}, r"\['b'\] are missing"),
+        (None, {"a": FEED["a"]}, r"\['b'\]\) are missing"),
         (None, FEED | {"c": FEED["a"]}, "unknown input 'c'"),
         (["x"], FEED, "unknown output 'x'"),
         (None, FEED | {"a": np.ones((2, 4))}, "takes float32 and not float64"),
@@ -212,7 +212,9 @@ def test_the_providers_options_are_honoured():
         qe.InferenceSession(FIXED, None, [QNN, CPU], [options, {}]),
         qe.InferenceSession(FIXED, sess_options=ort.SessionOptions(), providers=[(QNN, options), CPU]),
     ):
-        assert session._context.soc == "SM8550" and session.get_providers()[0] == QNN
+        assert [each.soc for each in session._graphs._contexts.values()] == ["SM8550"] and session.get_providers()[
+            0
+        ] == QNN
         assert session.get_provider_options()[QNN].keys() == options.keys()
     for arguments in (
         {"providers": QNN},
@@ -243,7 +245,7 @@ def test_options_that_cannot_be_honoured_are_named(sessions):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 3, 3
     options.add_session_config_entry("session.disable_prepacking", "1")
-    providers = [CPU, "CUDAExecutionProvider", (QNN, {"htp_performance_mode": "low_balanced", "made_up": 1})]
+    providers = [CPU, "CUDAExecutionProvider", (QNN, {"htp_performance_mode": "warp", "made_up": 1})]
     with pytest.warns(RuntimeWarning) as caught:
         qe.InferenceSession(DYNAMIC, options, providers, disabled_optimizers=["Foo"])
     named = str(caught.pop().message).removeprefix("qe.InferenceSession cannot honour ").split("; ")
@@ -251,7 +253,7 @@ def test_options_that_cannot_be_honoured_are_named(sessions):
         "intra_op_num_threads=3",
         "session.disable_prepacking=1",
         "provider CUDAExecutionProvider",
-        "htp_performance_mode=low_balanced",
+        "htp_performance_mode=warp",
         "made_up=1",
         "CPUExecutionProvider as the first provider (the NPU comes first)",
         "disabled_optimizers=['Foo']",
