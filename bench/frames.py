@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 import sharedmem as sm
 
@@ -42,7 +43,7 @@ def _peers(format: str, dtype: str) -> dict[str, str]:
     }
 
 
-def frame_case(frame: sm.Frame, target: str, dtype: str, libraries: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _frame_case(frame: sm.Frame, target: str, dtype: str, libraries: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Our statement, and the names that it and the peers use. Bytes are interleaved, and floats are planar."""
     cv2, (side, options, _) = libraries["cv2"], TARGETS[target]
     out = sm.empty((side, side, 3) if dtype == "uint8" else (3, side, side), dtype)
@@ -69,12 +70,25 @@ def frame_case(frame: sm.Frame, target: str, dtype: str, libraries: dict[str, An
     return f"sm.convert_frame(frame, out, {1 if dtype == 'uint8' else 1 / 255}{keywords})", names
 
 
+def _needed_rows(plane: np.ndarray, count: int) -> np.ndarray:
+    """As many of the plane's rows as a resize to `count` blends, as floats. At an odd ratio that is one for each."""
+    step, pitch = len(plane) // count, plane.strides[0]
+    each = 1 if len(plane) == step * count and step % 2 else 2
+    return as_strided(plane, (count, each * pitch), (step * pitch, 1)).view(np.float32)
+
+
 def _frame_rows(size: str, frame: sm.Frame, libraries: dict[str, Any]) -> Iterator[Row]:
     for target, (_, options, ratio) in TARGETS.items():
         for dtype in () if "crop" in options and size != "1080p" else ("float32", "float16", "uint8"):
-            ours, names = frame_case(frame, target, dtype, libraries)
+            ours, names = _frame_case(frame, target, dtype, libraries)
             work = f"{size} {frame.format.upper()} {target}, {dtype}"
-            yield from against_fastest({work: ours}, _peers(frame.format, dtype), ratio, names)
+            statements = {work: ours}
+            if size == "4K":
+                # The search for a NaN is a loop that only reads.
+                names["rows"] = [_needed_rows(plane, names["size"][1]) for plane in frame.planes]
+                floor = "for x in rows: c.run(c.FIND_NAN, x, x, 1, 0, 0)\nout.view('u1').fill(0)"
+                statements[f"floor of {work}: only reading and writing"] = floor
+            yield from against_fastest(statements, _peers(frame.format, dtype), ratio, names)
 
 
 def _byte_rows(size: str, image: np.ndarray, libraries: dict[str, Any]) -> Iterator[Row]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._convert import run_frame, takes
 from .._interop.views import as_numpy, overlaps_itself, peek
-from .._memory.conversion import may_overlap
+from .._memory.conversion import convert, may_overlap
 from .frame import Frame, Planes, check_choice
 from .placement import FITS, Placement, place
 
@@ -20,6 +20,7 @@ _SAMPLING = {
     **dict.fromkeys(("yuyv", "uyvy"), (True, True, False)),
     **dict.fromkeys(("nv12", "nv21", "i420"), (True, True, True)),
 }
+_RGB_CHANNELS = {"rgb": slice(3), "rgba": slice(3), "bgr": slice(2, None, -1), "bgra": slice(2, None, -1)}
 # By the character of each dtype that `out` may have: the largest result that it can take. Integers saturate.
 _LARGEST = {**dict.fromkeys("BbHf", 3.4e38), "e": 65504.0}
 
@@ -61,6 +62,7 @@ def convert_frame(
         raise TypeError(f"frame must be a Frame, not a {type(frame).__name__}: wrap it, as in sm.Frame(array, 'bgr')")
     check_choice("fit", fit, FITS)
     check_choice("order", order, ("rgb", "bgr"))
+    format = frame.format
     target = _checked_out(out)
     channels, axis = _channels_first(target)
     count, height, width = channels.shape
@@ -71,10 +73,17 @@ def convert_frame(
     if quantization is not None:
         scales, biases = _quantized(scales, biases, quantization, target, axis, count)
     _check_range(scales, biases, fills, target.dtype)
+    if count == 3 and format in _RGB_CHANNELS and _is_unresized(placement, width, height):
+        left, top, right, bottom = placement.source
+        pixels = frame.planes[0][top:bottom, left:right, _RGB_CHANNELS[format]].transpose(2, 0, 1)
+        is_plain = scales == (1, 1, 1) and biases == (0, 0, 0)
+        coefficients = () if is_plain else np.array((scales, biases), np.float32).reshape(2, 3, 1, 1)
+        convert(pixels[::-1] if order == "bgr" else pixels, channels, *coefficients)
+        return placement
     planes = tuple([plane.copy() if may_overlap(plane, target) else plane for plane in frame.planes])
     run_frame(
-        _components(planes, frame.format),
-        _SAMPLING[frame.format],
+        _components(planes, format),
+        _SAMPLING[format],
         _SHARES[frame.matrix],
         frame.full_range,
         placement.source,
@@ -86,6 +95,12 @@ def convert_frame(
         fills,
     )
     return placement
+
+
+def _is_unresized(placement: Placement, width: int, height: int) -> bool:
+    """Return whether the source covers `out` pixel for pixel. `convert` then gives the same numbers, and sooner."""
+    left, top, right, bottom = placement.source
+    return placement.target == (0, 0, width, height) == (0, 0, right - left, bottom - top)
 
 
 def _components(planes: Planes, format: str) -> Planes:
@@ -113,11 +128,12 @@ def _checked_out(out: Any) -> np.ndarray:
         raise TypeError(f"out must be an array to write into, not a {type(out).__name__}")
     if target.dtype.char not in _LARGEST or not takes(target):
         raise TypeError(f"out holds {target.dtype}, but convert_frame writes uint8, int8, uint16, float16 or float32")
-    if not target.flags.writeable:
+    flags = target.flags
+    if not flags.writeable:
         raise ValueError("out is read-only")
     if not target.size:
         raise ValueError(f"out is empty: its shape is {target.shape}")
-    if overlaps_itself(target):
+    if not flags.c_contiguous and overlaps_itself(target):
         raise ValueError(f"out has items that share memory (strides {target.strides}), so results would be lost")
     return target
 
@@ -176,8 +192,9 @@ def _quantized(
 def _check_range(scales: Numbers, biases: Numbers, fills: Numbers, dtype: np.dtype[Any]) -> None:
     """Refuse whatever could give a NaN or an infinity, so that the kernels need not look for them."""
     largest = _LARGEST[dtype.char]
-    for scale, bias, fill in zip(scales, biases, fills, strict=True):
+    for channel in range(3):
+        scale, bias, fill = scales[channel], biases[channel], fills[channel]
         if not 0 <= fill <= 255:
             raise ValueError(f"fill is a pixel's value before scale and bias, from 0 to 255, not {fill}")
-        if not (abs(bias) <= largest and abs(255 * scale + bias) <= largest and abs(255 * scale) <= _LARGEST["f"]):
+        if not (abs(bias) <= largest and abs(255 * scale + bias) <= largest and abs(scale) < 1e36):
             raise ValueError(f"with a scale of {scale} and a bias of {bias}, not every pixel is finite in {dtype}")

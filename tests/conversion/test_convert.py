@@ -123,6 +123,22 @@ def test_a_frame_is_read_to_its_last_byte_and_no_further(each_path, fenced, view
             assert_same(out, reference(source, np.float16, scale, bias), (channels, width, dtype))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "float64"])
+def test_items_that_are_only_moved_stay_inside_both_arrays(each_path, fenced, dtype):
+    random = np.random.default_rng(0)
+    views = [*FRAME_VIEWS.values(), lambda frame: frame[::-1, ::-1, ::-1], lambda frame: frame[:, ::3, 0]]
+    for view, channels, width, is_planar in itertools.product(views, (2, 3, 4), (31, 32, 117), (False, True)):
+        values = random.integers(0, 256, (3, width, channels)).astype(dtype)
+        for place in (fenced[: values.nbytes], fenced[-values.nbytes :]):
+            frame = place.view(dtype).reshape((channels, 3, width) if is_planar else values.shape)
+            frame = frame.transpose(1, 2, 0) if is_planar else frame
+            frame[...] = values
+            source = view(frame)
+            memory = np.zeros((len(source), source[0].size + 17), dtype)
+            out = sm.convert(source, memory[:, 1:-16].reshape(source.shape))
+            assert np.array_equal(out, source) and not memory[:, 0].any() and not memory[:, -16:].any()
+
+
 def test_an_out_too_large_for_the_caches(each_path):
     frame = np.random.default_rng(0).integers(0, 256, (700, 1283, 3), np.uint8)
     memory = np.zeros(4 * frame.size + 2, np.uint8)

@@ -113,6 +113,21 @@ def test_a_plane_is_read_to_its_last_byte_and_no_further(fenced, format):
             assert_close(out, expected_pixels(components, frame, (0, 0, width, 3), shown, 4), case=(width, index))
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_ratios_at_which_the_weights_repeat(fenced, format):
+    random = np.random.default_rng(0)
+    for ratio, shown, left in itertools.product((1, 1.125, 1.5, 2, 3, 6, 10, 17), (32, 56), (0, 3)):
+        width = left + int(ratio * shown)
+        components = random_components(random, format, width, 3)
+        *others, last = frame_of(components, format).planes
+        moved = fenced[-last.size :].reshape(last.shape)
+        moved[...] = last
+        frame, out = sm.Frame((*others, moved), format, size=(width, 3)), np.empty((2 + left, shown, 3), np.float32)
+        placement = on_every_path(frame, out, crop=(left, 0, width, 3))
+        expected = expected_pixels(components, frame, placement.source, shown, len(out))
+        assert_close(out.transpose(2, 0, 1), expected, case=(ratio, shown, left))
+
+
 def test_rows_that_are_not_needed_are_not_read(each_path, fenced):
     """Of three rows, the first and the last lie in the pages that cannot be read."""
     row = fenced[: 96 * 3].reshape(96, 3)
@@ -124,12 +139,15 @@ def test_rows_that_are_not_needed_are_not_read(each_path, fenced):
     assert np.all(out == (10, 20, 30))
 
 
-def test_with_no_resize_the_pixels_are_exact(each_path):
-    image = np.random.default_rng(0).integers(0, 256, (9, 71, 3), np.uint8)
-    for dtype, (scale, bias) in SPANS.items():
-        out = np.empty((3, 9, 71), dtype)
-        sm.convert_frame(sm.Frame(image, "bgr"), out, scale, bias)
-        assert_same(out, sm.convert(image[..., ::-1].transpose(2, 0, 1), np.empty_like(out), scale, bias))
+@pytest.mark.parametrize("format", FORMATS[:4])
+def test_with_no_resize_the_pixels_are_exact_with_or_without_borders(format):
+    components = random_components(np.random.default_rng(0), format, 75, 11)
+    frame, pixels = frame_of(components, format), np.float32(components)[:, 2:, 1:72]
+    for (dtype, (scale, bias)), order, border in itertools.product(SPANS.items(), ("rgb", "bgr"), (0, 1)):
+        out, scales = np.empty((3, 9 + 2 * border, 71), dtype), np.float32([scale, scale, scale // 2 or scale])
+        on_every_path(frame, out, scales, bias, crop=(1, 2, 72, 11), fit="letterbox", order=order)
+        expected = (pixels[::-1] if order == "bgr" else pixels) * scales[:, None, None] + bias
+        assert_same(out[:, border : 9 + border], expected.astype(dtype))
 
 
 @pytest.mark.parametrize(

@@ -102,8 +102,6 @@ TARGETED static void stream(char *out, const char *in, size_t nbytes) {
 static void fence(void) { _mm_sfence(); }
 
 typedef __m128i bytes16;
-TARGETED ALWAYS_INLINE bytes16 pick(bytes16 from, bytes16 picks) { return _mm_shuffle_epi8(from, picks); }
-TARGETED ALWAYS_INLINE bytes16 join(bytes16 a, bytes16 b) { return _mm_or_si128(a, b); }
 
 enum { LEVELS = 16 };
 typedef __m256i levels;
@@ -116,18 +114,41 @@ TARGETED ALWAYS_INLINE levels weigh(levels x, levels weight) { return _mm256_mul
 TARGETED ALWAYS_INLINE levels visible_sum(levels a, levels b) {
     return _mm256_min_epi16(_mm256_max_epi16(_mm256_adds_epi16(a, b), same_levels(0)), same_levels(TOP_LEVEL));
 }
-TARGETED ALWAYS_INLINE void store_rounded(char *out, const levels *x) {
-    levels unit = same_levels(1 << (WEIGHT_BITS - LEVEL_BITS));
-    __m256i bytes = _mm256_packus_epi16(weigh(x[0], unit), weigh(x[1], unit));
-    store_32(out, _mm256_permute4x64_epi64(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
-}
 
 TARGETED ALWAYS_INLINE levels load_halves(const void *low, const void *high) {
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(low)), load_16(high), 1);
+    return _mm256_blend_epi32(_mm256_castsi128_si256(load_16(low)), _mm256_broadcastsi128_si256(load_16(high)), 0xF0);
 }
+/* Packing works within each half, so the halves are loaded in the order that it needs. */
+TARGETED ALWAYS_INLINE levels load_rounded(const char *in) {
+    levels unit = same_levels(1 << (WEIGHT_BITS - LEVEL_BITS));
+    return _mm256_packus_epi16(weigh(load_halves(in, in + 32), unit), weigh(load_halves(in + 16, in + 48), unit));
+}
+TARGETED ALWAYS_INLINE levels from_halves(const bytes16 *halves) { return _mm256_setr_m128i(halves[0], halves[1]); }
+TARGETED ALWAYS_INLINE bytes16 insert(int size, int index, bytes16 half, const char *in) {
+    if (size == 8) {
+        half = index ? (bytes16)_mm_loadh_pi((__m128)half, (const void *)in) : load_8(in);
+    } else if (size == 4) {
+        __v4si pieces = (__v4si)half;
+        pieces[index] = (int32_t)load_piece(in, 4);
+        half = (bytes16)pieces;
+    } else {
+        __v8hi pieces = (__v8hi)half;
+        pieces[index] = (int16_t)load_piece(in, 2);
+        half = (bytes16)pieces;
+    }
+    /* Without this, gcc builds the half as a tree, through the integer registers. */
+    __asm__ volatile("" : "+x"(half));
+    return half;
+}
+TARGETED ALWAYS_INLINE levels sum_of(levels pairs, levels weights) { return _mm256_maddubs_epi16(pairs, weights); }
 TARGETED ALWAYS_INLINE void store_halves(char *low, char *high, levels x) {
     _mm_storeu_si128((__m128i_u *)low, _mm256_castsi256_si128(x));
     _mm_storeu_si128((__m128i_u *)high, _mm256_extracti128_si256(x, 1));
+}
+TARGETED ALWAYS_INLINE void store_turns(char *out, const levels *x) {
+    store_32(out, _mm256_inserti128_si256(x[0], _mm256_castsi256_si128(x[1]), 1));
+    store_32(out + 32, _mm256_blend_epi32(x[2], x[0], 0xF0));
+    store_32(out + 64, _mm256_permute2x128_si256(x[1], x[2], 0x31));
 }
 TARGETED ALWAYS_INLINE levels pick_in_halves(levels from, levels picks) { return _mm256_shuffle_epi8(from, picks); }
 TARGETED ALWAYS_INLINE levels either(levels a, levels b) { return _mm256_or_si256(a, b); }
@@ -195,8 +216,7 @@ TARGETED static bool quantize_int8(const char *restrict in, char *restrict out, 
 const convert_path avx2_path = {.name = "avx2",
                                 PATH_KERNELS,
                                 FRAME_KERNELS,
-                                .shuffle = run_shuffle,
-                                .weave = run_weave,
+                                SHUFFLE_KERNELS,
                                 .stream = stream,
                                 .fence = fence,
                                 .quantize_to_bytes = {[U8] = quantize_uint8, [I8] = quantize_int8}};

@@ -27,7 +27,7 @@ typedef struct {
     kernel *finish[3];
     float scale[3]; /* for levels */
     line_layout layout;
-    bool is_planar, is_interleaved;
+    bool is_planar, is_interleaved, merges, merges_levels;
     weave merge;
     char *items[3], *border[3];
     char *room, *unused;
@@ -109,10 +109,13 @@ static void plan_target(pass *p) {
     p->is_planar = !staging_is_needed(&p->layout);
     p->is_interleaved = job->channels == 3 && !job->target_is_swapped && planes->pixel_stride == 3 * size &&
                         planes[1].data - planes[0].data == size;
-    if (p->is_interleaved) staging_plan_merge(&p->merge, size);
+    p->merge.in = (weave_side){.item_stride = p->items[1] - p->items[0], .pixel_stride = size};
+    p->merge.out = (weave_side){.item_stride = size, .pixel_stride = 3 * size};
+    p->merges = p->merges_levels = p->is_interleaved && weave_plan(p->path, &p->merge, size, p->pixels);
     for (int c = 0; c < job->channels; c++) {
         bool is_plain = job->type == U8 && job->scale[c] == 1 && job->bias[c] == 0;
         p->finish[c] = is_plain ? p->path->frames.levels_to_bytes : p->path->kernels[AFFINE][I16][job->type];
+        p->merges_levels &= is_plain;
         p->scale[c] = job->scale[c] / (1 << LEVEL_BITS);
     }
 }
@@ -141,7 +144,7 @@ static void plan_border(pass *p) {
 
 static void fill(pass *p, ptrdiff_t row, ptrdiff_t left, ptrdiff_t right) {
     size_t nbytes = (size_t)((right - left) * p->item_size);
-    for (int c = 0; nbytes && c < (p->is_interleaved ? 1 : p->job->channels); c++) {
+    for (int c = 0; c < (p->is_interleaved ? 1 : p->job->channels); c++) {
         char *out = pixel_at(&p->job->target[c], row, left);
         if (p->is_interleaved || p->is_planar) memcpy(out, p->border[c], p->is_planar ? nbytes : 3 * nbytes);
         else staging_scatter(&p->layout, memcpy(p->items[c], p->border[c], nbytes), out, right - left);
@@ -151,7 +154,7 @@ static void fill(pass *p, ptrdiff_t row, ptrdiff_t left, ptrdiff_t right) {
 static int16_t *const *kept_row(const pass *p, reader *r, ptrdiff_t row) {
     if (r->kept_rows[row % 2] != row) {
         const char *start = pixel_at(&r->plane, row, 0);
-        p->path->frames.sample(&r->sampler, &(row_pair){start, start, 0, 2 * r->plane.row_stride}, r->kept[row % 2]);
+        p->path->frames.sample(&r->sampler, &(row_pair){start, start, 0}, r->kept[row % 2]);
         r->kept_rows[row % 2] = row;
     }
     return r->kept[row % 2];
@@ -161,8 +164,7 @@ static void read_row(const pass *p, reader *r, ptrdiff_t index, const int16_t **
     tap at = tap_at(&r->rows, index);
     int16_t *const *result = r->lines;
     if (!r->keeps_rows) {
-        row_pair rows = {pixel_at(&r->plane, at.first, 0), pixel_at(&r->plane, at.second, 0), at.weight,
-                         (tap_at(&r->rows, index + 1).first - at.first) * r->plane.row_stride};
+        row_pair rows = {pixel_at(&r->plane, at.first, 0), pixel_at(&r->plane, at.second, 0), at.weight};
         p->path->frames.sample(&r->sampler, &rows, result);
     } else if (at.weight) {
         int16_t *const *upper = kept_row(p, r, at.first), *const *lower = kept_row(p, r, at.second);
@@ -190,24 +192,22 @@ static void mix_colours(const pass *p, const int16_t **lines) {
     }
 }
 
-static void write_row(const pass *p, ptrdiff_t row, const int16_t *const *lines) {
+static void write_row(const pass *p, ptrdiff_t row, const int16_t *const *colours) {
     const frame_job *job = p->job;
-    char *out[3];
+    bool reverses = job->is_bgr && job->channels == 3;
+    const int16_t *lines[3] = {colours[reverses ? 2 : 0], colours[1], colours[reverses ? 0 : 2]};
+    char *first = pixel_at(job->target, row, job->to.left);
+    if (p->merges_levels) {
+        p->path->weave_levels(lines, first, p->pixels, &p->merge);
+        return;
+    }
     for (int c = 0; c < job->channels; c++) {
-        out[c] = pixel_at(&job->target[c], row, job->to.left);
-        p->finish[c]((const char *)lines[job->is_bgr ? job->channels - 1 - c : c], p->is_planar ? out[c] : p->items[c],
-                     p->pixels, &(coefficients){&p->scale[c], &job->bias[c], false});
+        char *out = pixel_at(&job->target[c], row, job->to.left);
+        coefficients with = {&p->scale[c], &job->bias[c], false};
+        p->finish[c]((const char *)lines[c], p->is_planar ? out : p->items[c], p->pixels, &with);
+        if (!p->is_planar && !p->merges) staging_scatter(&p->layout, p->items[c], out, p->pixels);
     }
-    if (p->is_planar) return;
-    ptrdiff_t turns = p->pixels * p->item_size / SHUFFLE_BYTES, done = 0;
-    if (p->is_interleaved && p->path->weave && turns >= LEAST_WEAVE_TURNS) {
-        char *thirds[3] = {out[0], out[0] + SHUFFLE_BYTES, out[0] + 2 * SHUFFLE_BYTES};
-        p->path->weave((const char *const *)p->items, thirds, turns, &p->merge);
-        done = turns * SHUFFLE_BYTES / p->item_size;
-    }
-    for (int c = 0; done < p->pixels && c < job->channels; c++)
-        staging_scatter(&p->layout, p->items[c] + done * p->item_size, out[c] + done * p->layout.pixel_stride,
-                        p->pixels - done);
+    if (p->merges) p->path->weave(p->items[0], first, p->pixels, 1, &p->merge);
 }
 
 static void convert_rows(pass *p) {
@@ -220,9 +220,9 @@ static void convert_rows(pass *p) {
         const int16_t *lines[3] = {p->sampled[0], p->sampled[1], p->sampled[2]};
         for (int i = 0; i < p->reader_count; i++) read_row(p, &p->readers[i], row - job->to.top, lines);
         mix_colours(p, lines);
-        fill(p, row, 0, job->to.left);
+        if (job->to.left) fill(p, row, 0, job->to.left);
         write_row(p, row, lines);
-        fill(p, row, job->to.right, job->width);
+        if (job->to.right < job->width) fill(p, row, job->to.right, job->width);
     }
 }
 

@@ -28,6 +28,13 @@ ALWAYS_INLINE ptrdiff_t size_of(item_type type) {
 ALWAYS_INLINE bool is_float(item_type type) { return type == F16 || type == BF16 || type == F32 || type == F64; }
 ALWAYS_INLINE ptrdiff_t magnitude(ptrdiff_t stride) { return stride < 0 ? -stride : stride; }
 ALWAYS_INLINE ptrdiff_t round_up(ptrdiff_t count, ptrdiff_t unit) { return (count + unit - 1) / unit * unit; }
+/* Two bytes or four, with no alignment. */
+ALWAYS_INLINE uint32_t load_piece(const char *in, int size) {
+    uint16_t two;
+    uint32_t four;
+    memcpy(size == 2 ? (void *)&two : &four, in, (size_t)size);
+    return size == 2 ? two : four;
+}
 /* Windows has no aligned_alloc. */
 ALWAYS_INLINE char *next_cache_line(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
 
@@ -50,8 +57,14 @@ typedef struct {
 /* Deals three times 16 bytes out into three times 16, which then move on. That splits, merges or reorders channels. */
 enum { LEAST_WEAVE_TURNS = 2 };
 typedef struct {
+    ptrdiff_t item_stride, pixel_stride, row_stride;
+    ptrdiff_t offsets[3], step; /* of the first turn's bytes from the line's first item, and to the next turn's */
+} weave_side;
+
+typedef struct {
+    weave_side in, out;
+    ptrdiff_t turn_pixels;
     uint8_t picks[3][3][SHUFFLE_BYTES]; /* by output and input */
-    ptrdiff_t in_step, out_step;
 } weave;
 
 /* The words that frame.h defines are used from here on. Lines are padded to whole turns. */
@@ -68,12 +81,17 @@ typedef struct {
     ptrdiff_t offsets[3]; /* of each component, from the first one */
     ptrdiff_t pixels;
     tap *taps; /* in bytes */
-    /* Eight pixels take 1, 2, 4 or 8 windows, or 0 if none can serve. The two halves of a turn alternate below. */
+    /* Eight pixels take 1, 2, 4 or 8 windows, or 0 if none can serve. */
     int windows;
+    bool is_narrow; /* each pixel has a window of only its share of a register, and a register has one set of picks */
+    /* In these, the two halves of a turn alternate. A register has a weight for each of its pairs. */
     int32_t *starts;
     uint8_t (*picks)[SHUFFLE_BYTES];
-    int16_t *weights;
-    ptrdiff_t turn_bytes; /* how far a turn moves along the row */
+    int16_t (*weights)[8];
+    /* At ratios such as 3 or 1.5, every half of these first pixels repeats the first one, `half_bytes` further on.
+       Their weights are whole in LEVEL_BITS, so each sample of a pair can have its own in a byte. */
+    ptrdiff_t regular_pixels, half_bytes;
+    uint8_t pair_weights[4][SHUFFLE_BYTES];
 } sampler;
 
 /* The picks fill 1, 2 or 4 registers with pairs of samples, each with its pixels' first component first. */
@@ -82,7 +100,6 @@ ALWAYS_INLINE int registers_for(int components) { return components == 3 ? 4 : c
 typedef struct {
     const char *upper, *lower; /* the lower one is read only if it has a weight */
     int16_t weight;
-    ptrdiff_t ahead; /* from these to the rows that will be read next */
 } row_pair;
 
 /* The factors have WEIGHT_BITS. Luma's is halved and the others are quartered, so that they stay below one. */
@@ -105,8 +122,10 @@ struct convert_path {
     kernel *find_nan;
     /* May be NULL. Each turn stores a whole 16 bytes. */
     void (*shuffle)(const char *in, char *out, ptrdiff_t turns, const shuffle *how);
-    /* May be NULL. It needs LEAST_WEAVE_TURNS. */
-    void (*weave)(const char *const *in, char *const *out, ptrdiff_t turns, const weave *how);
+    /* May be NULL. `in` and `out` lie apart. */
+    void (*weave)(const char *in, char *out, ptrdiff_t pixels, ptrdiff_t rows, const weave *how);
+    /* The same, for merging three lines of levels into pixels of bytes. */
+    void (*weave_levels)(const int16_t *const *lines, char *out, ptrdiff_t pixels, const weave *how);
     frame_kernels frames;
     /* May be NULL. A copy past the caches, which spares reading what it replaces. Others see it after the fence. */
     void (*stream)(char *out, const char *in, size_t nbytes);
@@ -142,12 +161,17 @@ typedef struct {
 
 bool staging_is_needed(const line_layout *line);
 void staging_plan_shuffle(line_layout *line);
-/* The line goes on for `readable` pixels, at least `pixels`. `tile` needs SHUFFLE_BYTES to spare. */
+/* The line goes on for at least `readable` pixels. `tile` needs SHUFFLE_BYTES to spare. */
 void staging_gather(const convert_path *path, const line_layout *line, const char *in, char *tile, ptrdiff_t pixels,
                     ptrdiff_t readable);
+/* Gathers a whole line, and writes nothing past it. */
+void staging_copy(const convert_path *path, const line_layout *line, const char *in, char *out, ptrdiff_t pixels);
 void staging_scatter(const line_layout *line, char *tile, char *out, ptrdiff_t pixels);
-/* For three planes and the pixels that they make up. */
-void staging_plan_merge(weave *how, ptrdiff_t item_size);
+
+/* weaving.c */
+/* Needs the strides of both sides, and those of `out` positive. False if the path cannot weave lines of this kind and
+ * length. */
+bool weave_plan(const convert_path *path, weave *how, ptrdiff_t item_size, ptrdiff_t pixels);
 
 /* samplers.c */
 /* The target's pixels cover the frame's from `start` to `end`, each a `step` of them. */
@@ -157,8 +181,21 @@ typedef struct {
     double step;
 } frame_axis;
 
-frame_axis axis_between(ptrdiff_t start, ptrdiff_t end, int halves, ptrdiff_t count);
-tap tap_at(const frame_axis *axis, ptrdiff_t index);
+ALWAYS_INLINE frame_axis axis_between(ptrdiff_t start, ptrdiff_t end, int halves, ptrdiff_t count) {
+    return (frame_axis){start, end, halves, (double)(end - start) / (double)count};
+}
+
+/* A sample stands at the centre of the pixels that it covers. Nothing outside the axis is blended in. */
+ALWAYS_INLINE tap tap_at(const frame_axis *axis, ptrdiff_t index) {
+    const int64_t one = 1 << WEIGHT_BITS;
+    double centre = (double)axis->start + ((double)index + 0.5) * axis->step;
+    int64_t at = (int64_t)(centre * (double)(one >> axis->halves) + 0.5) - one / 2;
+    int64_t lowest = (axis->start >> axis->halves) * one, highest = ((axis->end - 1) >> axis->halves) * one;
+    at = at < lowest ? lowest : at > highest ? highest : at;
+    int16_t weight = (int16_t)(at & (one - 1));
+    return (tap){at >> WEIGHT_BITS, (at >> WEIGHT_BITS) + (weight != 0), weight};
+}
+
 /* Needs the components, their offsets and the pixels. False if memory ran out. Free the taps afterwards. */
 bool sampler_plan(sampler *how, const frame_axis *columns, ptrdiff_t pixel_stride, bool wants_windows);
 

@@ -33,8 +33,6 @@ ALWAYS_INLINE bool any_nan(nan_marks marks) { return !vminvq_u32(vceqq_f32(marks
 typedef uint8x16_t bytes16;
 ALWAYS_INLINE bytes16 load_16(const char *in) { return vld1q_u8((const uint8_t *)in); }
 ALWAYS_INLINE void store_16(char *out, bytes16 bytes) { vst1q_u8((uint8_t *)out, bytes); }
-ALWAYS_INLINE bytes16 pick(bytes16 from, bytes16 picks) { return vqtbl1q_u8(from, picks); }
-ALWAYS_INLINE bytes16 join(bytes16 a, bytes16 b) { return vorrq_u8(a, b); }
 
 ALWAYS_INLINE vector from_unsigned(uint16x8_t x) {
     return (vector){vcvtq_f32_u32(vmovl_u16(vget_low_u16(x))), vcvtq_f32_u32(vmovl_high_u16(x))};
@@ -116,15 +114,38 @@ ALWAYS_INLINE levels weigh(levels x, levels weight) { return vqrdmulhq_s16(x, we
 ALWAYS_INLINE levels visible_sum(levels a, levels b) {
     return vminq_s16(vmaxq_s16(vqaddq_s16(a, b), same_levels(0)), same_levels(TOP_LEVEL));
 }
-ALWAYS_INLINE void store_rounded(char *out, const levels *x) {
-    store_16(out, vqrshrun_high_n_s16(vqrshrun_n_s16(x[0], LEVEL_BITS), x[1], LEVEL_BITS));
+ALWAYS_INLINE levels load_rounded(const char *in) {
+    levels low = vreinterpretq_s16_u8(load_16(in)), high = vreinterpretq_s16_u8(load_16(in + 16));
+    return vreinterpretq_s16_u8(vqrshrun_high_n_s16(vqrshrun_n_s16(low, LEVEL_BITS), high, LEVEL_BITS));
 }
 
 /* A register is only the low half. */
 ALWAYS_INLINE levels load_halves(const void *low, const void *high) { return vreinterpretq_s16_u8(load_16(low)); }
+ALWAYS_INLINE levels from_halves(const bytes16 *halves) { return vreinterpretq_s16_u8(halves[0]); }
+ALWAYS_INLINE bytes16 insert(int size, int index, bytes16 half, const char *in) {
+    if (size == 8) {
+        uint8x8_t piece = vld1_u8((const uint8_t *)in);
+        return vcombine_u8(index ? vget_low_u8(half) : piece, piece);
+    }
+    if (size == 4) {
+        uint32x4_t pieces = vreinterpretq_u32_u8(half);
+        pieces[index] = load_piece(in, 4);
+        return vreinterpretq_u8_u32(pieces);
+    }
+    uint16x8_t pieces = vreinterpretq_u16_u8(half);
+    pieces[index] = (uint16_t)load_piece(in, 2);
+    return vreinterpretq_u8_u16(pieces);
+}
+ALWAYS_INLINE levels sum_of(levels pairs, levels weights) {
+    uint8x16_t x = vreinterpretq_u8_s16(pairs), y = vreinterpretq_u8_s16(weights);
+    return vreinterpretq_s16_u16(vpaddq_u16(vmull_u8(vget_low_u8(x), vget_low_u8(y)), vmull_high_u8(x, y)));
+}
 ALWAYS_INLINE void store_halves(char *low, char *high, levels x) { store_16(low, vreinterpretq_u8_s16(x)); }
+ALWAYS_INLINE void store_turns(char *out, const levels *x) {
+    for (int i = 0; i < 3; i++) store_16(out + 16 * i, vreinterpretq_u8_s16(x[i]));
+}
 ALWAYS_INLINE levels pick_in_halves(levels from, levels picks) {
-    return vreinterpretq_s16_u8(pick(vreinterpretq_u8_s16(from), vreinterpretq_u8_s16(picks)));
+    return vreinterpretq_s16_u8(vqtbl1q_u8(vreinterpretq_u8_s16(from), vreinterpretq_u8_s16(picks)));
 }
 ALWAYS_INLINE levels either(levels a, levels b) { return vorrq_s16(a, b); }
 ALWAYS_INLINE levels zip_4(bool is_high, levels a, levels b) {
@@ -146,6 +167,5 @@ ALWAYS_INLINE levels rise_of(levels pairs) {
 #include "vector_sample.h"
 #include "vector_shuffle.h"
 
-const convert_path neon_path = {
-    .name = "neon", PATH_KERNELS, FRAME_KERNELS, .shuffle = run_shuffle, .weave = run_weave};
+const convert_path neon_path = {.name = "neon", PATH_KERNELS, FRAME_KERNELS, SHUFFLE_KERNELS};
 #endif

@@ -122,8 +122,13 @@ ALWAYS_INLINE levels weigh(levels x, levels weight) {
     return (levels)((x * weight + (1 << (WEIGHT_BITS - 1))) >> WEIGHT_BITS);
 }
 ALWAYS_INLINE levels visible_sum(levels a, levels b) { return clamp(a + b, 0, TOP_LEVEL); }
-ALWAYS_INLINE void store_rounded(char *out, const levels *x) {
-    for (int i = 0; i < 2; i++) out[i] = (char)((x[i] + (1 << (LEVEL_BITS - 1))) >> LEVEL_BITS);
+ALWAYS_INLINE levels load_rounded(const char *in) {
+    levels two[2], both;
+    uint8_t bytes[2];
+    memcpy(two, in, sizeof two);
+    for (int i = 0; i < 2; i++) bytes[i] = (uint8_t)((two[i] + (1 << (LEVEL_BITS - 1))) >> LEVEL_BITS);
+    memcpy(&both, bytes, sizeof both);
+    return both;
 }
 
 #include "vector_levels.h"

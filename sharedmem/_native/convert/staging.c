@@ -40,15 +40,6 @@ void staging_plan_shuffle(line_layout *line) {
             }
 }
 
-void staging_plan_merge(weave *how, ptrdiff_t item_size) {
-    *how = (weave){.in_step = SHUFFLE_BYTES, .out_step = 3 * SHUFFLE_BYTES};
-    memset(how->picks, SHUFFLE_SKIP, sizeof how->picks);
-    for (ptrdiff_t first = 0, to = 0; first < SHUFFLE_BYTES; first += item_size)
-        for (int plane = 0; plane < 3; plane++)
-            for (ptrdiff_t from = first; from < first + item_size; from++, to++)
-                how->picks[to / SHUFFLE_BYTES][plane][to % SHUFFLE_BYTES] = (uint8_t)from;
-}
-
 ALWAYS_INLINE void move_sized(size_t size, const char *in, ptrdiff_t in_stride, char *out, ptrdiff_t out_stride,
                               ptrdiff_t count) {
 #pragma GCC unroll 4
@@ -90,6 +81,13 @@ void staging_gather(const convert_path *path, const line_layout *line, const cha
         move(size, in + done * line->pixel_stride + item * line->item_stride, line->pixel_stride,
              tile + done * pixel_size + item * size, pixel_size, pixels - done);
     if (line->is_swapped) swap_bytes(tile, size, pixels * line->width);
+}
+
+void staging_copy(const convert_path *path, const line_layout *line, const char *in, char *out, ptrdiff_t pixels) {
+    /* A turn stores more than its own pixels, so the shuffle must stop that much sooner. */
+    ptrdiff_t pixel_size = line->width * line->item_size;
+    ptrdiff_t excess = (SHUFFLE_BYTES - line->shuffle.out_step + pixel_size - 1) / pixel_size;
+    staging_gather(path, line, in, out, pixels, pixels - excess);
 }
 
 void staging_scatter(const line_layout *line, char *tile, char *out, ptrdiff_t pixels) {

@@ -4,7 +4,7 @@
    same_levels, plus, minus, shift_up
    weigh(x, weight)              x * weight / 2^WEIGHT_BITS, with ties rounded up
    visible_sum(a, b)             a + b, clamped between 0 and TOP_LEVEL
-   store_rounded(out, two)       twice LEVELS as bytes, with ties rounded up
+   load_rounded(in)              twice LEVELS as bytes, with ties rounded up
 
    It also defines `sample`, and then puts FRAME_KERNELS in its convert_path. */
 
@@ -43,18 +43,13 @@ TARGETED static void yuv_to_rgb(const int16_t *const *yuv, int16_t *const *rgb, 
     }
 }
 
-TARGETED ALWAYS_INLINE void round_levels(const char *in, char *out) {
-    store_rounded(out, (levels[]){load_levels(in), load_levels(in + sizeof(levels))});
-}
-
 TARGETED static bool levels_to_bytes(const char *restrict in, char *restrict out, ptrdiff_t count,
                                      const coefficients *with) {
     ptrdiff_t at = 0;
-    for (; at + 2 * LEVELS <= count; at += 2 * LEVELS) round_levels(in + 2 * at, out + at);
+    for (; at + 2 * LEVELS <= count; at += 2 * LEVELS) store_levels(out + at, load_rounded(in + 2 * at));
     if (at < count) {
-        char last[2 * LEVELS];
-        round_levels(in + 2 * at, last);
-        memcpy(out + at, last, (size_t)(count - at));
+        levels last = load_rounded(in + 2 * at);
+        memcpy(out + at, &last, (size_t)(count - at));
     }
     return false;
 }

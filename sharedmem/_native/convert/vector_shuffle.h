@@ -1,15 +1,29 @@
-/* A path's shuffle and weave. Besides what vector_sample.h needs, the file that includes this defines bytes16,
-   pick(from, picks), join(a, b) and store_halves(low, high, x). */
+/* A path's shuffle and weave. Besides what vector_sample.h needs, the file that includes this defines
+   store_halves(low, high, x), and store_turns(out, three), which stores their low halves and then their high ones. It
+   then puts SHUFFLE_KERNELS in its convert_path. */
+
+/* Each half of a register takes a turn of its own, or the same one if `apart` is 0. */
+TARGETED ALWAYS_INLINE levels shuffled(int loads, const char *in, ptrdiff_t apart, const levels *picks) {
+    levels picked = pick_in_halves(load_halves(in, in + apart), picks[0]);
+    for (int i = 1; i < loads; i++) {
+        const char *window = in + i * SHUFFLE_BYTES;
+        picked = either(picked, pick_in_halves(load_halves(window, window + apart), picks[i]));
+    }
+    return picked;
+}
 
 TARGETED ALWAYS_INLINE void shuffle_with(int loads, const char *in, char *out, ptrdiff_t turns, const shuffle *how) {
-    bytes16 picks[SHUFFLE_MAX_LOADS], window[SHUFFLE_MAX_LOADS];
-    for (int i = 0; i < loads; i++) memcpy(&picks[i], how->picks[i], SHUFFLE_BYTES);
-    ptrdiff_t in_step = how->in_step, out_step = how->out_step;
+    levels picks[SHUFFLE_MAX_LOADS];
+    for (int i = 0; i < loads; i++) picks[i] = load_halves(how->picks[i], how->picks[i]);
+    ptrdiff_t in_step = how->in_step, out_step = how->out_step, turn = 0, paired = turns - turns % HALVES;
 #pragma GCC unroll 2
-    for (ptrdiff_t turn = 0; turn < turns; turn++) {
-        for (int i = 0; i < loads; i++) memcpy(&window[i], in + turn * in_step + i * SHUFFLE_BYTES, SHUFFLE_BYTES);
-        bytes16 picked = pick(window[0], picks[0]);
-        for (int i = 1; i < loads; i++) picked = join(picked, pick(window[i], picks[i]));
+    for (; turn < paired; turn += HALVES) {
+        levels picked = shuffled(loads, in + turn * in_step, (HALVES - 1) * in_step, picks);
+        if (out_step == SHUFFLE_BYTES) store_levels(out + turn * out_step, picked);
+        else store_halves(out + turn * out_step, out + (turn + 1) * out_step, picked);
+    }
+    if (turn < turns) {
+        levels picked = shuffled(loads, in + turn * in_step, 0, picks);
         memcpy(out + turn * out_step, &picked, SHUFFLE_BYTES);
     }
 }
@@ -23,31 +37,56 @@ TARGETED static void run_shuffle(const char *in, char *out, ptrdiff_t turns, con
     }
 }
 
+typedef enum { SPLITS, MERGES, MERGES_LEVELS, REORDERS } weaving;
+
 /* Each half of a register takes a turn of its own. */
-TARGETED ALWAYS_INLINE void weave_with(bool splits, bool merges, const char *const *in, char *const *out,
-                                       ptrdiff_t turns, const weave *how) {
-    levels picks[3][3], window[3];
-    const char *from[3] = {in[0], in[1], in[2]};
-    char *to[3] = {out[0], out[1], out[2]};
+TARGETED ALWAYS_INLINE void weave_turns(weaving kind, const char *const *in, ptrdiff_t read, char *out,
+                                        const weave_side *source, const weave_side *target, levels picks[3][3]) {
+    levels window[3], picked[3];
+#pragma GCC unroll 3
+    for (int j = 0; j < 3; j++) {
+        const char *at = (kind == SPLITS || kind == REORDERS ? in[0] + j * SHUFFLE_BYTES : in[j]) + read;
+        window[j] = kind == MERGES_LEVELS ? load_rounded(at)
+                    : kind == MERGES      ? load_levels(at)
+                                          : load_halves(at, at + (HALVES - 1) * source->step);
+    }
+#pragma GCC unroll 3
+    for (int i = 0; i < 3; i++) {
+        picked[i] = pick_in_halves(window[0], picks[i][0]);
+        for (int j = 1; j < 3; j++) picked[i] = either(picked[i], pick_in_halves(window[j], picks[i][j]));
+        if (kind == SPLITS) store_levels(out + target->offsets[i], picked[i]);
+    }
+    if (kind != SPLITS) store_turns(out, picked);
+}
+
+TARGETED ALWAYS_INLINE void weave_with(weaving kind, const char *const *in, char *out, ptrdiff_t pixels, ptrdiff_t rows,
+                                       const weave *how) {
+    levels picks[3][3];
     for (int i = 0; i < 3; i++)
         for (int j = 0; j < 3; j++) picks[i][j] = load_halves(how->picks[i][j], how->picks[i][j]);
-    ptrdiff_t in_step = how->in_step, out_step = how->out_step;
-    for (ptrdiff_t next = 0; next < turns; next += HALVES) {
-        ptrdiff_t turn = next > turns - HALVES ? turns - HALVES : next, last = turn + HALVES - 1;
-        for (int j = 0; j < 3; j++)
-            window[j] = merges ? load_levels(from[j] + turn * in_step)
-                               : load_halves(from[j] + turn * in_step, from[j] + last * in_step);
-        for (int i = 0; i < 3; i++) {
-            levels picked = pick_in_halves(window[0], picks[i][0]);
-            for (int j = 1; j < 3; j++) picked = either(picked, pick_in_halves(window[j], picks[i][j]));
-            if (splits) store_levels(to[i] + turn * out_step, picked);
-            else store_halves(to[i] + turn * out_step, to[i] + last * out_step, picked);
-        }
+    const weave_side source = how->in, target = how->out;
+    ptrdiff_t in_stride = kind == MERGES_LEVELS ? (ptrdiff_t)sizeof(int16_t) : source.pixel_stride;
+    ptrdiff_t stride = HALVES * how->turn_pixels, last = pixels - stride;
+    for (ptrdiff_t row = 0; row < rows; row++) {
+        ptrdiff_t read = row * source.row_stride;
+        char *line = out + row * target.row_stride;
+        for (ptrdiff_t at = 0; at < last; at += stride)
+            weave_turns(kind, in, read + at * in_stride, line + at * target.pixel_stride, &source, &target, picks);
+        /* The last turns step back to end with the line. */
+        weave_turns(kind, in, read + last * in_stride, line + last * target.pixel_stride, &source, &target, picks);
     }
 }
 
-TARGETED static void run_weave(const char *const *in, char *const *out, ptrdiff_t turns, const weave *how) {
-    if (how->in_step == SHUFFLE_BYTES) weave_with(false, true, in, out, turns, how);
-    else if (how->out_step == SHUFFLE_BYTES) weave_with(true, false, in, out, turns, how);
-    else weave_with(false, false, in, out, turns, how);
+TARGETED static void run_weave(const char *in, char *out, ptrdiff_t pixels, ptrdiff_t rows, const weave *how) {
+    const char *from[3] = {in + how->in.offsets[0], in + how->in.offsets[1], in + how->in.offsets[2]};
+    if (how->in.step == SHUFFLE_BYTES) weave_with(MERGES, from, out, pixels, rows, how);
+    else if (how->out.step == SHUFFLE_BYTES) weave_with(SPLITS, from, out, pixels, rows, how);
+    else weave_with(REORDERS, from, out, pixels, rows, how);
 }
+
+TARGETED static void weave_levels(const int16_t *const *lines, char *out, ptrdiff_t pixels, const weave *how) {
+    const char *from[3] = {(const char *)lines[0], (const char *)lines[1], (const char *)lines[2]};
+    weave_with(MERGES_LEVELS, from, out, pixels, 1, how);
+}
+
+#define SHUFFLE_KERNELS .shuffle = run_shuffle, .weave = run_weave, .weave_levels = weave_levels

@@ -26,6 +26,10 @@ typedef struct {
     convert_axis along;  /* the line's axis */
     convert_axis beside; /* lines that share the source's cache lines, such as a frame's channels, take turns */
     ptrdiff_t tile_pixels;
+    /* Items that are only moved need no tiles, and so little time that their rows get a loop of their own. */
+    bool only_moves, weaves;
+    convert_axis rows;
+    weave weave;
     bool gathers, scatters, streams, coefficients_vary;
     tiles *tiles;
     char *room_for_tiles;
@@ -78,13 +82,27 @@ static void convert_lines(walk *w, char *const *start) {
     }
 }
 
+static void move_rows(const walk *w, const char *in, char *out) {
+    const line_layout *line = &w->lines[SOURCE];
+    const convert_axis rows = w->rows;
+    ptrdiff_t pixels = w->along.length;
+    for (ptrdiff_t row = 0; row < rows.length; row++) {
+        const char *from = in + row * rows.stride[SOURCE];
+        char *to = out + row * rows.stride[TARGET];
+        if (w->gathers) staging_copy(w->path, line, from, to, pixels);
+        else memcpy(to, from, (size_t)(pixels * line->width * line->item_size));
+    }
+}
+
 static void convert_all(walk *w, const convert_job *job) {
     ptrdiff_t index[CONVERT_MAX_RANK];
     char *at[OPERANDS];
     memset(index, 0, (size_t)job->rank * sizeof *index);
     memcpy(at, job->data, sizeof at);
     for (int axis = -1; axis < job->rank;) {
-        convert_lines(w, at);
+        if (w->weaves) w->path->weave(at[SOURCE], at[TARGET], w->along.length, w->rows.length, &w->weave);
+        else if (w->only_moves) move_rows(w, at[SOURCE], at[TARGET]);
+        else convert_lines(w, at);
         for (axis = 0; axis < job->rank; axis++) {
             bool wraps = ++index[axis] == job->axes[axis].length;
             for (int i = 0; i < OPERANDS; i++) at[i] += (wraps ? 1 - index[axis] : 1) * job->axes[axis].stride[i];
@@ -110,6 +128,22 @@ static convert_axis take_axis_beside(convert_job *job, const convert_axis *along
     return closest < 0 ? (convert_axis){.length = 1} : take_axis(job, closest);
 }
 
+/* False if lines that share the source's cache lines would have to take turns. */
+static bool plan_moves(walk *w, convert_job *job, const convert_axis *pixel) {
+    const convert_axis *items = pixel->length > 1 ? pixel : &w->beside;
+    if (items->length == 3 && pixel->length * w->beside.length == 3) {
+        w->weave.in = (weave_side){.item_stride = items->stride[SOURCE], .pixel_stride = w->along.stride[SOURCE]};
+        w->weave.out = (weave_side){.item_stride = items->stride[TARGET], .pixel_stride = w->along.stride[TARGET]};
+        w->weaves = w->gathers && weave_plan(w->path, &w->weave, size_of(job->to), w->along.length);
+    }
+    if (!w->weaves && w->beside.length > 1) return false;
+    if (!w->weaves && w->gathers) staging_plan_shuffle(&w->lines[SOURCE]);
+    w->rows = job->rank ? take_axis(job, 0) : (convert_axis){.length = 1};
+    w->weave.in.row_stride = w->rows.stride[SOURCE];
+    w->weave.out.row_stride = w->rows.stride[TARGET];
+    return true;
+}
+
 /* Takes the innermost axes out of the job. False if memory ran out. */
 static bool plan(walk *w, convert_job *job, bool is_in_place) {
     ptrdiff_t target_bytes = size_of(job->to);
@@ -131,6 +165,9 @@ static bool plan(walk *w, convert_job *job, bool is_in_place) {
     w->lines[TARGET].is_swapped = job->target_is_swapped;
     w->gathers = is_in_place || staging_is_needed(&w->lines[SOURCE]);
     w->scatters = job->formula != FIND_NAN && staging_is_needed(&w->lines[TARGET]);
+    w->only_moves =
+        !w->steps.count && !w->scatters && !is_in_place && !job->source_is_swapped && plan_moves(w, job, &pixel);
+    if (w->only_moves) return true;
     bool is_sparse = w->beside.length > 1 && magnitude(w->along.stride[SOURCE]) >= CACHE_LINE;
     bool is_memcpy = !w->gathers && !w->steps.count, has_long_lines = w->along.length * pixel.length >= TILE_ITEMS;
     /* Where most of the traffic is reading, pausing to stream costs more than it saves. */
