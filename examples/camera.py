@@ -1,10 +1,14 @@
-"""A stand-in for a 1080p camera, and the graph that copies_before.py and copies_after.py feed from it."""
+"""A stand-in for a camera, and a graph that is fed from it. copies_before.py and copies_after.py use both.
+
+Run by itself, it takes NV12 frames of another size into the graph's input, each in one pass.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 import qnn_exec as qe
+import sharedmem as sm
 
 HEIGHT, WIDTH = 1080, 1920
 
@@ -26,3 +30,21 @@ def frames(count: int = 10) -> Iterator[np.ndarray]:
         for channel, level in enumerate((20 * number % 256, 102, 51)):
             frame[..., channel].fill(level)
         yield frame
+
+
+def nv12_frames(count: int = 3) -> Iterator[sm.Frame]:
+    """720p with padded rows, as `sm.Camera` gives it: an orange that grows brighter."""
+    memory = np.empty((720 * 3 // 2, 1536), np.uint8)
+    luma, chroma = sm.Frame(memory, "nv12").planes
+    chroma[...] = 90, 170
+    for number in range(count):
+        luma.fill(80 + 5 * number)
+        yield sm.Frame(memory, "nv12", matrix="bt709", size=(1280, 720), sequence=number)
+
+
+if __name__ == "__main__":
+    with qe.compile([light_meter()], backend="sim") as context, sm.no_copies():
+        step = context.graph().bind()
+        for frame in nv12_frames():
+            sm.convert_frame(frame, step.inputs["pixels"], scale=1 / 255, fit="letterbox")
+            print(f"frame {frame.sequence}:", *(f"{level:.2f}" for level in step.run()["colour"][0]))

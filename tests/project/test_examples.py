@@ -28,6 +28,11 @@ def test_before_and_after():
     assert in_the_loop == [[10 * 1080 * 1920 * 3 * item_size for item_size in item_sizes], []]
 
 
+def test_the_camera_loop_finds_the_colour_of_nv12_frames():
+    last = run(sys.executable, EXAMPLES / "camera.py").stdout.splitlines()[-1]
+    assert last == "frame 2: 0.63 0.28 0.02"  # BT.709's for a Y, U and V of 90, 90 and 170
+
+
 def test_a_data_loaders_workers_return_shared_batches():
     printed = run(sys.executable, EXAMPLES / "data_loader.py").stdout
     assert printed.splitlines() == [f"shared: True, images: {list(range(start, start + 4))}" for start in (0, 4, 8)]
