@@ -5,7 +5,7 @@ set -euo pipefail
 python=$1 work=$PWD/build/aarch64
 root=$work/root site=$work/site
 shift
-[ $# -gt 0 ] || set -- @tests/platforms/core.txt tests/platforms/aarch64
+[ $# -gt 0 ] || set -- @tests/platforms/core.txt tests/conversion/test_convert_frame.py tests/platforms/aarch64
 source tests/platforms/debian.sh
 need aarch64-linux-gnu-gcc "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
 need qemu-aarch64-static qemu-user-static

@@ -17,6 +17,6 @@ export ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mism
 # gcc 12's sanitizers cannot cope with the address randomization of new kernels. Tests of flat memory use are
 # left out, because ASan holds freed memory back.
 setarch "$(uname -m)" -R "$python" -m pytest -q -p no:cacheprovider --capture=sys -k "not flat and not leak and not million and not chromium" \
-    tests/platforms/sanitized @tests/platforms/core.txt tests/interop/test_dlpack.py \
+    tests/platforms/sanitized @tests/platforms/core.txt tests/conversion/test_convert_frame.py tests/interop/test_dlpack.py \
     tests/memory/test_{debug,pool_model,pinned_reuse}.py tests/profiler/test_{libraries,interrupted_blocks,profile}.py \
     tests/backends/test_{registration,sim}.py tests/run/test_{run,fast_path,parts,state,locks,interrupts,lifetimes}.py
