@@ -227,6 +227,8 @@ CASES = {
     "many axes, sliced": among_six_axes("r = Slice(a, b, e, c)", {"b": [1, -4], "e": [3, 99], "c": [1, -1]}),
     "many axes, tiled": among_six_axes("r = Tile(a, c)", {"c": [1, 2, 1, 1, 3, 1]}),
     "many axes, multiplied": among_six_axes("r = MatMul(a, w)", {"w": floats(4, 5, 3)}),
+    "broadcast before a norm": case("a = Add(x, p)  y = LayerNormalization(a, w)", ON_NPU, x=floats(2, 16, 64),
+                                    weights={"p": floats(1, 16, 64), "w": floats(64)}),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet
