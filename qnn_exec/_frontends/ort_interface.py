@@ -140,7 +140,7 @@ class Interface:
             name: None if value.dtype is None or value.dtype.hasobject else value.dtype
             for name, value in (inputs | outputs).items()
         }
-        self._ranked = {name for name, value in inputs.items() if value.shape is not None}
+        self.ranked = {name for name, value in inputs.items() if value.shape is not None}
         self.metadata = ModelMetadata(
             model.producer_name or "",
             model.graph.name or "",
@@ -155,7 +155,7 @@ class Interface:
         """The inputs' shapes, unless some are dynamic."""
         shapes = {name: tuple(argument.shape) for name, argument in self.inputs.items()}
         is_fixed = all(isinstance(size, int) for shape in shapes.values() for size in shape)
-        return shapes if is_fixed and self._ranked == shapes.keys() else None
+        return shapes if is_fixed and self.ranked == shapes.keys() else None
 
     def check_names(self, names: Any, side: Mapping[str, NodeArg]) -> None:
         what = "input" if side is self.inputs else "output"
@@ -178,7 +178,7 @@ class Interface:
         return given
 
     def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        for name in self._ranked:
+        for name in self.ranked:
             given, declared = shapes[name], self.inputs[name].shape
             if len(given) != len(declared) or any(
                 isinstance(wanted, int) and size != wanted for size, wanted in zip(given, declared, strict=True)

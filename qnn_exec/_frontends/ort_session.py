@@ -4,7 +4,7 @@ import operator
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from .._storage.atomic import PathLike
 from .._storage.blob import Blob
 from . import ort_hidden_options, ort_options
 from .ort_binding import IOBinding
+from .ort_buckets import Buckets
 from .ort_graphs import SessionGraphs, SessionModel
 from .ort_interface import Interface, ModelMetadata, NodeArg, assigned_subgraphs, cpu_memory_infos, ort_value
 
@@ -36,9 +37,12 @@ class InferenceSession:
         provider_options: One dict for each of the `providers`.
         backend: As for `compile_onnx`. It takes precedence over the provider's options.
         soc: As for `compile_onnx`. It takes precedence over the provider's options.
-        max_shapes: How many sets of input shapes are compiled. Any further set runs on the CPU.
+        buckets: Sizes to compile at once, by the name of a dynamic dimension, as in `{"length": [16, 64]}`. Each feed
+            is padded with zeros to the next size, and its outputs are trimmed. It is a `ValueError` if padding changes
+            the model's result.
+        max_shapes: How many sets of input shapes are compiled, besides the buckets. Any further set runs on the CPU.
         check: Check the model on the first feed of each set of shapes, as `compile_onnx` does on `samples`. The
-            verdict is cached, whatever the feed's values were.
+            verdict is cached, whatever the feed's values were. Even if False, `buckets` are checked on made-up feeds.
         **kwargs: onnxruntime's other keywords. All but `enable_fallback` are ignored, with that warning.
     """
 
@@ -51,6 +55,7 @@ class InferenceSession:
         *,
         backend: PathLike | None = None,
         soc: str | int | None = None,
+        buckets: Mapping[str, Iterable[int]] | None = None,
         max_shapes: int = 8,
         check: bool = True,
         **kwargs: Any,
@@ -77,6 +82,9 @@ class InferenceSession:
         if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and "ort_config" in file.model.metadata_props:
             settings.ignored.append("ORT_LOAD_CONFIG_FROM_MODEL")
         self._interface = Interface(file)
+        if file.is_compiled and buckets:
+            raise ValueError(f"{source.label} is compiled already, so it cannot have buckets: give its source")
+        self._buckets = None if buckets is None or buckets == {} else Buckets(buckets, self._interface)
         # Other shapes are compiled later, when the file may have changed or gone.
         self._model = SessionModel(source.in_memory(), self._interface, file.is_compiled, max_shapes, check)
         self._start(settings)
@@ -85,7 +93,12 @@ class InferenceSession:
         """Compile what can be compiled ahead. If that fails, the session stays as it was."""
         settings.backend = settings.backend if self._backend is None else self._backend
         settings.soc = settings.soc if self._soc is None else self._soc
-        graphs = SessionGraphs(self._model, settings, self._profile)
+        if self._buckets is None:
+            graphs = SessionGraphs(self._model, settings, self._profile)
+        else:
+            from .ort_bucket_graphs import BucketGraphs
+
+            graphs = BucketGraphs(self._model, settings, self._profile, self._buckets)
         graphs.start()
         if (path := settings.context_path) is not None:
             if not path and self._path is not None:

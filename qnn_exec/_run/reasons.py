@@ -10,6 +10,7 @@ OVERLAP = "overlaps an input"
 DATA_DEPENDENT = "shape depends on the data"
 APPENDED = "appended to a cache"
 KEPT = "returned by Decoder.feed"
+PADDED = "padded to a bucket"
 FLOAT_EDGE = "float edge of a quantized model"
 TRANSPOSED_EDGE = "the NPU transposes it to channels last at each run"
 CAST_EDGE = "the NPU casts it to half precision at each run"
@@ -26,6 +27,7 @@ events.add_reasons(
         DATA_DEPENDENT: "give the result a fixed shape in the model, as with TopK or padding, or accept this copy",
         APPENDED: "none is needed: only the new positions are copied, and the cache stays where it is",
         KEPT: "none is needed: this one vector is copied so that the next feed does not overwrite it",
+        PADDED: "to avoid this copy, pad to a bucket's size yourself, in shared arrays",
         FLOAT_EDGE: "compile with quantized_io=True and use the stored type, which the graph now converts at each run",
         TRANSPOSED_EDGE: "compile with channels_last=[its name], and give it as NHWC; qe.estimate shows the gain",
         CAST_EDGE: "compile with half_io=True, and give it as float16; qe.estimate shows the gain",
