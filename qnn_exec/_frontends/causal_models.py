@@ -1,16 +1,18 @@
 """Compiles a causal model from transformers into the two graphs that `Decoder` runs."""
 
+import dataclasses
 import importlib.util
-import inspect
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from .._compiler import scratch
-from .._entry import compile
-from .._model.onnx_model import Example, OnnxModel
+from .._entry import onnx_request
+from .._model.init_context import InitContext
+from .._model.onnx_model import Example
 from .._model.options import CompileOptions
 from .._qnn import backends
-from .._run.context import Context
+from .._run.context import Context, open_context
 from .._storage.atomic import PathLike
 from .._storage.blob import Blob
 from .decoder import GRAPHS, TOKENS
@@ -30,7 +32,14 @@ def compile_decoder(
     backend: PathLike = "htp",
     *,
     check: bool = True,
-    **options: Any,
+    cpu_fallback: bool = True,
+    cpu_nodes: Iterable[str] = (),
+    init: InitContext | None = None,
+    vtcm_mb: int | None = None,
+    optimization: int | None = None,
+    io_handles: bool = True,
+    weight_sharing: bool | None = None,
+    cache: bool = True,
 ) -> Context:
     """Compile a causal language model for `Decoder`. The model is left as it was.
 
@@ -43,7 +52,14 @@ def compile_decoder(
         soc: As for `compile`.
         backend: As for `load`.
         check: Check both graphs on seeded tokens at the end of a full cache, as `samples` does for `compile_onnx`.
-        **options: The other options of `compile`. Here `io_handles` is on by default.
+        cpu_fallback: As for `compile_torch`.
+        cpu_nodes: As for `compile_onnx`.
+        init: As for `load`.
+        vtcm_mb: As for `compile`.
+        optimization: As for `compile`.
+        io_handles: As for `compile`.
+        weight_sharing: As for `compile`.
+        cache: As for `compile`.
 
     Raises:
         ValueError: The model has another architecture, or a feature that these graphs lack. The message names it.
@@ -52,17 +68,21 @@ def compile_decoder(
         raise ImportError("compile_decoder needs `pip install torch onnxscript transformers`")
     # Before the export, which may take minutes.
     max_length, chunk = _checked_count("max_length", max_length, 2), _checked_count("chunk", chunk, 1)
-    soc, options = backends.get(backend).target_soc(soc), {"io_handles": True, **options}
-    CompileOptions().updated(inspect.signature(compile).bind(None, **options).arguments)
+    options = CompileOptions().updated(locals())
+    request = dataclasses.replace(
+        onnx_request(backends.get(backend).target_soc(soc), backend, init=init), options=options
+    )
+    from .._compiler.onnx_models import OnnxGraph
+    from .._onnx import files
+    from .._verify.self_check import CheckedCompile
     from .decoder_export import export, usable_length
 
     max_length = usable_length(model, max_length)
     counts = [min(chunk, max_length - 1), 1]
     with scratch.folder() as folder:
         feeds = export(model, max_length, counts, path := folder / "step.onnx")
-        source = Blob.open(path, type(model).__name__)
-        graphs = [
-            OnnxModel(source, name, {TOKENS: (count,)}, cpu_fallback=True, samples=[Example(feed)] if check else None)
-            for name, count, feed in zip(GRAPHS, counts, feeds, strict=True)
-        ]
-        return compile(graphs, soc, backend, **options)
+        file, graphs = files.read_source(Blob.open(path, type(model).__name__)), []
+        for name, count, feed in zip(GRAPHS, counts, feeds, strict=True):
+            shaped, samples = options.updated({"shapes": {TOKENS: (count,)}}), [Example(feed)] if check else []
+            graphs.append(OnnxGraph(name, file, shaped, samples, names_cpu_nodes=True))
+        return open_context(request.backend, CheckedCompile(graphs, None, list(GRAPHS), request).model(), request.init)

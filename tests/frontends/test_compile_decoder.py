@@ -93,7 +93,7 @@ def test_mistakes_are_found_before_the_export():
         ("gpt2", {}, TypeError, "AutoModelForCausalLM, not a str"),
         (model, {"max_length": 1}, ValueError, "max_length must be an integer of at least 2"),
         (model, {"chunk": 8.0}, ValueError, "chunk must be an integer"),
-        (model, {"shapes": {}}, TypeError, "shapes"),
+        (model, {"init": {}}, TypeError, "InitContext"),
         (model, {"optimization": 9}, ValueError, "optimization"),
         (model, {"soc": "no such"}, ValueError, "no such"),
         (model, {}, RuntimeWarning, "only 40 positions, so the cache holds that many and not 2048"),

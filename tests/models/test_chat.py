@@ -1,4 +1,4 @@
-"""examples/chat.py on SmolLM2's first layers, and compile_decoder on GPT-2's."""
+"""examples/chat.py on SmolLM2's first layers, and compile_decoder on GPT-2's and on a toy Qwen3."""
 
 import runpy
 import sys
@@ -8,7 +8,7 @@ import torch
 from graphs import SimCounts
 from late_positions import logits_at_both_ends, prose
 from support import PROJECT
-from toy_decoders import assert_logits_match
+from toy_decoders import assert_logits_match, text, toy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qnn_exec as qe
@@ -61,3 +61,13 @@ def test_gpt2s_large_activations_leave_both_ends_of_its_cache_right():
     decoder = qe.Decoder(qe.compile_decoder(model, 1024, CHUNK, check=False, weight_sharing=False))
     for ours, theirs in zip(*logits_at_both_ends(decoder, model, tokens, CHUNK), strict=True):
         assert_logits_match(ours, theirs, 0.01)
+
+
+def test_a_qwen3_with_a_node_on_the_cpu_runs_from_its_saved_files(tmp_path):
+    model, tokens = toy("qwen3", num_key_value_heads=1, num_hidden_layers=1), text(6)
+    with qe.compile_decoder(model, 6, cpu_nodes="node_softmax", check=False) as context:
+        assert [part.device for part in context.graph("decode").parts] == ["npu", "cpu", "npu"]
+        context.save(tmp_path / "llm.onnx")
+    decoder, expected = qe.Decoder(qe.load(tmp_path / "llm.onnx")), model(tokens[None]).logits[0]
+    for end in (3, 5, 6):
+        assert_logits_match(decoder.feed(tokens[decoder.length : end]), expected[end - 1])
