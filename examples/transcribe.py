@@ -70,25 +70,30 @@ class DecoderStep(torch.nn.Module):
 
 
 class Transcriber:
-    """Whisper for this many seconds of audio. It was trained on 30, and fewer are faster but less accurate."""
+    """Whisper for this many seconds of audio. It was trained on 30, and fewer are faster but less accurate.
 
-    def __init__(self, seconds: int, backend: str, **options) -> None:
+    The compiled graphs are checked on the sample, which should be real speech.
+    """
+
+    def __init__(self, sample: np.ndarray, seconds: int, backend: str, **options) -> None:
         model = WhisperForConditionalGeneration.from_pretrained(MODEL, attn_implementation="eager")
         self.processor, self.samples = WhisperProcessor.from_pretrained(MODEL), seconds * RATE
-        encoder, silence = Encoder(model), torch.from_numpy(self.features(np.zeros(1)))
+        encoder, features = Encoder(model), torch.from_numpy(self.features(sample))
         with torch.no_grad():
-            audio = encoder(silence)
+            audio = encoder(features)
         empty = [torch.zeros(1, each.shape[1], MOST_TOKENS, each.shape[3]).half() for each in audio["audio_keys"]]
         zero = torch.zeros(1, dtype=torch.int32)
         examples = {"token": zero, "position": zero, "keys": empty, "values": empty, **audio}
 
-        self.encode = qe.compile_torch(encoder, (silence,), backend=backend, **options).graph().bind()
+        self.encode = qe.compile_torch(encoder, (features,), backend=backend, **options).graph().bind()
         graph = qe.compile_torch(DecoderStep(model), examples, backend=backend, **options).graph()
         cache = {name.removeprefix("new_"): name for name in graph.outputs if name.startswith("new_")}
         # The encoder's outputs are the decoder's inputs: the same arrays, registered with both contexts.
         self.decode = graph.bind(self.encode.outputs, append=cache)
 
     def features(self, audio: np.ndarray) -> np.ndarray:
+        if len(audio) > self.samples:
+            raise ValueError(f"the audio lasts {len(audio) / RATE:.1f} s, and the encoder takes {self.samples // RATE}")
         extract = self.processor.feature_extractor
         return extract(audio, sampling_rate=RATE, max_length=self.samples, return_tensors="np").input_features
 
@@ -97,8 +102,6 @@ class Transcriber:
         return self.decode.run()["logits"]
 
     def transcribe(self, audio: np.ndarray) -> str:
-        if len(audio) > self.samples:
-            raise ValueError(f"the audio lasts {len(audio) / RATE:.1f} s, and the encoder takes {self.samples // RATE}")
         self.encode.inputs["features"][...] = self.features(audio)
         self.encode.run()
         tokenizer, self.decode.length = self.processor.tokenizer, 0
@@ -107,7 +110,7 @@ class Transcriber:
             self.feed(token)
         while tokens[-1] != tokenizer.eos_token_id and len(tokens) < MOST_TOKENS:
             tokens.append(int(self.feed(tokens[-1]).argmax()))
-        return tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 
 
 def read_wave(path: str) -> np.ndarray:
@@ -128,7 +131,8 @@ def main() -> None:
     parser.add_argument("--backend", default="sim", help="htp on a device")
     arguments = parser.parse_args()
 
-    audio, transcriber = read_wave(arguments.audio), Transcriber(arguments.seconds, arguments.backend)
+    audio = read_wave(arguments.audio)
+    transcriber = Transcriber(audio, arguments.seconds, arguments.backend)
     with sm.profile() as profile:
         text = transcriber.transcribe(audio)
     print(f"{text}\n\n{profile}")

@@ -18,7 +18,7 @@ def test_whispers_decoder_reads_the_encoders_results_in_place_and_agrees_with_to
 
     spoken("Good morning, my friend.", transcribe.RATE, tmp_path)
     audio = transcribe.read_wave(str(tmp_path / "speech.wav"))
-    transcriber, counts = transcribe.Transcriber(SECONDS, "sim", check=False), SimCounts()
+    transcriber, counts = transcribe.Transcriber(audio, SECONDS, "sim", check=False), SimCounts()
     with sm.profile() as profile, sm.no_copies():
         text = transcriber.transcribe(audio)
     assert text.lower().startswith("good morning")
