@@ -193,6 +193,8 @@ CASES = {
     "quantized Softmax": quantized("r = Softmax(d)", x=steps(3, 4)),
     "quantized Concat": quantized("a = QuantizeLinear(u, s, z)  b = DequantizeLinear(a, s, z)"
                                   "  r = Concat<axis=1>(d, b)", x=steps(16, 8), u=floats(16, 8)),
+    "quantized between floats": case("a = Add(x, x)  q = QuantizeLinear(a, s)  d = DequantizeLinear(q, s)"
+                                     "  y = Add(d, x)", ON_NPU, weights={"s": np.float32(0.004)}, x=floats(64)),
     "quantized Pad": quantized("e = QuantizeLinear(d, t, z)  f = DequantizeLinear(e, t, z)  r = Pad(f, p)",
                                {"p": [1, 2, 1, 2], "z": np.int8(-12)}, x=np.int8(ints(3, 5))),
     "Sigmoid in 16 bits": case("d = DequantizeLinear(x, s, z)  r = Sigmoid(d)  y = QuantizeLinear(r, t, z)", ON_NPU, 21,

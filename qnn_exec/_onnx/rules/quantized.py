@@ -5,9 +5,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ..graphs import dtype_of, inputs_of, produced_by
 from .floats import clipped, reduced_axes
+from .ranges import LARGEST_HALF
 from .ranks import reduced
 from .rule import Rule, Site
+
+_ELEMENTWISE = "Add Sub Mul Div Max Min Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual"
 
 
 def _parameters(quantizing: Site) -> list[object]:
@@ -122,6 +126,48 @@ def _clip_inputs(site: Site) -> ir.Value | None:
     return site.again(*inputs)
 
 
+def _reads_floats(site: Site) -> bool:
+    """Whether a node has a float operand that is not quantized, or the converter dequantizes its operands."""
+    if site.node.op_type in ("Clip", "Relu"):  # The converter merges it into a quantized layer before it.
+        layer = site.input().producer()
+        return not layer or (layer.op_type != "DequantizeLinear" and _reads_floats(Site(site.editor, layer)))
+    operands = site.inputs[:1] if site.node.op_type in ("Pad", "Resize", "QuantizeLinear") else site.inputs
+    floats = [value for value in operands if value and dtype_of(value).kind == "f"]
+    sources = [node for value in floats if (node := produced_by(value, "DequantizeLinear"))]
+    has_both_signs = {dtype_of(inputs_of(node)[0]).kind for node in sources} == {"i", "u"}
+    is_mixed = has_both_signs and site.node.op_type in _ELEMENTWISE.split()
+    return site.node.op_type in ("Cast", "Mean") or is_mixed or len(sources) < len(floats)
+
+
+def _ends_quantized(node: ir.Node) -> bool:
+    readers = node.successors()
+    return any(r.op_type == "QuantizeLinear" or (r.op_type in ("Clip", "Relu") and _ends_quantized(r)) for r in readers)
+
+
+def _quantized_between_floats(site: Site) -> dict[int, tuple[float, float]]:
+    """Find the inputs of a float node that were quantized straight from another's result, with their ranges."""
+    found = {}
+    for position in range(len(site.inputs)):
+        dequantize = site.producer(position, "DequantizeLinear")
+        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
+        source = quantize.input().producer() if quantize else None
+        if source and (parameters := _one_scale(dequantize)) and _reads_floats(Site(site.editor, source)):
+            found[position] = _range_of(*parameters)
+    if not found or site.node.op_type == "QuantizeLinear":
+        return {}
+    is_quantized = (site.output_dtype.kind != "f" or _ends_quantized(site.node)) and not _reads_floats(site)
+    return {} if is_quantized else found
+
+
+def _saturate_in_floats(site: Site) -> list[ir.Value]:
+    inputs = list(site.inputs)
+    for position, bounds in _quantized_between_floats(site).items():
+        low, high = (site.constant(np.clip(each, -LARGEST_HALF, LARGEST_HALF), site.dtype(position)) for each in bounds)
+        inputs[position] = site.step("Min", site.step("Max", site.input(position), low), high)
+    attributes: dict[str, Any] = dict(site.node.attributes)
+    return site.steps(len(site.node.outputs), site.node.op_type, *inputs, domain=site.node.domain, **attributes)
+
+
 def _constants_with_many_scales(site: Site) -> dict[int, Site]:
     """Find the constant inputs with a scale for each index of an axis, other than the columns of a MatMul."""
     found = {}
@@ -147,8 +193,7 @@ def _with_float_constants(site: Site) -> ir.Value | None:
 
 # fmt: off
 RULES = (
-    Rule("constant with many scales",
-         "Add Sub Mul Div Max Min Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual MatMul",
+    Rule("constant with many scales", f"{_ELEMENTWISE} MatMul",
          "QNN takes a scale for each channel only in a layer's weights",
          _constants_with_many_scales, _with_float_constants),
     Rule("quantized CumSum", "CumSum", "QNN sums the stored integers, whatever their scales",
@@ -170,6 +215,8 @@ RULES = (
          _reduces_an_axis_of_one, _reduce_longer_axes),
     Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
          _narrower_inputs, _clip_inputs),
+    Rule("quantized between floats", "", "QNN skips a quantization between two float nodes, and its saturation too",
+         _quantized_between_floats, _saturate_in_floats, is_optional=True),
     Rule("quantized Softmax", "Softmax", "QNN ignores the zero point of the result",
          _leaves_room_below_zero, _in_floats),
 )
