@@ -79,6 +79,9 @@ CASES = {
     "Unsqueeze of int64": case("y = Unsqueeze(x, a)", {"a": [0]}, on_cpu=1, x=ints(2, 8, 3, 16, dtype=np.int64)),
     "int64 from Gather and Transpose": case("a = Gather(x, i)  y = Transpose<perm=[1,0,2]>(a)", {"i": [2, 0]},
                                             x=ints(4, 3, 5, dtype=np.int64)),
+    "int64 from Transpose and Where": case("a = Transpose<perm=[0,2,1]>(x)  y = Where(a, c, u)",
+                                           {"c": [-236, -42, -280, -134]}, x=floats(33, 4, 16) > 0,
+                                           u=ints(33, 16, 4, dtype=np.int64)),
     "per-axis constant after MaxPool": quantized(
         f"a = MaxPool<kernel_shape=[2,2]>(d)  {REQUANTIZE}  w = DequantizeLinear<axis=0>(c, cs, cz)  r = Sub(n, w)",
         PER_AXIS, x=floats(1, 8, 6, 6)),

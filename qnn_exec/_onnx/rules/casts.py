@@ -78,7 +78,7 @@ RULES = (
          _casts("uint32", "int64 float32")),
     Rule("Cast and back", "Cast", "QNN merges a float's cast to an integer with the cast back, and keeps the fraction",
          _undoes_a_cast, _keep_casts_apart),
-    Rule("transposed int64", "Transpose ArgMax ArgMin Cast", "the converter leaves a Transpose's result in 32 bits",
-         _may_end_in_a_transpose, _stop_transposes),
+    Rule("transposed int64", "Transpose ArgMax ArgMin Cast Where",
+         "the converter leaves a Transpose's result in 32 bits", _may_end_in_a_transpose, _stop_transposes),
 )
 # fmt: on
