@@ -112,7 +112,7 @@ RULES = (
     Rule("HardSwish in two", "Mul", "the converter makes x * HardSigmoid(x) into x * HardSwish(x)",
          lambda site: site.producer(1, "HardSigmoid"), lambda site: site.again(*reversed(site.inputs))),
     Rule("Softplus", "Softplus", "QNN's approximation is up to 9% off",
-         lambda site: not site.is_quantized, _softplus_by_polynomial),
+         lambda site: not site.quantizers, _softplus_by_polynomial),
     Rule("Softmax", "Softmax", "QNN takes a factor in front of it for its own scale, even a negative one",
          _negative_factor, _negate_first),
     Rule("LogSoftmax of one", "LogSoftmax", "QNN gives large negative numbers along an axis of one element",
