@@ -103,17 +103,23 @@ def _range_of(scale: float, zero_point: np.integer[Any]) -> tuple[float, float]:
     return (limits.min - int(zero_point)) * scale, (limits.max - int(zero_point)) * scale
 
 
-def _narrower_inputs(site: Site) -> dict[int, tuple[float, float]]:
-    """Find the computed inputs whose 8 bits end where the result's do not, with their ranges."""
-    if not site.quantizers or not (result := _one_scale(site.quantizers[0])) or result[1].itemsize > 1:
+def _unsaturated_inputs(site: Site) -> dict[int, tuple[float, float]]:
+    """Find the inputs that QNN would let out of their own range or the result's, with what the two have in common."""
+    if not site.quantizers or not (result := _one_scale(site.quantizers[0])):
         return {}
     found, (lowest, highest), step = {}, _range_of(*result), result[0]
     for position in range(len(site.inputs)):
         dequantize = site.producer(position, "DequantizeLinear")
-        if dequantize and dequantize.producer(0, "QuantizeLinear") and (parameters := _one_scale(dequantize)):
-            low, high = _range_of(*parameters)
-            if low < 0 and (low > lowest + step or high < highest - step):  # QNN keeps a range that starts at zero.
-                found[position] = low, high
+        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
+        if not quantize or not (parameters := _one_scale(dequantize)):
+            continue
+        (low, high), source = _range_of(*parameters), quantize.input().producer()
+        if not source or _reads_floats(Site(site.editor, source)):
+            is_lost = max(abs(low - lowest), abs(high - highest)) > step
+        else:  # QNN keeps a layer's range if that has 16 bits or starts at zero.
+            is_lost = result[1].itemsize == 1 and low < 0 and (low > lowest + step or high < highest - step)
+        if is_lost:
+            found[position] = max(low, lowest), min(high, highest)
     return found
 
 
@@ -121,7 +127,7 @@ def _clip_inputs(site: Site) -> ir.Value | None:
     if not (result := _one_scale(site.quantizers[0])):
         return None
     inputs = list(site.inputs)
-    for position, bounds in _narrower_inputs(site).items():
+    for position, bounds in _unsaturated_inputs(site).items():
         inputs[position] = site.quantized(clipped(site, site.input(position), *bounds), *result)
     return site.again(*inputs)
 
@@ -214,7 +220,7 @@ RULES = (
          "QNN can compute nothing if one of several axes has one element",
          _reduces_an_axis_of_one, _reduce_longer_axes),
     Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
-         _narrower_inputs, _clip_inputs),
+         _unsaturated_inputs, _clip_inputs),
     Rule("quantized between floats", "", "QNN skips a quantization between two float nodes, and its saturation too",
          _quantized_between_floats, _saturate_in_floats, is_optional=True),
     Rule("quantized Softmax", "Softmax", "QNN ignores the zero point of the result",
