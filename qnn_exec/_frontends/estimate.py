@@ -8,6 +8,7 @@ from typing import Any
 from .._compiler.request import Request
 from .._entry import model_of_graphs, onnx_request
 from .._formats import table
+from .._log import warn_user
 from .._model.cost import Cost
 from .._model.onnx_model import OnnxModel
 from .._model.plan import Model, chosen_graphs
@@ -81,5 +82,7 @@ def estimate(
     cost = _cost_of_one_graph(model, request)
     if not model.is_compiled_here:
         return cost
+    if cost.seconds is None:
+        warn_user("QNN's compiler gives no time here. Its build for Linux on x86-64 does, as of QNN 2.51")
     instead = socs.name_of(asked) if nearest != asked else None
     return dataclasses.replace(cost, soc=socs.name_of(nearest), stands_in_for=instead)

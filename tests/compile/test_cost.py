@@ -13,6 +13,7 @@ from support import SAMPLES
 import qnn_exec as qe
 import sharedmem as sm
 from qnn_exec._cli import main
+from qnn_exec._qnn import socs
 
 pytestmark = [pytest.mark.usefixtures("warm"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -41,7 +42,7 @@ def forget(tmp_path):
         entry.unlink()
 
 
-@pytest.mark.parametrize("soc", [ESTIMATED, "SM8650"])
+@pytest.mark.parametrize("soc", [pytest.param(ESTIMATED, marks=pytest.mark.needs("estimator")), "SM8650"])
 def test_the_traffic_is_that_of_the_weights_and_the_edges(soc):
     cost = qe.compile_onnx(LAYER, soc).graph().cost
     assert cost.read_bytes == pytest.approx(MIB + MIB / 8, rel=0.02) and cost.written_bytes == MIB // 4
@@ -53,6 +54,7 @@ def test_the_traffic_is_that_of_the_weights_and_the_edges(soc):
         assert cost.seconds is cost.seconds_bounds is None
 
 
+@pytest.mark.needs("estimator")
 def test_parts_add_up_and_survive_the_cache_and_saving(tmp_path):
     def compiled():
         return qe.compile_onnx(SPLIT, ESTIMATED, cpu_nodes=["middle"])
@@ -65,6 +67,7 @@ def test_parts_add_up_and_survive_the_cache_and_saving(tmp_path):
     assert qe.load(tmp_path / "split.onnx").graph().cost == qe.estimate(tmp_path / "split.onnx") == cost
 
 
+@pytest.mark.needs("estimator")
 def test_a_bare_binary_has_its_cost_where_it_was_saved_and_elsewhere_its_memory(tmp_path):
     context = qe.compile_onnx(LAYER, ESTIMATED)
     context.save(tmp_path / "layer.bin")
@@ -76,6 +79,7 @@ def test_a_bare_binary_has_its_cost_where_it_was_saved_and_elsewhere_its_memory(
     assert "estimated time unknown" in " ".join(str(expected).split())
 
 
+@pytest.mark.needs("estimator")
 def test_a_built_graph_and_a_dlc_have_costs():
     builder = qe.GraphBuilder("main")
     builder.output(builder.op("Relu", [builder.input("x", (256, 256), "float32")], (256, 256), name="y"))
@@ -87,21 +91,25 @@ def test_a_built_graph_and_a_dlc_have_costs():
 
 
 @pytest.mark.parametrize(("asked", "used"), [("X Elite", ESTIMATED), ("QCS6490", "SA8540"), ("8 Elite", "SA8797")])
+@pytest.mark.needs("estimator")
 def test_an_soc_without_an_estimator_gets_the_nearest_and_says_which(asked, used):
     cost = qe.estimate(quantized_dense(), asked)
     assert cost.soc == used and cost.seconds > 0 and cost.cpu_nodes == ()
     assert f"{used}, in place of the {cost.stands_in_for}" in str(cost) and "estimates" in str(cost)
 
 
+@pytest.mark.needs("estimator")
 def test_the_stand_in_does_not_take_floats_that_the_soc_lacks():
     assert qe.estimate(LAYER, "QCS6490").cpu_nodes == ("y (MatMul)",)
 
 
+@pytest.mark.needs("estimator")
 def test_ops_that_had_no_cost_are_said():
     cost = dataclasses.replace(qe.estimate(LAYER, ESTIMATED), ops_without_cost=3)
     assert "not counting 3 ops that have no cost" in str(cost)
 
 
+@pytest.mark.needs("estimator")
 def test_the_command(tmp_path, capsys):
     onnx.save(SPLIT, path := str(tmp_path / "model.onnx"))
     assert main(["estimate", path, "--soc", "X Elite", "--cpu-node", "middle"]) == 0
@@ -110,6 +118,13 @@ def test_the_command(tmp_path, capsys):
     assert main(["estimate", path, "--json", "--optimization", "1"]) == 0
     lower, upper = (found := json.loads(capsys.readouterr().out))["seconds_bounds"]
     assert lower <= found["seconds"] <= upper and found["cpu_nodes"] == []
+
+
+def test_a_compiler_that_gives_no_time_is_warned_of(monkeypatch):
+    monkeypatch.setattr(socs, "nearest_with_estimator", lambda number: number)
+    with pytest.warns(RuntimeWarning, match="gives no time .* Linux on x86-64"):
+        cost = qe.estimate(LAYER, "SM8650")
+    assert cost.seconds is None and cost.written_bytes == MIB // 4
 
 
 def profiled(step):
@@ -126,6 +141,7 @@ def test_the_profile_shows_the_traffic_of_a_graph_that_copies_nothing():
     assert "256.0 KiB written" in table and "estimate" in table and "no copies" in table
 
 
+@pytest.mark.needs("estimator")
 def test_the_profile_never_says_no_copies_of_a_graph_that_spills(tmp_path):
     context = qe.compile_onnx(SPILLING, backend="sim", vtcm_mb=1)
     inside, table = profiled(context.graph().bind())

@@ -110,6 +110,7 @@ def advice_for(graph):
 
 
 @pytest.mark.parametrize("soc", ["QCS9100", "SM8650"])
+@pytest.mark.needs("estimator")
 def test_the_profile_suggests_what_lowers_the_estimate(soc):
     def model(first="Identity(image)", last="Flatten(p)"):
         body = f"a = {first}   c = Conv<strides=[2,2]>(a, w)   p = MaxPool<kernel_shape=[4,4], strides=[4,4]>(c)"

@@ -13,7 +13,10 @@ import qnn_exec as qe
 import sharedmem as sm
 
 PAGES = {page: page.read_text("utf-8") for page in sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*/*.md")])}
-NEEDS = {"memory.md": [pytest.mark.needs("torch allocator"), pytest.mark.needs("fds")]}
+NEEDS = {
+    "memory.md": [pytest.mark.needs("torch allocator"), pytest.mark.needs("fds")],
+    "npu-cost.md": [pytest.mark.needs("estimator")],
+}
 # These need more than `make test` has, so the tests in the folder run them.
 RUN_ELSEWHERE = {"cameras.md": "platforms/vm", "video.md": "media", "gpus.md": "media"}
 FOLDERS = ("sharedmem", "qnn_exec", "tests", "tools", "bench", "examples", "docs")
