@@ -92,6 +92,10 @@ class Compilation:
         """Return what the job writes."""
         if self._shares_weights and socs.find(soc := self.job.soc) and not socs.shares_weights(soc):
             warn_user(f"shared weights need HTP v73 or later, so the {socs.name_of(soc)} may refuse this binary")
+        asked, most = self.job.options.vtcm_mb or 0, socs.vtcm_mb(self.job.soc)
+        if self.request.backend.is_htp and most and asked > most:
+            name = socs.name_of(self.job.soc)
+            warn_user(f"the {name} has {most} MB of VTCM, so it may refuse a binary with vtcm_mb={asked} (error 5005)")
         return (
             cached(self.cache_key(), self._compile_as_chosen) if self.job.options.cache else self._compile_as_chosen()
         )

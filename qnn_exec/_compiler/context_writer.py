@@ -37,8 +37,8 @@ class ContextWriter:
     def create_graph(self, name: str, other_options: Any = ffi.NULL) -> Any:
         structs, options, graph = self._structs, self.options, ffi.new("handle *")
         choices: list[dict[str, Any]] = []
-        if self.backend.is_htp and options.vtcm_mb is not None:
-            choices.append({"option": abi.HTP_VTCM_OPTION, "number": options.vtcm_mb})
+        if self.backend.is_htp and (vtcm_mb := options.vtcm_mb or socs.default_vtcm_mb(self.soc)):
+            choices.append({"option": abi.HTP_VTCM_OPTION, "number": vtcm_mb})
         if self.backend.is_htp and options.optimization is not None:
             level = (abi.HTP_FINALIZE_LEVEL, options.optimization)
             choices.append({"option": abi.HTP_OPTIMIZATION_OPTION, "optimization": level})
@@ -71,7 +71,7 @@ class ContextWriter:
         if status & 0xFFFF == abi.OUT_OF_MEMORY:
             advice += (
                 ". This seldom means the host's memory: an op has no implementation on that SoC, or does not fit "
-                "its VTCM. Raise vtcm_mb, quantize the model, or choose a newer soc"
+                "its VTCM. Raise vtcm_mb if the SoC has more, quantize the model, or choose a newer soc"
             )
         if status:
             raise failure(status, "graphFinalize", advice)

@@ -13,6 +13,7 @@ from .._model.options import CompileOptions
 from .._model.plan import Model, plans_of
 from .._qnn import libraries, socs
 from .._qnn.backend import Backend
+from .._qnn.compatibility import release_mismatch
 from .._qnn.system import read_info
 from .._storage.archives import Archive
 from .._storage.blob import Blob
@@ -34,10 +35,6 @@ def _ready_binaries(file: Blob) -> dict[str, list[Blob]]:
         return ready
 
 
-def _release(build_id: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", build_id)[:2]]
-
-
 def _is_named(name: str, soc: int) -> bool:
     try:
         return socs.number_of(name) == soc
@@ -54,7 +51,7 @@ def _usable(candidates: list[Blob], backend: Backend, soc: int) -> tuple[Blob, .
         except ValueError as error:
             logger.warning("compiling instead, since %s", error)
             return ()
-        is_newer = _release(info.build_id) > _release(backend.version)
+        is_newer = release_mismatch(info, backend.version)
         if info.soc not in (0, soc) or is_newer or (info.shares_weights and backend.is_emulated):
             logger.warning("compiling instead, since %s does not suit QNN %s here", binary.label, backend.version)
             return ()

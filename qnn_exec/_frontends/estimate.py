@@ -78,7 +78,9 @@ def estimate(
     asked = request.target_soc
     # A device compiles only for its own SoC.
     nearest = asked if request.backend.own_soc() else socs.nearest_with_estimator(asked)
-    model = _model_of(source, dataclasses.replace(request, soc=nearest), asked, samples)
+    # The SoC that stands in must spill what the other would.
+    limited = request.options.updated({"vtcm_mb": request.options.vtcm_mb or socs.default_vtcm_mb(asked)})
+    model = _model_of(source, dataclasses.replace(request, soc=nearest, options=limited), asked, samples)
     cost = _cost_of_one_graph(model, request)
     if not model.is_compiled_here:
         return cost

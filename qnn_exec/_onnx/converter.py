@@ -133,8 +133,8 @@ class Converter:
         # Left to itself, the converter gives a graph's first and last quantization steps to the CPU.
         settings = {"backend_path": library, "soc_model": str(self._soc), "offload_graph_io_quantization": "0"}
         # Our own context would see to these, but trial sessions do not use it.
-        if options.vtcm_mb is not None:
-            settings["vtcm_mb"] = str(options.vtcm_mb)
+        if vtcm_mb := options.vtcm_mb or socs.default_vtcm_mb(self._soc):
+            settings["vtcm_mb"] = str(vtcm_mb)
         if options.optimization is not None:
             settings["htp_graph_finalization_optimization_mode"] = str(options.optimization)
         return settings

@@ -13,6 +13,7 @@ from .._storage.blob import Blob
 from .._weak import WeakSet
 from . import abi, fastrpc, socs
 from .abi import Structs, ffi
+from .compatibility import Npu
 from .errors import QnnError, check, failure, forward_log, warn_on_failure
 from .registrations import register, shared_tensor
 
@@ -114,15 +115,18 @@ class Backend:
         finally:
             handles.close()
 
-    def own_soc(self) -> int | None:
-        """Return this device's SoC, if the library says."""
+    def own_npu(self) -> Npu | None:
+        """Return this device's NPU, if the library says."""
         info = ffi.new("platform_info **")
         if not self.is_htp or self.api.deviceGetPlatformInfo(self._log[0], info) or not info[0]:
             return None
         details = info[0].devices[0].details if info[0].device_count else None
-        soc = details.soc if details else 0
+        soc, vtcm = (details.soc, details.vtcm_mb) if details else (0, 0)
         self.api.deviceFreePlatformInfo(self._log[0], info[0])
-        return soc or None
+        return Npu(soc, vtcm >> 20 or vtcm or socs.vtcm_mb(soc)) if soc else None
+
+    def own_soc(self) -> int | None:
+        return npu.soc if (npu := self.own_npu()) else None
 
     def target_soc(self, soc: str | int | None) -> int:
         """Return the SoC to compile for: the device's own, else `soc`, else the host's default."""

@@ -12,6 +12,7 @@ from .._storage.blob import Blob
 from . import abi
 from .abi import Structs, ffi
 from .backend import Backend, Group
+from .compatibility import load_advice
 from .costs import profile_events
 from .errors import check, failure
 from .power import PowerClient, priority_options
@@ -64,10 +65,7 @@ class LoadedBinary:
             status, call = self.handles.load(
                 abi.address(backend.handle), device, options, abi.address(memory), len(memory), *graphs
             )
-        advice = (
-            f"{self._binary.label} was compiled by QNN {info.build_id} for SoC {info.soc}, and this is "
-            f"{backend.version}. If it is undamaged, compile it again for this SoC and release"
-        )
+        advice = load_advice(self._binary.label, info, backend.own_npu(), backend.version) if status else ""
         check(status, call, advice)
 
     def _options(self, structs: Structs, names: Any) -> Any:

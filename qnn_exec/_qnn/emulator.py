@@ -1,7 +1,7 @@
 """Everything that is peculiar to the HTP library on a host, where it emulates the NPU. A device never imports this.
 
-It has one VTCM. So all its contexts share a lock, and loading a model for another VTCM size frees it under the
-others: they are unloaded first, and load again at their next use.
+It has one VTCM. So all its contexts share a lock, and loading a model for another VTCM size or HTP version frees
+it under the others: they are unloaded first, and load again at their next use.
 
 It writes binaries with shared weights but cannot load them, and some releases crash when they try. So it runs
 the same graphs, compiled again without sharing.
@@ -15,6 +15,7 @@ from .._model.binary_info import BinaryInfo
 from .._storage.blob import Blob
 from .._storage.cache import cached, look_up
 from .._weak import WeakSet
+from . import socs
 from .backend import Backend, Group
 from .errors import QnnError
 from .system import read_info
@@ -30,8 +31,10 @@ class _WithUnshared(Blob):
         self.unshared = unshared
 
 
-def _vtcm_sizes(info: BinaryInfo) -> set[int | None]:
-    return {graph.vtcm_mb for graph in info.graphs.values()}
+def _hardware(info: BinaryInfo) -> tuple[int, set[int | None]]:
+    """Return the HTP version and the VTCM sizes that a binary runs on. An unknown SoC is like no other."""
+    soc = socs.find(info.soc)
+    return soc.htp if soc else -info.soc, {graph.vtcm_mb for graph in info.graphs.values()}
 
 
 class Emulator(Backend):
@@ -49,16 +52,16 @@ class Emulator(Backend):
             what = "the NPU is emulated on this host"
         return f"{super().description}: {what}; its timings say nothing about a device"
 
-    def own_soc(self) -> None:
+    def own_npu(self) -> None:
         return None  # The library would make one up.
 
     def new_group(self, spill_fill_size: int = 0) -> Group:
         return Group(_lock, spill_fill_size)
 
     def device_for(self, info: BinaryInfo) -> Any:
-        sizes = _vtcm_sizes(info)
+        hardware = _hardware(info)
         for loaded in (loaded for emulator in _emulators for loaded in emulator.binaries):
-            if _vtcm_sizes(loaded.info) != sizes:
+            if _hardware(loaded.info) != hardware:
                 loaded.handles.unload()
         return self.device(info.soc)
 

@@ -10,6 +10,15 @@ HOST_DEFAULT = "SM8650"
 _FIRST_TO_SHARE_WEIGHTS = 73
 # QNN 2.51's compiler estimates a graph's time for these SoCs alone.
 _WITH_ESTIMATOR = (77, 52, 62, 72)
+# SoCs by their VTCM in MB, where a source gives it.
+_BY_VTCM_MB = {
+    2: (35, 45, 46, 58, 93),
+    4: (30, 68, 70, 95, 96),
+    8: (36, 39, 42, 43, 52, 53, 57, 60, 62, 69, 75, 77, 87, 88, 97),
+    16: (72,),
+}
+# What QNN's compiler asks for by default, even of an SoC that has less.
+_QNNS_VTCM_MB = 4
 
 
 class Soc(NamedTuple):
@@ -33,7 +42,7 @@ SOCS = (
     Soc(38, 68, False, ("SM7315",)),
     Soc(39, 68, True, ("SA8295", "SA8295P")),
     Soc(41, 69, True, ("SM7450",)),
-    Soc(42, 69, True, ("SM8475",)),
+    Soc(42, 69, True, ("SM8475", "8+ Gen 1")),
     Soc(43, 73, True, ("SM8550", "8 Gen 2")),
     Soc(45, 73, False, ("SXR1230P",)),
     Soc(46, 73, False, ("SSG2115P", "SAR2130P")),
@@ -47,16 +56,19 @@ SOCS = (
         60,
         73,
         True,
-        ("SC8380XP", "X Elite", "X1E80100", "SC8340XP", "X Plus 8-Core", "X1P42100", "QCS5121", "QCS7181", "IQ-X7181"),
+        (
+            *("SC8380XP", "X Elite", "X1E78100", "X1E80100", "X1E84100", "X Plus", "X1P64100"),
+            *("SC8340XP", "X Plus 8-Core", "X1P42100", "QCS5121", "QCS7181", "IQ-X7181"),
+        ),
     ),
     Soc(61, 73, False, ("SM7435",)),
     Soc(62, 68, True, ("SA8540",)),
     Soc(64, 73, False, ("SM7550",)),
     Soc(66, 73, True, ("QCS8550", "QCM8550")),
     Soc(67, 75, True, ("SA8620P", "SA8620", "SA8610", "SA7255", "SA7255P")),
-    Soc(68, 73, False, ("SM8635",)),
+    Soc(68, 73, False, ("SM8635", "8s Gen 3")),
     Soc(69, 79, True, ("SM8750", "SM8750P", "SM8750-AC", "8 Elite", "8 Elite for Galaxy", "QCS8750", "Q-8750")),
-    Soc(70, 73, False, ("SM7675",)),
+    Soc(70, 73, False, ("SM7675", "7+ Gen 3")),
     Soc(72, 81, True, ("SA8797",)),
     Soc(73, 73, False, ("SM7635",)),
     Soc(74, 73, False, ("SM6650",)),
@@ -68,9 +80,10 @@ SOCS = (
     Soc(85, 73, False, ("SM8735",)),
     Soc(86, 73, False, ("SM7750", "7 Gen 4", "QCS7790", "Q-7790")),
     Soc(87, 81, True, ("SM8850", "SM8850-AD", "8 Elite Gen 5")),
-    Soc(88, 81, True, ("SC8480XP", "X2 Elite")),
+    Soc(88, 81, True, ("SC8480XP", "X2 Elite", "X2 Elite Extreme")),
     Soc(90, 75, True, ("QCS8625",)),
     Soc(93, 68, False, ("QCS6490", "QCM6490", "RB3 Gen 2", "Rubik Pi 3", "Dragon Q6A")),
+    Soc(94, 81, True, ("SC8440XP",)),
     Soc(95, 81, False, ("SAR2230P",)),
     Soc(96, 81, False, ("SW6100",)),
     Soc(97, 81, True, ("SM8845", "SM8845P")),
@@ -130,6 +143,16 @@ def shares_weights(number: int) -> bool:
 def lacks_floats(number: int) -> bool:
     """Whether the SoC is known to run only quantized models."""
     return bool((soc := find(number)) and not soc.runs_floats)
+
+
+def vtcm_mb(number: int) -> int | None:
+    """Return the most VTCM that the SoC gives a graph, if that is known."""
+    return next((size for size, numbers in _BY_VTCM_MB.items() if number in numbers), None)
+
+
+def default_vtcm_mb(number: int) -> int | None:
+    """Return the VTCM to ask for, or None if QNN's own choice will do."""
+    return most if (most := vtcm_mb(number)) and most < _QNNS_VTCM_MB else None
 
 
 def nearest_with_estimator(number: int) -> int:

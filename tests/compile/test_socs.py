@@ -3,11 +3,13 @@ import re
 import numpy as np
 import pytest
 from graphs import adder, assert_close, noise, projector
-from onnx_models import dense
+from onnx_models import dense, quantized_dense
 from support import PROJECT
 
 import qnn_exec as qe
 from qnn_exec._qnn import socs
+from qnn_exec._qnn.compatibility import Npu
+from qnn_exec._qnn.emulator import Emulator
 
 
 def test_the_docs_have_the_table():
@@ -15,6 +17,7 @@ def test_the_docs_have_the_table():
     for soc in socs.SOCS:
         cells = [", ".join(soc.names), soc.number, f"v{soc.htp}"]
         cells += ["yes" if fact else "no" for fact in (soc.runs_floats, soc.shares_weights)]
+        cells.append(socs.vtcm_mb(soc.number) or "unknown")
         assert f"| {' | '.join(map(str, cells))} |" in page
 
 
@@ -26,11 +29,15 @@ def test_names_as_people_write_them():
         93: ["QCM6490", " qcs6490\n", "RB3gen2", "93"],
         69: ["SM8750P", "qualcomm-snapdragon-8-elite"],
         52: ["SA8775P"],
-        60: ["X1E80100", "X1E-80-100", "X Elite", "Snapdragon® X Elite"],
+        60: ["X1E80100", "X1E-80-100", "X Elite", "Snapdragon® X Elite", "X Plus", "X1E-78-100", "X1P64100"],
+        36: ["8 Gen 1"],
+        42: ["8+ Gen 1"],
+        68: ["8s Gen 3"],
+        88: ["X2 Elite", "X2 Elite Extreme"],
+        94: ["SC8440XP"],
     }.items():
         assert [socs.number_of(name) for name in names] == [number] * len(names)
-    # The 8+ Gen 1 is not the 8 Gen 1, and no source that we have gives its number.
-    for name, said in (("QCS6409", "similar names: QCS6490"), ("QRB5165", "no HTP"), ("8+ Gen 1", "unknown")):
+    for name, said in (("QCS6409", "similar names: QCS6490"), ("QRB5165", "no HTP"), ("8+ Gen 2", "unknown")):
         with pytest.raises(ValueError, match=said):
             socs.number_of(name)
 
@@ -79,3 +86,35 @@ def test_loading_a_binary_for_another_soc_warns(adder_file):
             assert load(adder_file, soc="SM8550").soc == "SM8650"
         assert [warning.filename for warning in caught] == [__file__]
     assert qe.load(adder_file, soc="8 Gen 3").soc == "SM8650"
+
+
+def vtcm_of(context):
+    (size,) = {graph.vtcm_mb for info in context._model.infos for graph in info.graphs.values()}
+    return size
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_binary_asks_for_no_more_vtcm_than_its_soc_has(warm):
+    integers = adder(dtype="int32")
+    assert vtcm_of(qe.compile(integers, "QCS6490")) == vtcm_of(qe.compile_onnx(quantized_dense(), "QCS6490")) == 2
+    assert vtcm_of(qe.compile(integers, "X Elite")) == 4
+    for _ in ("compiled", "cached"):
+        with pytest.warns(RuntimeWarning, match="QCS6490 has 2 MB of VTCM.*vtcm_mb=4"):
+            assert vtcm_of(qe.compile(integers, "QCS6490", vtcm_mb=4)) == 4
+
+
+def test_a_device_that_refuses_a_binary_names_the_cause(adder_file, spy, monkeypatch):
+    spy("sim", contextCreateFromBinary=lambda real, *arguments: 5005)
+    with pytest.raises(qe.QnnError, match="5005.*complains of its 4 MB of VTCM, lower vtcm_mb"):
+        qe.load(adder_file, "sim")
+    monkeypatch.setattr(Emulator, "own_npu", lambda self: Npu(93, 2))  # stands in for a board's driver
+    with pytest.raises(qe.QnnError, match="5005.*--soc QCS6490.*4 MB of VTCM, and the QCS6490 has 2.*vtcm_mb=2"):
+        qe.load(adder_file, "sim")
+
+
+def test_binaries_for_different_htp_versions_take_turns_on_a_host(warm):
+    x, graphs = np.arange(64, dtype="int32"), []
+    for soc in ("X Elite", "QCS6490", "SC8440XP"):
+        graphs.append(qe.compile(adder(dtype="int32"), soc, vtcm_mb=2).graph())
+        for graph in graphs:
+            assert graph.run({"a": x, "b": x})["y"].tolist() == (2 * x).tolist()
