@@ -18,8 +18,8 @@ from .containers import Call, graph_called, paired, plan_of_calls, reading, span
 from .descriptions import describe_graphs, describe_model
 from .executorch_program import KIND, DelegateCall, Method, ProgramReader
 
-# The delegate puts a mark, a signature and the size in front of a context binary.
-_HEADER, _MARK, _BINARY_OFFSET = struct.Struct("<IqQ"), 0x5678ABCD, 256
+# The delegate puts a mark, a signature and the size in front of a context binary. After 1.1 it pads them with zeros.
+_HEADER, _MARK, _PADDED_HEADER_SIZE = struct.Struct("<IqQ"), 0x5678ABCD, 256
 # Its ports' names are all that ties them to a call's arguments, and the old state to the new.
 _INPUT_PORT = re.compile(r"input_(?P<position>\d{1,9})_(?P<name>.*?)([@_]0)?", re.DOTALL)
 _STATE_PORT = re.compile(r"mutbuf_(\d+)")
@@ -28,7 +28,10 @@ _STATE_PORT = re.compile(r"mutbuf_(\d+)")
 def _unwrapped(data: Blob) -> Blob:
     """Return the context binary in a delegate's data, or with "online prepare" a DLC."""
     mark, _, nbytes = _HEADER.unpack(data.span(0, _HEADER.size).contents())
-    return data.span(_BINARY_OFFSET, nbytes) if mark == _MARK else data
+    if mark != _MARK:
+        return data
+    is_padded = not any(data.read(_HEADER.size, _PADDED_HEADER_SIZE - _HEADER.size))
+    return data.span(_PADDED_HEADER_SIZE if is_padded else _HEADER.size, nbytes)
 
 
 def _state_ports(ports: Sequence[Port]) -> dict[str, Port]:
@@ -104,6 +107,11 @@ def open_model(file: Blob, request: Request) -> Model:
     compiled = [dlc.compiled(data, request) if is_dlc(data) else (data, {}) for data in held]
     model = Model(tuple(binary for binary, _ in compiled), plans, is_compiled_here=any(map(is_dlc, held)))
     return model.with_costs([costs for _, costs in compiled])
+
+
+def open_ready(file: Blob, request: Request) -> Model | None:
+    held, plans, _ = _read(file, request)
+    return None if any(map(is_dlc, held)) else Model(tuple(held), plans)
 
 
 def describe(file: Blob, request: Request) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _METHOD_CHAINS, _METHOD_KERNELS, _METHOD_DELEGATES = range(5, 8)
 _TENSOR_TYPE, _TENSOR_SHAPE, _TENSOR_ORDER, _TENSOR_DATA, _TENSOR_MEMORY, _TENSOR_EXTRA = 0, 2, 3, 5, 6, 9
 _EXTRA_STATE_SEGMENT, _EXTRA_NAME, _EXTRA_IS_EXTERNAL = range(3)
 _DELEGATE_NAME, _DELEGATE_DATA, _DELEGATE_SETTINGS = range(3)
-_CHAIN_INSTRUCTIONS, _SETTINGS_IS_FROM_BINARY = 2, 8
+_CHAIN_INSTRUCTIONS, _SETTINGS_IS_FROM_BINARY, _SETTINGS_SAVER_FOLDER = 2, 8, 10
 
 _KERNEL_CALL, _DELEGATE_CALL, _FREE_CALL = 1, 2, 5
 _TENSOR_VALUE, _STRING_VALUE = 5, 6
@@ -72,6 +72,15 @@ def _entry(numbers: tuple[int, ...], index: int) -> int:
     if index >= len(numbers):
         raise ValueError(f"it refers to entry {index} of a list of {len(numbers)}")
     return numbers[index]
+
+
+def _is_from_binary(settings: Table) -> bool:
+    """Read the flag from the delegate's settings, which have no version. Up to 1.0, its field comes one later.
+
+    Later releases always write a string where those have a flag. A flag is absent or 1, and a string's offset is even.
+    """
+    is_old = not settings.has(_SETTINGS_SAVER_FOLDER) or settings.number(_SETTINGS_SAVER_FOLDER, "B") == 1
+    return bool(settings.number(_SETTINGS_IS_FROM_BINARY + is_old, "B"))
 
 
 class ProgramReader:
@@ -164,7 +173,7 @@ class ProgramReader:
         is_segment, index = reference.number(0, "b"), reference.number(1, "I")
         place = self._segment(index) if is_segment else self._program.item(_PROGRAM_INLINE, index).vector(0)
         settings = [row.nested(1) for row in delegate.tables(_DELEGATE_SETTINGS) if row.text(0) == "qnn_compile_spec"]
-        return DelegateCall(place, arguments, any(table.number(_SETTINGS_IS_FROM_BINARY, "B") for table in settings))
+        return DelegateCall(place, arguments, any(map(_is_from_binary, settings)))
 
     def _read_tensor(self, method: Method, index: int, value: Table) -> None:
         where = f"is an {KIND} whose method {method.name!r} passes"

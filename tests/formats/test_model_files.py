@@ -5,11 +5,13 @@ import io
 import json
 import pickle
 import shutil
+import struct
 import sys
 import tarfile
 import zipfile
 from pathlib import Path
 
+import flatbuffers
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -21,6 +23,8 @@ from support import MIB, SAMPLES
 import qnn_exec as qe
 import sharedmem as sm
 from qnn_exec._cli import main
+from qnn_exec._formats.flatbuffer import Table
+from qnn_exec._storage.blob import Blob
 
 WEIGHTS = np.float32([[1, -2], [3, 0.5], [-1, 2]])
 
@@ -114,6 +118,40 @@ def test_a_pte_has_the_models_own_order(name):
     outputs = run_without_copies(graph, dict(zip(graph.inputs, values, strict=True)))
     assert list(outputs) == ["output_0", "output_1", "output_2"]
     assert_close(list(outputs.values()), [(middle - alpha) * zeta + alpha, middle - alpha, (middle - alpha) * zeta])
+
+
+def older_pte(flags):
+    """orders.pte with the short header of ExecuTorch 0.6 to 1.1. With `flags`, it has the settings of 0.6 to 1.0."""
+    data = bytearray((SAMPLES / "orders.pte").read_bytes())
+    start = data.index(struct.pack("<I", 0x5678ABCD))
+    (size,) = struct.unpack_from("<Q", data, start + 12)
+    data[start + 20 : start + 256 + size] = data[start + 256 : start + 256 + size] + bytes(236)
+    if flags is not None:
+        builder = flatbuffers.Builder()
+        builder.StartObject(12)
+        for field in flags:
+            builder.PrependBoolSlot(field, True, False)
+        builder.Finish(builder.EndObject())
+        row = Table.root(Blob.of(bytes(data))).item(1, 0).item(7, 0).item(2, 0)  # method, delegate and compile spec
+        pointer = row._offset + row._places[1]
+        struct.pack_into("<I", data, pointer, len(data) - pointer)
+        data += struct.pack("<I", len(builder.Output())) + builder.Output()
+    return bytes(data)
+
+
+SHARED_BUFFER, FROM_BINARY, SAVER = 8, 9, 10
+
+
+@pytest.mark.parametrize("flags", [None, [], [SHARED_BUFFER], [SHARED_BUFFER, SAVER]])
+def test_a_pte_from_an_older_executorch_has_its_inputs_in_order(flags):
+    graph = qe.load(older_pte(flags)).graph()
+    assert list(graph.inputs) == ["zeta", "input_1", "alpha", "middle"]
+    zeta, _, alpha, middle = values = [noise(2, 3, seed=seed) for seed in range(4)]
+    assert_close(graph.run(dict(zip(graph.inputs, values, strict=True)))["output_0"], (middle - alpha) * zeta + alpha)
+
+
+def test_an_older_pte_that_wraps_a_binary_has_the_binarys_names():
+    assert all(name.startswith("input_") for name in qe.load(older_pte([FROM_BINARY])).graph().inputs)
 
 
 def test_a_pte_needs_no_executorch_and_no_torch():
