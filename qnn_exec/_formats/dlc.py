@@ -72,7 +72,16 @@ def interface(file: Blob, request: Request) -> BinaryInfo:
     return dlc_interface(file, libraries.find_backend(request.backend_name))
 
 
-def open_model(file: Blob, request: Request) -> Model:
+def binaries_for(file: Blob, soc: int | None) -> list[Blob]:
+    """Return an SoC's binaries, or the first SoC's, from a DLC that has no model to compile in their place."""
+    ready = _ready_binaries(file)
+    if name := next((name for name in ready if soc is None or _is_named(name, soc)), None):
+        return ready[name][:_MOST_READY_MEMBERS]
+    wanted = f", and none for the {socs.name_of(soc)}" if soc and ready else ""
+    raise ValueError(f"{file.label} has binaries for {', '.join(ready) or 'no SoC'}{wanted}: compile its source again")
+
+
+def open_ready(file: Blob, request: Request) -> Model | None:
     ready, backend = _ready_binaries(file), request.backend
     soc = request.target_soc
     # A ready binary would ignore these.
@@ -81,6 +90,12 @@ def open_model(file: Blob, request: Request) -> Model:
         candidates = [binary for name, binaries in ready.items() if _is_named(name, soc) for binary in binaries]
         if binaries := _usable(candidates, backend, soc):
             return Model(binaries, is_compiled_here=True)
+    return None
+
+
+def open_model(file: Blob, request: Request) -> Model:
+    if model := open_ready(file, request):
+        return model
     binary, costs = compiled(file, request)
     return Model((binary,), is_compiled_here=True).with_costs([costs])
 

@@ -32,18 +32,20 @@ class Format(NamedTuple):
     open_model: Callable[[Blob, Request], Model]
     # Returns what `qnn-exec inspect` shows, which may have a more exact "kind". It compiles nothing.
     describe: Callable[[Blob, Request], dict[str, Any]]
+    # Returns what `open_model` would, or None if that would have to compile.
+    open_ready: Callable[[Blob, Request], Model | None] = lambda file, request: None
 
 
 def _precompiled(open_model: Callable[[Blob, Request], Model]) -> Format:
-    return Format(open_model, lambda file, request: describe_model(open_model(file, request), request))
+    return Format(open_model, lambda file, request: describe_model(open_model(file, request), request), open_model)
 
 
 FORMATS = {
     Kind.PROGRAM: Format(program.open_model, program.describe),
-    Kind.EXECUTORCH: Format(executorch.open_model, executorch.describe),
+    Kind.EXECUTORCH: Format(executorch.open_model, executorch.describe, executorch.open_ready),
     Kind.LITERT: _precompiled(litert.open_model),
-    Kind.DLC: Format(dlc.open_model, dlc.describe),
-    Kind.ONNX: Format(onnx.open_model, onnx.describe),
+    Kind.DLC: Format(dlc.open_model, dlc.describe, dlc.open_ready),
+    Kind.ONNX: Format(onnx.open_model, onnx.describe, onnx.open_ready),
     Kind.BINARY: _precompiled(_open_binary),
 }
 
@@ -57,6 +59,10 @@ def _known_kind(file: Blob) -> Kind:
 def describe(file: Blob, request: Request) -> dict[str, Any]:
     kind = _known_kind(file)
     return {"kind": kind.value, **FORMATS[kind].describe(file, request)}
+
+
+def open_ready(file: Blob, request: Request) -> Model | None:
+    return FORMATS[_known_kind(file)].open_ready(file, request)
 
 
 def _warn_of_another_soc(file: Blob, infos: Sequence[BinaryInfo], wanted: str | int) -> None:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -21,6 +22,9 @@ from .metadata import Metadata
 
 # A CPU part is one protobuf message, so its weights must stay well under 2 GiB.
 _MOST_WEIGHTS_IN_A_PART = 1 << 30
+# Later opsets have given these ops only more types, and quantization one more attribute.
+_SETTLED_OPSET, _SETTLED_OPS = 21, (*graphs.QUANTIZING, "Cast", "Identity", "Reshape", "Transpose")
+_SETTLED_TYPES = range(ir.DataType.FLOAT, ir.DataType.INT4 + 1)
 
 
 def _text(node: ir.Node, name: str) -> str:
@@ -86,6 +90,29 @@ def _group_into_parts(graph: ir.Graph) -> list[list[ir.Node]]:
             last_turn, held = turns[node], nbytes
         groups[-1].append(node)
     return groups
+
+
+def _least_opset(node: ir.Node, stamped: int) -> int:
+    """Return an opset in which a standard node means what it does in the stamped one."""
+    if not onnx.defs.has(node.op_type, stamped):
+        return stamped
+    if node.op_type in _SETTLED_OPS:
+        dtypes = {value.dtype for value in (*inputs_of(node), *outputs_of(node))} - {None}
+        attributes = onnx.defs.get_schema(node.op_type, _SETTLED_OPSET).attributes
+        if node.attributes.keys() <= attributes.keys() and all(dtype in _SETTLED_TYPES for dtype in dtypes):
+            return _SETTLED_OPSET
+    is_known = stamped <= onnx.defs.onnx_opset_version()
+    return onnx.defs.get_schema(node.op_type, stamped).since_version if is_known else stamped
+
+
+def _lower_versions(model: ir.Model) -> None:
+    """Stamp a model with the versions that it needs. Tools write onnx's newest, which onnxruntime may not know yet."""
+    if (stamped := model.opset_imports.get("", 0)) > _SETTLED_OPSET and not model.functions:
+        needed = (_least_opset(node, stamped) for node in model.graph.all_nodes() if not node.domain)
+        model.opset_imports[""] = max([_SETTLED_OPSET, *needed])
+    standard = onnx.helper.make_opsetid("", max(model.opset_imports.get("", 0), _SETTLED_OPSET))
+    if standard.version <= onnx.defs.onnx_opset_version():
+        model.ir_version = min(model.ir_version, onnx.helper.find_min_ir_version_for([standard]))
 
 
 class _Planner:
@@ -158,6 +185,8 @@ class _Planner:
         for domain in set(model.opset_imports) - {"", *(node.domain for node in model.graph.all_nodes())}:
             if not model.functions:
                 del model.opset_imports[domain]
+        if not self._metadata.nodes:  # Ours have been through onnxruntime already.
+            _lower_versions(model)
         return CpuPart(files.to_bytes(model), inputs, outputs, self._labels(nodes))
 
     def _constant(self, name: str, tensor: ir.TensorProtocol) -> NDArray[Any]:
@@ -216,10 +245,14 @@ def plan_of(file: OnnxFile, infos: Sequence[BinaryInfo], binaries: dict[str, int
         raise ValueError(f"{file.label} is not an EPContext model that can run: {error}") from None
 
 
-def open_model(first: OnnxFile) -> Model:
-    """Return the binaries and plans of a model, and of the files beside it that hold its other graphs."""
+def open_model(first: OnnxFile, unpack: Callable[[Blob], Sequence[Blob]] = lambda payload: [payload]) -> Model:
+    """Return the binaries and plans of a model, and of the files beside it that hold its other graphs.
+
+    `unpack` gives the binaries in a node's payload.
+    """
     others = [files.read(first.open(name)) for name in dict.fromkeys(Metadata.of(first.model).more_graphs)]
-    blobs: dict[object, Blob] = {}
+    binaries: list[Blob] = []
+    unpacked: dict[object, range] = {}
     positions: dict[OnnxFile, dict[str, int]] = {file: {} for file in (first, *others)}
     for file, own in positions.items():
         for node in (node for node in file.model.graph if node.op_type == EP_CONTEXT):
@@ -229,9 +262,13 @@ def open_model(first: OnnxFile) -> Model:
                 )
             if not node.outputs:
                 raise ValueError(f"{file.label} is damaged: its node {node.name!r} has no outputs")
-            if (binary := file.binary_of(node)) is not None:
+            if (payload := file.binary_of(node)) is not None:
                 # Files that lie beside the model have labels of their own.
-                key = binary.label if binary.label != file.label else id(binary)
-                blobs.setdefault(key, binary)
-                own[name_of(node.outputs[0])] = list(blobs).index(key)
-    return Model(tuple(blobs.values()), lambda infos: [plan_of(file, infos, own) for file, own in positions.items()])
+                key = payload.label if payload.label != file.label else id(payload)
+                if key not in unpacked:
+                    start = len(binaries)
+                    binaries += unpack(payload)
+                    unpacked[key] = range(start, len(binaries))
+                if len(unpacked[key]) == 1:
+                    own[name_of(node.outputs[0])] = unpacked[key][0]
+    return Model(tuple(binaries), lambda infos: [plan_of(file, infos, own) for file, own in positions.items()])

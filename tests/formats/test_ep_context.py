@@ -15,6 +15,8 @@ from support import TESTS
 import qnn_exec as qe
 from qnn_exec._onnx import ep_context_reader, files, serde
 from qnn_exec._qnn import backends
+from qnn_exec._qnn.compatibility import Npu
+from qnn_exec._qnn.emulator import Emulator
 from qnn_exec._qnn.system import read_info
 from qnn_exec._storage.blob import Blob
 
@@ -36,9 +38,13 @@ INPUTS = {
 
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
-    """A folder with what onnxruntime-qnn makes of each source. `first` and `second` share a binary."""
+    """A folder with what onnxruntime-qnn makes of each source.
+
+    `first` and `second` share a binary, and `several` is for two SoCs.
+    """
     folder = tmp_path_factory.mktemp("theirs")
-    for name, model in SOURCES.items():
+    sources = {**SOURCES, "several": SOURCES["split"]}
+    for name, model in sources.items():
         onnx.save(model, folder / f"{name}.source")
 
     def child(names):
@@ -53,10 +59,11 @@ def theirs(tmp_path_factory):
             for key in ("context_enable", *shared.get(name, ())):
                 options.add_session_config_entry(f"ep.{key}", "1")
             options.add_session_config_entry("ep.context_file_path", f"{name}.onnx")
-            options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "57"})
+            soc = "60,88" if name == "several" else "57"
+            options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": soc})
             sessions.append(ort.InferenceSession(f"{name}.source", options))
 
-    run_child(child, list(SOURCES), cwd=folder)
+    run_child(child, list(sources), cwd=folder)
     return folder
 
 
@@ -99,6 +106,33 @@ def test_two_binaries_in_one_file(two_binaries, tmp_path):
         assert_agrees(graph.run({"x": x}), {"z": np.exp(-x)})
     with pytest.raises(ValueError, match="2 context binaries"):
         context.save(tmp_path / "again.bin")
+
+
+@pytest.mark.parametrize("newer", [0, 5])
+def test_a_wrapper_stamped_with_versions_that_onnxruntime_does_not_know_runs(two_binaries, newer):
+    model = onnx.ModelProto.FromString(two_binaries.SerializeToString())
+    model.graph.initializer.append(helper.make_tensor("scale", onnx.TensorProto.FLOAT, [], [0.5]))
+    model.graph.node.append(helper.make_node("QuantizeLinear", ["z", "scale"], ["stored"]))
+    model.graph.node.append(helper.make_node("DequantizeLinear", ["stored", "scale"], ["rounded"]))
+    model.graph.output[0].name = "rounded"
+    model.opset_import[0].version += newer
+    model.ir_version += newer
+    x = -np.log(np.float32([0.1, 0.6, 1.4, 2.1]))
+    assert qe.load(model.SerializeToString()).graph().run({"x": x})["rounded"].tolist() == [0, 0.5, 1.5, 2]
+    assert qe.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0].tolist() == [0, 0.5, 1.5, 2]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_model_for_several_socs_runs_on_each_of_them(theirs, monkeypatch):
+    path, inputs = theirs / "several.onnx", INPUTS["split"]
+    for soc, chosen in ((None, "SC8380XP"), ("X2 Elite", "SC8480XP")):
+        context = qe.load(path, soc=soc)
+        assert context.soc == chosen
+        assert_agrees(context.graph().run(inputs), reference(SOURCES["split"], inputs), 0.05)
+    with pytest.raises(ValueError, match="binaries for SC8380XP, SC8480XP, and none for the SM8650"):
+        qe.load(path, soc="SM8650")
+    monkeypatch.setattr(Emulator, "own_npu", lambda self: Npu(88, 8))  # stands in for a laptop's driver
+    assert qe.load(path).soc == "SC8480XP"
 
 
 def test_what_cannot_run_says_why(two_binaries):
