@@ -4,15 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
+import re
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import IO
 
 import onnx
 import onnx_ir as ir
 
 from .._model.options import CompileOptions
-from .._qnn import socs
+from .._qnn import backends, libraries, socs
 from .._qnn.errors import QnnError
 from .._storage.blob import Blob
 from . import edges, files, interface, partition, quantized_io, serde
@@ -41,6 +45,8 @@ _HARMLESS = """<ir_version: 8, opset_import: ["": 13]> harmless (uint8[1,8] x) =
 
 # Several converters may write to one folder.
 _session_numbers = itertools.count(1)
+# The backends and SoCs for which the converter is known to start.
+_working: set[tuple[str, int]] = set()
 
 # Gives the backend's library for one session, and sees how that session ends.
 Library = Callable[[], AbstractContextManager[str]]
@@ -79,6 +85,25 @@ def _devices() -> list[object]:
 
     onnxruntime.register_execution_provider_library(_PROVIDER, onnxruntime_qnn.get_library_path())
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _PROVIDER][:1]
+
+
+def _releases() -> str:
+    import onnxruntime
+    import onnxruntime_qnn
+
+    return f"onnxruntime-qnn {onnxruntime_qnn.__version__} on onnxruntime {onnxruntime.__version__}"
+
+
+@contextlib.contextmanager
+def _errors_into(file: IO[bytes]) -> Iterator[None]:
+    """Send this process's standard error to a file. onnxruntime's log has no other way out."""
+    saved = os.dup(2)
+    os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 @contextlib.contextmanager
@@ -156,6 +181,8 @@ class Converter:
             options.add_session_config_entry(key, value)
         data = serde.serialize(model).SerializeToString()
         try:
+            if not _devices():
+                raise RuntimeError(f"{_releases()} finds no device. Run `qnn-exec doctor`")
             options.add_provider_for_devices(_devices(), self._settings(library))
             self._session = onnxruntime.InferenceSession(
                 data, options, enable_fallback=False, disabled_optimizers=_UNDOING_RULES
@@ -196,6 +223,19 @@ class Converter:
             suspects = guilty
         return [node for node in everyone if self._editor.evaluator.are_alike(node, suspects[0])]
 
+    def _check_that_it_starts(self) -> None:
+        """Raise if the converter cannot start QNN. It only logs that, and then takes no node."""
+        with tempfile.TemporaryFile(dir=self._path.parent) as log:
+            with _errors_into(log), contextlib.suppress(_Failure):
+                if self._run(ir.from_onnx_text(_HARMLESS), self._backend) is not None:
+                    return
+            log.seek(0)
+            said = log.read().replace(b"\0", b"").decode(errors="replace")  # On Windows it writes UTF-16.
+        # A backend that starts may still refuse that model, as one without quantized ops does.
+        if cause := re.search(r"SetupBackend failed\W*([^\x1b\r\n]*)", said):
+            advice = libraries.converter_mismatch(backends.get(self._backend).version) or "Run `qnn-exec doctor`"
+            raise QnnError(f"{_releases()} cannot start {self._backend}: {cause[1].rstrip('. ')}. {advice}", _CALL)
+
     def _convert_all_that_can_be(self, library: Library) -> ir.Model:
         editor = self._editor
         for search in range(_MOST_SEARCHES):
@@ -206,6 +246,9 @@ class Converter:
             try:
                 with library() as path:
                     converted = self._run(divided.model, path)
+                if converted is None and (self._backend, self._soc) not in _working:
+                    self._check_that_it_starts()
+                _working.add((self._backend, self._soc))
                 return divided.merge(converted)
             except _Failure as failure:
                 reason = str(failure)

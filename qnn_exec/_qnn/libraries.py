@@ -12,9 +12,11 @@ from .. import _core
 from .._os import qualcomm
 from . import fastrpc
 from .abi import ffi, text
+from .compatibility import release_of
 from .errors import QnnError
 
 HTP, SYSTEM = qualcomm.library_file("QnnHtp"), qualcomm.library_file("QnnSystem")
+PREPARE = qualcomm.library_file("QnnHtpPrepare")  # a device's compiler
 _FILES = {"htp": HTP, "cpu": qualcomm.library_file("QnnCpu"), "gpu": qualcomm.library_file("QnnGpu")}
 _INSTALL = "Install Qualcomm's wheel with `pip install onnxruntime-qnn` (the [qnn] extra), or set QNN_SDK_ROOT"
 
@@ -83,6 +85,21 @@ def prepare_fastrpc(library: str) -> None:
 def advice_for(error: str) -> str:
     """Say what to install, given what the loader could not find."""
     return next((advice for word, advice in qualcomm.PACKAGES.items() if word in error), _INSTALL)
+
+
+def converter_mismatch(version: str) -> str:
+    """Say what to do if onnxruntime-qnn's converter is too new for this release of QNN, or else nothing.
+
+    Its `skip_qnn_version_check` is no cure: option structs move between releases, and would be misread in silence.
+    """
+    from onnxruntime_qnn.build_and_package_info import qnn_version
+
+    if release_of(version) >= release_of(qnn_version):
+        return ""
+    return (
+        f"The converter was built for QNN {qnn_version}, and this backend is the older {version}: "
+        "unset QNN_SDK_ROOT, or install the onnxruntime-qnn that has that release"
+    )
 
 
 def refuse_if_forked() -> None:
