@@ -14,12 +14,13 @@ import numpy as np
 import qnn_exec as qe
 import sharedmem as sm
 from sharedmem._diagnostics import PROVIDERS, probe_provider
-from sharedmem._text import columns, format_size
+from sharedmem._text import columns, format_size, printable
 
+from .._compiler.request import Request
 from .._os import qualcomm
 from .._qnn import backends, libraries, socs
 from .._storage import cache
-from . import common
+from . import common, model_checks
 from .findings import CheckFailed, Finding, run_check
 
 if sys.platform == "win32":
@@ -34,6 +35,8 @@ _SELFTEST_WIDTH = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="also say whether this file can load here")
+    parser.add_argument("--soc", help="judge MODEL's SoC and VTCM by this SoC, and not by this machine's")
     parser.add_argument("--selftest", action="store_true", help="also allocate, register, run and check the numbers")
     common.add_backend_argument(parser, None)
     common.add_json_argument(parser)
@@ -162,6 +165,7 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     advice = f"on a host, use the sim backend to follow a device's path; {checks.REGISTRATION_ADVICE}"
     yield run_check("registration", lambda: _registration(name), advice)
     yield run_check("SoC", _own_soc, f"pass soc= when compiling for a device; the default is {socs.HOST_DEFAULT}")
+    yield run_check("ONNX converter", lambda: model_checks.converter(name), _INSTALL)
     yield run_check("compile cache", _cache_folder, "set QNN_EXEC_CACHE to a writable folder")
     if arguments.selftest:
         advice = "fix the failures above; `qnn-exec -v doctor --selftest` shows QNN's log"
@@ -169,12 +173,23 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
 
 
 def doctor(arguments: argparse.Namespace) -> int:
-    """Check providers, libraries, permissions and the SoC, and say what to do about each failure."""
-    findings, rows = list(_findings(arguments)), []
+    """Check providers, libraries, permissions, the SoC and perhaps a model, and say what to do about each failure."""
+    if arguments.soc is not None and arguments.model is None:
+        raise ValueError("--soc needs a MODEL to judge")
+    findings, rows, of_model = list(_findings(arguments)), [], []
+    if arguments.model is not None:
+        of_model = model_checks.findings(arguments.model, Request(arguments.backend or "htp", soc=arguments.soc))
+        findings += of_model
     for finding in findings:
         rows.append(["ok" if finding.ok else "FAIL" if finding.required else "no", finding.check, finding.detail])
         if finding.advice:
             rows.append(["", "", f"-> {finding.advice}"])
     is_usable = all(finding.ok for finding in findings if finding.required)
-    common.show(arguments, {"ok": is_usable, "checks": [finding._asdict() for finding in findings]}, columns(rows))
+    report, lines = {"ok": is_usable, "checks": [finding._asdict() for finding in findings]}, [*columns(rows)]
+    if of_model:
+        verdict = "cannot load" if not is_usable else "can load" if all(each.ok for each in of_model) else "may load"
+        report["verdict"] = verdict
+        where = f"on the {arguments.soc}, given this machine's QNN and memory" if arguments.soc else "here"
+        lines += ["", printable(f"{arguments.model} {verdict} {where}.")]
+    common.show(arguments, report, lines)
     return 0 if is_usable else 1

@@ -15,11 +15,14 @@ class Finding(NamedTuple):
 
 
 class CheckFailed(Exception):
-    """Raised by a check that fails. Its advice, if it has any, replaces the general advice for that check."""
+    """Raised by a check that fails. Its advice, if it has any, replaces the general advice for that check.
 
-    def __init__(self, detail: object, advice: str = "") -> None:
+    A failure that is not certain is reported, but does not fail `doctor`.
+    """
+
+    def __init__(self, detail: object, advice: str = "", is_certain: bool = True) -> None:
         super().__init__(detail)
-        self.advice = advice
+        self.advice, self.is_certain = advice, is_certain
 
 
 def run_check(check: str, probe: Callable[[], str], advice: str, required: bool = False) -> Finding:
@@ -27,4 +30,5 @@ def run_check(check: str, probe: Callable[[], str], advice: str, required: bool 
     try:
         return Finding(check, True, probe(), "", required)
     except (CheckFailed, ProviderUnavailable, OSError, ValueError, RuntimeError, MemoryError, ImportError) as failure:
+        required = required and getattr(failure, "is_certain", True)
         return Finding(check, False, " ".join(str(failure).split()), getattr(failure, "advice", "") or advice, required)

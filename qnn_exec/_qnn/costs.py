@@ -46,14 +46,20 @@ def reported_cost(events: Iterable[Any], log: Iterable[LogLine]) -> PartCost | N
     return PartCost(totals["read_total"] - totals["fill"], totals["write_total"] - totals["spill"], totals["spill"])
 
 
+def memory_of(plans: Iterable[GraphPlan], infos: Sequence[BinaryInfo]) -> int | None:
+    """Return the bytes that these plans' graphs hold once they are loaded, if their binaries say."""
+    parts = (part for plan in plans for part in plan.parts if isinstance(part, NpuPart))
+    graphs = {(part.binary, part.graph): infos[part.binary].graphs[part.graph] for part in parts}
+    if any(graph.own_bytes is None for graph in graphs.values()):
+        return None
+    shared = dict(sorted((binary, graph.shared_bytes) for (binary, _), graph in graphs.items()))  # each one's most
+    return sum(graph.own_bytes or 0 for graph in graphs.values()) + sum(shared.values())
+
+
 def cost_of(plan: GraphPlan, infos: Sequence[BinaryInfo]) -> Cost | None:
     """Return what a plan costs, or None if neither its compiler nor its binaries say anything of that."""
     parts = [part for part in plan.parts if isinstance(part, NpuPart)]
-    graphs = {(part.binary, part.graph): infos[part.binary].graphs[part.graph] for part in parts}
-    memory = None
-    if all(graph.own_bytes is not None for graph in graphs.values()):
-        shared = dict(sorted((binary, graph.shared_bytes) for (binary, _), graph in graphs.items()))  # each one's most
-        memory = sum(graph.own_bytes or 0 for graph in graphs.values()) + sum(shared.values())
+    memory = memory_of([plan], infos)
     cost = Cost(
         next((socs.name_of(info.soc) for info in infos if info.soc), None),
         memory_bytes=memory,
