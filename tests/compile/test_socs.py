@@ -58,12 +58,11 @@ def test_floats_on_an_soc_without_them_ask_for_a_quantized_model():
     assert "quantized model" not in qe.check(adder(dtype="int16"), "QCS6490")[0].reason
 
 
-def test_the_first_example_for_a_board_runs_on_a_qcs6490(tmp_path, monkeypatch):
+def test_the_program_for_a_board_runs_on_a_qcs6490(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(socs, "HOST_DEFAULT", "QCS6490")
-    page, names = (PROJECT / "docs/guide/installing.md").read_text("utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert names["ctx"].soc == "QCS6490" and (names["step"].outputs["y"] == 128).all()
+    page = (PROJECT / "docs/guide/deploying.md").read_text("utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], {})
+    assert (qe.load("model.qnnp", soc="QCS6490").graph().bind().run()["y"] == 128).all()
 
 
 def test_weights_are_shared_only_from_v73(tmp_path):
