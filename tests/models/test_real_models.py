@@ -24,13 +24,13 @@ def test_the_top_class_equals_torchs():
     assert on_qnn.removeprefix("QNN: ") == on_torch.removeprefix("torch: ") and IN_PLACE.search(printed)
 
 
-def test_distilbert_by_compile_torch_equals_torch_and_copies_nothing(monkeypatch):
+@pytest.mark.filterwarnings("error::RuntimeWarning")  # One would name any node on the CPU.
+def test_distilbert_by_compile_torch_is_one_part_equals_torch_and_copies_nothing(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     from classify_text import MODEL, SENTENCES, classify
 
     model, tokenizer = AutoModelForSequenceClassification.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
-    with pytest.warns(RuntimeWarning, match="CPU runs"):
-        logits, profile = classify(model, tokenizer, SENTENCES, "sim")
+    logits, profile = classify(model, tokenizer, SENTENCES, "sim")
     # One at a time and with no padding, so that a mask that went to the wrong row would show.
     with torch.no_grad():
         expected = torch.cat([model(**tokenizer(sentence, return_tensors="pt")).logits for sentence in SENTENCES])
