@@ -4,7 +4,20 @@ import argparse
 import compileall
 from pathlib import Path
 
-from . import conversion, copies, frames, growth, harness, memory, processes, profiling, report, runs, torch_allocator
+from . import (
+    conversion,
+    copies,
+    estimates,
+    frames,
+    growth,
+    harness,
+    memory,
+    processes,
+    profiling,
+    report,
+    runs,
+    torch_allocator,
+)
 
 PROJECT = Path(__file__).parent.parent
 PAGES = ("README.md", "docs/internals/performance.md")
@@ -25,6 +38,7 @@ GROUPS = {
     "import": processes.importing,
     "copies": copies.copies,
     "conversion": conversion.conversion,
+    "estimates": estimates.estimates,
     "frames": frames.frames,
 }
 
