@@ -137,11 +137,14 @@ class Device:
 
     def _call(self, number: int, argument: Any, direction: int = _BOTH) -> Any:
         request = direction << 30 | ctypes.sizeof(argument) << 16 | ord("V") << 8 | number
-        try:
-            fcntl.ioctl(self.file, request, argument)
-        except OSError as error:
-            raise OSError(error.errno, _FAILURES.get(error.errno or 0, error.strerror), self.path) from None
-        return argument
+        while True:
+            try:
+                fcntl.ioctl(self.file, request, argument)
+                return argument
+            except InterruptedError:
+                continue  # Python retries its other calls after a signal, but not this one.
+            except OSError as error:
+                raise OSError(error.errno, _FAILURES.get(error.errno or 0, error.strerror), self.path) from None
 
     def _try(self, number: int, argument: Any, direction: int = _BOTH) -> Any:
         """Return None if the driver lacks the call, or the entry that it asks for."""

@@ -1,5 +1,7 @@
 """What `sm.Camera` refuses before it needs a camera. platforms/vm/test_camera.py has the rest."""
 
+import errno
+
 import psutil
 import pytest
 from support import IS_WINDOWS
@@ -20,6 +22,19 @@ def test_another_file_is_refused_unharmed_and_closed(tmp_path):
     with pytest.raises(ValueError, match="film.mp4 is not a V4L2 device") as caught:
         sm.Camera(path)
     assert caught.traceback and (path.read_bytes(), psutil.Process().num_fds()) == (b"film", fds)
+
+
+@pytest.mark.needs("fds")
+def test_a_call_that_a_signal_cuts_short_is_made_again(tmp_path, monkeypatch):
+    errors = [OSError(number, "planted") for number in (errno.ENODEV, errno.EINTR)]
+
+    def ioctl(*arguments):
+        raise errors.pop()
+
+    monkeypatch.setattr("fcntl.ioctl", ioctl)
+    (tmp_path / "video9").touch()
+    with pytest.raises(OSError, match="the camera was unplugged"):
+        sm.Camera(tmp_path / "video9")
 
 
 @pytest.mark.needs("fds")
