@@ -1,17 +1,16 @@
 """The check has nothing to say about stock models that are right. DistilBERT and ResNet are in tests/models/."""
 
-import re
+import runpy
 import warnings
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 from matplotlib.cbook import get_sample_data
 from PIL import Image
-from safetensors.torch import load_file
 from speech import spoken
+from support import PROJECT
 
 import qnn_exec as qe
 from qnn_exec._compiler import jobs
@@ -37,24 +36,8 @@ def wav2vec2(folder, name="facebook/wav2vec2-base-960h"):
     return transformers.AutoModelForCTC.from_pretrained(name), heard(name, folder).input_values
 
 
-def _from_timm(key):
-    key = re.sub(r"^(conv|bn)1", r"embedder.embedder.\1", key)
-    key = re.sub(r"layer(\d)\.", lambda found: f"encoder.stages.{int(found[1]) - 1}.layers.", key)
-    key = re.sub(r"(conv|bn)(\d)", lambda found: f"layer.{int(found[2]) - 1}.{found[1]}", key)
-    key = key.replace("downsample.0", "shortcut.conv").replace("downsample.1", "shortcut.bn")
-    return key.replace(".conv.", ".convolution.").replace(".bn.", ".normalization.")
-
-
-def detr(folder, name="facebook/detr-resnet-50"):
-    """Its backbone is stored for timm, which needs torchvision. transformers' own ResNet takes the same weights."""
-    backbone = transformers.ResNetConfig(out_features=["stage4"])
-    model = transformers.DetrForObjectDetection.from_pretrained(
-        name, config=transformers.DetrConfig(backbone_config=backbone, num_labels=91)
-    )
-    stored, prefix = load_file(hf_hub_download(name, "model.safetensors")), "model.backbone.conv_encoder.model."
-    weights = {_from_timm(key.removeprefix(prefix)): value for key, value in stored.items() if key.startswith(prefix)}
-    model.model.backbone.model.load_state_dict(weights)
-    return model, photo(256)
+def detr(folder):
+    return runpy.run_path(str(PROJECT / "examples/export_detr.py"))["load_detr"](), photo(256)
 
 
 def vit(folder):
