@@ -158,14 +158,9 @@ def compile(
         soc: The SoC to compile for, by name or by QNN's number. By default the device's own, and SM8650 on a host.
         backend: As for `load`.
         init: As for `load`.
-<<<<<<< HEAD
         vtcm_mb: The on-chip memory to use. By default 4, or all that a smaller SoC has. More than the SoC has gives a
             warning, or an error where QNN knows that too.
-        optimization: The compiler's effort, from 1 to 3. By default QNN's choice.
-=======
-        vtcm_mb: The on-chip memory to use. By default QNN's choice.
         optimization: The compiler's effort, from 1 to 3. By default QNN's choice, which is 2.
->>>>>>> 2767378 (Compare our estimates with onnxruntime-qnn's and with measurements)
         io_handles: Mark inputs and outputs as registered memory, so that a device reserves no staging for them.
         weight_sharing: Store equal weights once. By default on from HTP v73, when graphs have 64 KiB in common.
         dump: The names of intermediate tensors to return as further outputs, or True for all.
