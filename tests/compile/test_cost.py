@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -96,6 +97,15 @@ def test_an_soc_without_an_estimator_gets_the_nearest_and_says_which(asked, used
     cost = qe.estimate(quantized_dense(), asked)
     assert cost.soc == used and cost.seconds > 0 and cost.cpu_nodes == ()
     assert f"{used}, in place of the {cost.stands_in_for}" in str(cost) and "estimates" in str(cost)
+
+
+@pytest.mark.needs("estimator")
+def test_the_stand_in_has_the_vtcm_of_a_smaller_soc(monkeypatch):
+    module, seen = sys.modules[qe.estimate.__module__], []
+    real = module.cost_of
+    monkeypatch.setattr(module, "cost_of", lambda plan, infos: seen.extend(infos) or real(plan, infos))
+    assert qe.estimate(quantized_dense(), "QCS6490").soc == "SA8540"
+    assert [graph.vtcm_mb for info in seen for graph in info.graphs.values()] == [2]
 
 
 @pytest.mark.needs("estimator")

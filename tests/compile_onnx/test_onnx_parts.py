@@ -13,6 +13,7 @@ from onnx_models import assert_agrees, parsed, quantized_dense, reference
 import qnn_exec as qe
 import sharedmem as sm
 from qnn_exec._cli import main
+from qnn_exec._run.cpu_part import CpuSession
 
 pytestmark = pytest.mark.usefixtures("warm")
 
@@ -83,6 +84,13 @@ def test_strings_sequences_and_packed_types_pass_through_the_cpu():
     with pytest.warns(RuntimeWarning, match="no part"):
         graph = qe.compile_onnx(parsed(text, 21, one=np.float32(1)), cpu_fallback=True).graph()
     assert graph.run({"x": np.array([-3, 0, 2], ml_dtypes.int4)})["y"].tolist() == [-10, 0, 3.5]
+
+
+def test_bfloat16_keeps_its_type_and_values_through_the_cpu():
+    text = "g (bfloat16[2] x) => (bfloat16[2] y) { y = Identity(x) }"
+    session = CpuSession(parsed(text, 21).SerializeToString(), "the model")
+    found = session.run({"x": np.array([1.5, -3e38], ml_dtypes.bfloat16)})["y"]
+    assert found.dtype == ml_dtypes.bfloat16 and found.tolist() == np.array([1.5, -3e38], found.dtype).tolist()
 
 
 def test_a_model_with_no_npu_part_runs_and_saves(tmp_path):

@@ -13,7 +13,8 @@ converted=(tests/compile_onnx/test_onnx_graphs.py::test_two_files_share_the_weig
     tests/compile_onnx/test_quantize.py::test_poor_agreement_names_the_tensor_that_loses_most
     tests/frontends/test_inference_session.py::test_ort_values_keep_their_memory_alive
     tests/formats/test_ep_context.py::test_a_wrapper_stamped_with_versions_that_onnxruntime_does_not_know_runs
-    tests/compile_onnx/test_onnx_parts.py::test_strings_sequences_and_packed_types_pass_through_the_cpu)
+    tests/compile_onnx/test_onnx_parts.py::test_strings_sequences_and_packed_types_pass_through_the_cpu
+    tests/compile_onnx/test_onnx_parts.py::test_bfloat16_keeps_its_type_and_values_through_the_cpu)
 
 # Installs packages into a folder that is named after them, unless it exists, and prints its path.
 installed() {
