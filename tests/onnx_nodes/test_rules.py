@@ -212,7 +212,7 @@ CASES = {
                                weights={"a": floats(4), "b": floats(4)}, x=floats(2, 4, 8)),
     "norm of one element": case("y = InstanceNormalization(x, a, b)", ON_NPU, x=np.float32([[[2048]]]),
                                 weights={"a": np.float32([1]), "b": np.float32([2])}),
-    "LpPool of large values": case("y = LpPool<kernel_shape=[2,2]>(x)", ON_CPU, x=floats(1, 2, 4, 4) + 300),
+    "LpPool of large values": case("y = LpPool<kernel_shape=[2,2]>(x)", ON_CPU, x=floats(1, 2, 4, 4) + 1000),
     "negative auto_pad": case('y = Conv<auto_pad="SAME_LOWER", strides=[3,4,3]>(x, w)', ON_CPU,
                               weights={"w": floats(8, 4, 3, 2, 3) / 4}, x=floats(2, 4, 4, 4, 5)),
     "ConvTranspose of a volume": case("y = ConvTranspose<strides=[1,1,2]>(x, w)", ON_CPU,
