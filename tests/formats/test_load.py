@@ -112,6 +112,7 @@ def test_bad_backends(adder_file):
 @in_child
 def test_without_the_wheel_the_error_says_how_to_get_it(adder_file):
     sys.modules["onnxruntime_qnn"] = None
+    os.environ.pop("QNN_SDK_ROOT", None)
     for backend in ("htp", "sim"):
         assert "pip install onnxruntime-qnn" in raises(qe.QnnError, qe.load, adder_file, backend)
 
