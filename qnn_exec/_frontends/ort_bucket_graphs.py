@@ -60,6 +60,10 @@ class BucketGraphs(SessionGraphs):
         self._loaded: Model | None = None
 
     def start(self) -> None:
+        try:
+            self._cpu.open()
+        except ValueError as error:
+            raise ValueError(f"buckets need the CPU provider, to check their padding: {error}") from None
         file = files.read_source(self._model.source)
         self._padding = PaddingCheck(SourceGraph(file), self._model.interface, self._buckets, self._cpu.run)
         try:

@@ -225,6 +225,11 @@ def test_buckets_that_fail_to_compile_run_unpadded_on_the_cpu(monkeypatch):
     assert_right(session, ROWS, feed(3))
 
 
+def test_padding_that_cannot_be_checked_is_refused():
+    with pytest.raises(ValueError, match="buckets need the CPU provider"):
+        qe.InferenceSession(model("g (float[N] x) => (float[N] y) { y = Unheard(x) }"), buckets={"N": [4]})
+
+
 def test_strings_cannot_be_padded():
     with pytest.raises(ValueError, match="unlike 'x'"):
         qe.InferenceSession(model("g (string[N] x) => (string[N] y) { y = Identity(x) }"), buckets={"N": [4]})
