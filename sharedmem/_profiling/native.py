@@ -4,13 +4,13 @@ Its file can be read only once it has stopped. So it starts anew whenever such a
 """
 
 import collections
-import concurrent.futures
-import contextlib
 import os
 import sys
 import tempfile
+from _thread import allocate_lock, start_new_thread
+from collections.abc import Callable
 from types import ModuleType
-from typing import IO, Any
+from typing import IO
 
 from .. import _fork
 from . import events, libraries
@@ -61,6 +61,45 @@ def _allocations(path: str) -> collections.Counter[tuple[str, events.Line, int]]
     return found
 
 
+class _Recording:
+    """One run of memray's tracker. It may be stopped at any moment, even before it has started, and more than once."""
+
+    def __init__(self) -> None:
+        memray = import_memray()
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115  Having no name, it cannot outlive the process.
+        destination = memray.FileDestination(_path_of(self.file), overwrite=True, compress_on_exit=False)
+        self._tracker = memray.Tracker(destination=destination)
+        self._lock = allocate_lock()
+        self.has_started = self._is_stopped = False
+        self._error: Exception | None = None
+
+    def start(self) -> None:
+        # memray hides as many frames as lay below the call that started it, but only in that thread.
+        done = allocate_lock()
+        done.acquire()
+        start_new_thread(self._start_here, (done.release,))
+        done.acquire()
+        if self._error:
+            raise RuntimeError(f"native=True cannot start memray: {self._error}") from self._error
+
+    def _start_here(self, notify: Callable[[], None]) -> None:
+        try:
+            with self._lock:
+                if not self._is_stopped:
+                    self._tracker.__enter__()
+                    self.has_started = True
+        except Exception as error:
+            self._error = error
+        finally:
+            notify()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self.has_started and not self._is_stopped:
+                self._tracker.__exit__(None, None, None)
+            self._is_stopped = True
+
+
 class _Tracking(_fork.LockOwner):
     """Each step is safe to repeat after an interrupt."""
 
@@ -71,37 +110,19 @@ class _Tracking(_fork.LockOwner):
     def forget(self) -> None:
         """In a forked child, memray has stopped, and the file is the parent's."""
         self._listeners: list[Totals] = []
-        self._tracker: Any = None
-        self._file: IO[bytes] | None = None
+        self._recording: _Recording | None = None
 
     def _collect(self) -> None:
-        if self._tracker is not None:
-            # An interrupt may have come before it started, or between stopping it and forgetting it.
-            with contextlib.suppress(RuntimeError, AttributeError):
-                self._tracker.__exit__(None, None, None)
-            self._tracker = None
-        file, self._file = self._file, None
-        if file is not None:
-            with file:
-                found = _allocations(_path_of(file)) if file.read(1).strip(b"\0") else {}
-            with events.capture._lock:
-                events.flush()
-                for totals in self._listeners:
-                    totals.add_native(found)
-
-    def _start(self) -> None:
-        memray = import_memray()
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  Having no name, it cannot outlive the process.
-        destination = memray.FileDestination(_path_of(self._file), overwrite=True, compress_on_exit=False)
-        self._tracker = memray.Tracker(destination=destination)
-        try:
-            # memray hides as many frames as lay below the call that started it, but only in that thread.
-            with concurrent.futures.ThreadPoolExecutor(1) as starter:
-                starter.submit(self._tracker.__enter__).result()
-        except RuntimeError as error:
-            self._tracker = None
-            self._file.truncate()
-            raise RuntimeError(f"native=True cannot start memray: {error}") from error
+        if (recording := self._recording) is None:
+            return
+        recording.stop()
+        found = _allocations(_path_of(recording.file)) if recording.has_started else {}
+        with events.capture._lock:
+            events.flush()
+            self._recording = None
+            for totals in self._listeners:
+                totals.add_native(found)
+        recording.file.close()
 
     def update(self, totals: Totals, is_listening: bool) -> None:
         """Bring those that listen up to date, and then start or stop listening for this one."""
@@ -109,8 +130,9 @@ class _Tracking(_fork.LockOwner):
             if is_listening or totals in self._listeners:
                 self._collect()
                 events.set_member(self._listeners, totals, is_listening)
-            if self._listeners and self._tracker is None:
-                self._start()
+            if self._listeners and self._recording is None:
+                self._recording = _Recording()
+                self._recording.start()
 
 
 tracking = _Tracking()

@@ -121,3 +121,20 @@ def test_no_block_or_fd_leaks():
     storm(lambda: sm.Buffer.from_fd(fd), reconnect)
     sm.send(pair[0], adopted)
     storm(lambda: (sm.recv(pair[1]), sm.send(pair[0], adopted)), lambda: (reconnect(), sm.send(pair[0], adopted)))
+
+
+@in_child(timeout=120)
+def test_an_interrupt_leaves_memray_stopped():
+    profile = sm.profile(native=True)
+
+    def work():
+        with profile:
+            pass
+
+    def check():
+        assert not events.listeners and sys.getprofile() is None
+
+    storm(work, check, count=60, longest=10e-3)
+    with profile:
+        bytearray(1 << 20)
+    assert profile.native_allocations[0].nbytes > 1 << 20

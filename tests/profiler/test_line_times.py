@@ -65,7 +65,7 @@ def test_each_line_gets_its_own_time_whether_or_not_it_holds_the_gil(thread):
     spent, arguments = collections.Counter(), (list(range(300_000)), np.full(200_000, 2.0))
     with sm.profile() as profile:
         # The error shrinks with each round, and a line that is charged to another never comes right.
-        for _ in range(20):
+        for _ in range(100):
             worker = threading.Thread(target=planted, args=(*arguments, spent))
             worker.run() if thread == "main" else (worker.start(), worker.join())
             found = seconds_by_source(profile)
