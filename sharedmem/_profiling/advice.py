@@ -180,18 +180,32 @@ def _written_into(value: ast.expr, target: str, library: str) -> str:
 
 def _reusing(statement: ast.stmt | None, library: str, lineno: int) -> str:
     """Return the fix that gives each call the last one's result to fill, or "". Given None, the first makes its own."""
-    if not isinstance(statement, ast.Assign):
+    if not isinstance(statement, ast.Assign | ast.Return) or statement.value is None:
         return ""
-    target, kept = statement.targets[0], f"kept_{lineno}"
-    if isinstance(target, ast.Subscript) and library != "opencv":
+    target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+    if isinstance(target, ast.Subscript) and library != "opencv" and _is_a_view(target):
         call = _written_into(statement.value, ast.unparse(target), library)
         return call and _fix("produce the values in the target itself", call)
-    if not (call := _written_into(statement.value, kept, library)):
+    # Unlike a variable, a dict can be filled from inside a function.
+    if not (call := _written_into(statement.value, f"kept.get({lineno})", library)):
         return ""
+    kept = f"kept[{lineno}]"
     # A capture returns a flag and then the frame.
-    also = f"_, {kept}" if f"image={kept}" in call else kept
-    line = f"{ast.unparse(target).strip('()')} = {also} = {call}"
-    return _fix("if its shape stays the same, and nothing keeps it past the turn, reuse it", line, f"{kept} = None")
+    if re.search(r"\.(read|retrieve)\(image=", call):
+        kept = f"_, {kept}"
+    line = (
+        f"{ast.unparse(target).strip('()')} = {kept} = {call}" if target else f"result = {kept} = {call}; return result"
+    )
+    return _fix("if its shape stays the same, and the last result is no longer needed, reuse that", line, "kept = {}")
+
+
+def _is_a_view(target: ast.Subscript) -> bool:
+    """Return whether it is surely no list's item or dict's, and no selection by an array, which would be a copy."""
+    indices = target.slice.elts if isinstance(target.slice, ast.Tuple) else [target.slice]
+    spans = [isinstance(index, ast.Slice) or ast.unparse(index) == "..." for index in indices]
+    return any(spans) and all(
+        is_span or isinstance(index, ast.Constant) for is_span, index in zip(spans, indices, strict=True)
+    )
 
 
 def for_temporary(library: str, source: str, lineno: int, graph_reads_ordinary: bool) -> str:
@@ -217,7 +231,11 @@ def for_temporary(library: str, source: str, lineno: int, graph_reads_ordinary: 
 
 def for_assignment(library: str, source: str, lineno: int) -> str:
     statement = _statement(source)
-    is_into_array = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Subscript)
+    is_into_array = (
+        isinstance(statement, ast.Assign)
+        and isinstance(target := statement.targets[0], ast.Subscript)
+        and _is_a_view(target)
+    )
     return (is_into_array and _reusing(statement, library, lineno)) or _IN_THE_TARGET
 
 

@@ -133,6 +133,18 @@ def test_a_frames_lines_become_one_call_that_gives_the_same_picture(names, loop)
     assert np.abs(names["pixels"] - names["x"]).max() < (2 / 255) / (0.22 if loop == "normalized" else 1)
 
 
+def test_the_advised_line_runs_inside_a_function(names):
+    before = profiled([], ["def helper():", "    return a * b", "x = helper()"], names)
+    set_up, (advised,) = advice_of(before)
+    after = profiled(set_up, ["def helper():", f"    {advised}", "x = helper()"], names)
+    assert moved(before) > 0 == moved(after) and np.array_equal(names["x"], names["a"] * names["b"])
+
+
+def test_a_selection_is_not_offered_as_out_since_that_would_fill_a_copy(names):
+    profile = profiled(["rows = np.arange(64)"], ["target[rows, :] = a * b"], names)
+    assert not any("out=target[" in fix for line in profile.lines for fix in line.fixes) and moved(profile)
+
+
 def test_a_cast_of_the_results_is_not_taken_for_the_frames(names):
     profile = profiled([], ["small = cv2.resize(frame, (64, 64))", "boxes = a.astype(int)"], names)
     assert {line.lineno: "convert_frame" in line.fixes[0] for line in profile.lines if line.fixes} == {
