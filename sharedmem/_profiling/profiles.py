@@ -47,7 +47,7 @@ class Profile(_core.ContextManagerBase, events.Subscriber):
         if native:
             _native().import_memray()
         self._wants_backend_events = qnn
-        self._totals, self._timer = Totals(libraries, native), LineTimer()
+        self._totals, self._timer = Totals(libraries, native), LineTimer(is_detailed=libraries or native)
 
     if TYPE_CHECKING:
 

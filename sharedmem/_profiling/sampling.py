@@ -71,7 +71,9 @@ def _layout() -> tuple[int, ...]:
 class LineTimer:
     """One profile's sampler. Starting and stopping are safe to repeat after an interrupt."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_detailed: bool) -> None:
+        # A sample a millisecond takes 3% of a core, which is too much for a profile that may stay open in production.
+        self._pause_ns = 1_000_000 if is_detailed else 4_000_000
         self._sampler: _core.Sampler | None = None
         self.problem = ""
 
@@ -85,7 +87,7 @@ class LineTimer:
         except LookupError as error:
             self.problem = f"the time of each line, since {error}"
             return
-        if not self._sampler.start():
+        if not self._sampler.start(self._pause_ns):
             self.problem = "the time of each line, since no thread could be started"
 
     def stop(self) -> None:

@@ -78,7 +78,7 @@ class ProfiledLine(NamedTuple):
     Attributes:
         filename: The line's file.
         lineno: Its number.
-        seconds: The time that threads spent on it, waiting included. It is sampled about once a millisecond.
+        seconds: The time that threads spent on it, waiting included. It is sampled.
         nbytes: The bytes of its temporaries, copies and native allocations, and of tensors that went by address.
         source: Its text.
         fixes: How to make it cheaper. Each is a sentence, and any code follows on lines of its own.

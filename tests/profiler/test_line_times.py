@@ -109,7 +109,7 @@ def test_the_clock_runs_only_while_a_profile_is_open_and_profiles_nest():
 def test_every_line_of_a_long_function_is_decoded_as_python_does(filename):
     steps = ["ask()", "\n" * 300 + "ask()", "for _ in 'ab': ask()", "max(0,\n\nask(),\n0)", "[ask() for _ in 'a']"]
     steps += ["try: 1 / 0\nexcept Exception: ask()", "x = 0;" * 40 + "ask()"]
-    timer, seen = sampling.LineTimer(), []
+    timer, seen = sampling.LineTimer(True), []
     timer.start(), timer.stop()
 
     def ask():

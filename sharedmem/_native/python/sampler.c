@@ -5,8 +5,8 @@
 #include "stacks.h"
 
 enum { BUCKETS = 1024, MOST_LINES = 10000, MOST_THREADS = 4096 };
-/* It sleeps about a millisecond, or this many times what a sample costs if that is longer. */
-enum { USUAL_PAUSE_NS = 1000000, PAUSE_OVER_COST = 30 };
+/* It sleeps this many times what a sample costs, if that is longer than it was asked to. */
+enum { PAUSE_OVER_COST = 30 };
 
 typedef struct timed_line {
     struct timed_line *next;
@@ -34,7 +34,7 @@ typedef struct {
     unsigned turn;
     const void *starter;
     bool has_seen_users_code;
-    int64_t started_ns;
+    int64_t started_ns, pause_ns;
     stack_reader reader;
 } sampling_thread;
 
@@ -104,10 +104,10 @@ static void sample_threads(sampling_thread *self, int64_t spent_ns) {
 
 static void sample_until_stopped(os_task *task) {
     sampling_thread *self = (sampling_thread *)task;
-    int64_t previous = self->started_ns, cost = USUAL_PAUSE_NS / PAUSE_OVER_COST;
+    int64_t previous = self->started_ns, cost = self->pause_ns / PAUSE_OVER_COST;
     os_prefer_prompt_wakeups();
     for (;;) {
-        int64_t pause = cost * PAUSE_OVER_COST > USUAL_PAUSE_NS ? cost * PAUSE_OVER_COST : USUAL_PAUSE_NS;
+        int64_t pause = cost * PAUSE_OVER_COST > self->pause_ns ? cost * PAUSE_OVER_COST : self->pause_ns;
         /* Uneven pauses cannot fall into step with a loop. */
         os_sleep(pause / 2 + pool_hash(0, (uint64_t)previous) % pause);
         if (self->sums->turn != self->turn) break;
@@ -122,7 +122,9 @@ static void sample_until_stopped(os_task *task) {
     free(self);
 }
 
-static PyObject *sampler_start(Sampler *self, PyObject *unused) {
+static PyObject *sampler_start(Sampler *self, PyObject *argument) {
+    long pause_ns = PyLong_AsLong(argument);
+    if (pause_ns <= 0) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "a pause must be positive");
     line_sums *sums = self->sums;
     if (sums->turn % 2) Py_RETURN_TRUE;
     sampling_thread *thread = calloc(1, sizeof *thread);
@@ -131,6 +133,7 @@ static PyObject *sampler_start(Sampler *self, PyObject *unused) {
     thread->sums = sums;
     thread->turn = ++sums->turn;
     thread->starter = PyThreadState_Get();
+    thread->pause_ns = pause_ns;
     thread->started_ns = os_now_ns();
     thread->reader.layout = &sums->layout;
     thread->reader.owners = &sums->owners;
@@ -216,7 +219,7 @@ static void sampler_dealloc(Sampler *self) {
 }
 
 static PyMethodDef sampler_methods[] = {
-    {"start", AS_METHOD(sampler_start), METH_NOARGS, NULL},
+    {"start", AS_METHOD(sampler_start), METH_O, NULL},
     {"stop", AS_METHOD(sampler_stop), METH_NOARGS, NULL},
     {"lines", AS_METHOD(sampler_lines), METH_NOARGS, NULL},
     {"own_line", AS_METHOD(sampler_own_line), METH_NOARGS, NULL},
