@@ -306,6 +306,15 @@ def _(c):
         c.expect("RmsNorm", [x, c.constant(weights)], expected, axes=[3], epsilon=1e-6)
 
 
+@case("broadcast before a norm")
+def _(c):
+    x, positions = numbers(2, 16, 64), numbers(1, 16, 64, seed=1)
+    total = c.builder.op("ElementWiseAdd", [c.input(x), c.constant(positions)], x.shape)
+    expected = (x + positions - (x + positions).mean(-1, keepdims=True)) / (x + positions).std(-1, keepdims=True)
+    weights = c.constant(np.ones(64, "float32")), c.constant(np.zeros(64, "float32"))
+    c.expect("LayerNorm", [total, *weights], expected, axes=[2], epsilon=1e-5)
+
+
 @case("GroupNorm")
 def _(c):
     groups = (x := numbers(2, 8, 4)).reshape(2, 8, 2, 2)

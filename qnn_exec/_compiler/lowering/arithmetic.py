@@ -155,6 +155,28 @@ def _as_images(site: Site) -> None:
     site.step("Reshape", site.again(images, into=site.like(site.result, images.shape)), into=site.result)
 
 
+def _is_shared_by_matrices(site: Site, value: Value) -> bool:
+    return (1, 1, 1, *value.shape)[-3:-1] == (1, site.result.shape[-2])
+
+
+def _broadcasts_before_a_norm(site: Site) -> bool:
+    """Whether a few matrices share an operand, as a batch does its positions, in a graph with a layer or RMS norm."""
+    shape = site.result.shape
+    if len(shape) < 3 or not 1 < shape[-3] < 8 or shape[-2] % 8 or not site.has_floats:
+        return False
+    is_shared = any(_is_shared_by_matrices(site, site.input(position)) for position in (0, 1))
+    return is_shared and any(node.op in ("LayerNorm", "RmsNorm") for node in site.tensors.graph.nodes)
+
+
+def _repeat_the_operand(site: Site) -> None:
+    def repeated(value: Value) -> Value:
+        shape, count = (1,) * (3 - len(value.shape)) + value.shape, site.result.shape[-3]
+        into = site.like(value, resized(shape, axis := len(shape) - 3, count))
+        return site.step("Concat", *[site.reshape(value, shape)] * count, into=into, axis=axis)
+
+    site.again(*(repeated(v) if _is_shared_by_matrices(site, v) else v for v in (site.input(), site.input(1))))
+
+
 # fmt: off
 RULES = (
     Rule("Softplus", "ElementWiseSoftplus", "QNN's approximation is up to 9% off",
@@ -174,6 +196,8 @@ RULES = (
          _divides_by_a_power_of_two, _divide_by_the_negative, lambda site: np.min(np.asarray(site.array(1))) > 0),
     Rule("Softmax", "Softmax", "QNN overflows with a negative beta, or a negative factor in front of it",
          _has_negative_scale, _scale_apart, lambda site: site.has_floats),
+    Rule("broadcast before a norm", "ElementWiseAdd ElementWiseMultiply",
+         "QNN pairs other rows if it merges this with a norm", _broadcasts_before_a_norm, _repeat_the_operand),
     Rule("RmsNorm", "RmsNorm", "QNN mixes up short rows that lie along several axes",
          _has_short_rows_on_many_axes, _as_matrix),
     Rule("GroupNorm", "GroupNorm", "QNN is right only for four axes",
