@@ -7,6 +7,7 @@ from pathlib import Path
 from . import (
     conversion,
     copies,
+    decoding,
     estimates,
     frames,
     growth,
@@ -33,6 +34,7 @@ GROUPS = {
     "runs": runs.runs,
     "profiling": profiling.profiling,
     "split": runs.split_runs,
+    "decoding": decoding.decoding,
     "load": processes.load,
     "handover": processes.handover,
     "import": processes.importing,
