@@ -22,9 +22,9 @@ def test_the_table_agrees_with_qnns_compiler(tmp_path):
             if not os.fork():
                 backend, path = backends.get("htp"), Path("model.bin")
                 writer = context_writer.ContextWriter(backend, soc.number, CompileOptions())
-                ((*_, refusal),) = compose.verdicts(writer, [adder()._definition()])
+                ((_, _, _, refusal, *_),) = compose.verdicts(writer, [adder()._definition()])
                 compose.add_graphs(writer, [adder(dtype="int32")._definition()], len)
-                writer.write(path, len)
+                path.write_bytes(writer.binary())
                 found = (soc.number, system.read_info(Blob.open(path), backend.path), not refusal)
                 os._exit(found != soc[:3])
             assert os.wait()[1] == 0, soc
