@@ -38,7 +38,7 @@ def main(wheel):
     follow([*script("On the host", wheel), lacking("torch")], Path(sys.executable).parent, host)
 
     venv.create(board / "venv", with_pip=True)
-    for name in ("model.bin", "model.onnx", "expected.npz"):
+    for name in ("model.bin", "model.onnx", "x.npy", "expected.npy"):
         shutil.copy(host / name, board)
     *for_a_binary, for_onnx = script("On the board", wheel)
     steps = [*for_a_binary, lacking("onnx", "onnx_ir"), for_onnx, lacking("onnxruntime", "torch")]
