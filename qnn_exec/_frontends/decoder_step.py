@@ -86,7 +86,8 @@ class Step(torch.nn.Module):  # type: ignore[misc]
         old_mask, new_mask = (torch.where(each, 0.0, _MASKED) for each in visible)
         new: dict[str, list[Any]] = {"new_keys": [], "new_values": []}
         attend = functools.partial(self._attend, inputs, new, old_mask, new_mask.repeat(group, 1))
-        hidden = self._hidden_states(tokens, start + offsets, attend)
+        # With ids that are cast from int32, QNN reads only the embedding's rows. Otherwise it goes through the table.
+        hidden = self._hidden_states(tokens.long(), (start + offsets).long(), attend)
         return {"logits": self.model.lm_head(hidden.index_select(0, inputs["last"]))[0], **new}
 
     def _attend(
