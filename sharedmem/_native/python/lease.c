@@ -80,18 +80,9 @@ GETTER(freed, PyBool_FromLong(pool_is_freed_by_address(self->held)))
 
 #define ATTRIBUTE(name) {#name, (getter)get_##name, NULL, NULL, NULL}
 static PyGetSetDef lease_attributes[] = {
-    ATTRIBUTE(address),
-    ATTRIBUTE(nbytes),
-    ATTRIBUTE(fd),
-    ATTRIBUTE(region_address),
-    ATTRIBUTE(readonly),
-    ATTRIBUTE(capacity),
-    ATTRIBUTE(serial),
-    ATTRIBUTE(references),
-    ATTRIBUTE(freed),
-    ATTRIBUTE(is_dma_buf),
-    ATTRIBUTE(fd_is_opaque),
-    {0},
+    ATTRIBUTE(address),  ATTRIBUTE(nbytes),     ATTRIBUTE(fd),           ATTRIBUTE(region_address),
+    ATTRIBUTE(readonly), ATTRIBUTE(capacity),   ATTRIBUTE(serial),       ATTRIBUTE(references),
+    ATTRIBUTE(freed),    ATTRIBUTE(is_dma_buf), ATTRIBUTE(fd_is_opaque), {0},
 };
 
 static PyMethodDef lease_methods[] = {
