@@ -37,8 +37,8 @@ _CALL = "onnxruntime-qnn"
 _MOST_SEARCHES = 64
 CHOSEN, _CRASHES = "cpu_nodes names it", "QNN's compiler crashes on it"
 _SMALL = "its part is too small to pay for a call to the NPU"
-# It would put padding back into the pools that QNN gets wrong.
-_UNDOING_RULES = ["Pad_Fusion"]
+# The first would put padding back into the pools that QNN gets wrong. The second is wrong for a product with a vector.
+_UNDOING_RULES = ["Pad_Fusion", "MatmulTransposeFusion"]
 # Every SoC takes this, so if it fails too, no node is to blame.
 _HARMLESS = """<ir_version: 8, opset_import: ["": 13]> harmless (uint8[1,8] x) => (uint8[1,8] y) <float s = {1}> {
     a = DequantizeLinear(x, s)  b = Add(a, a)  y = QuantizeLinear(b, s) }"""

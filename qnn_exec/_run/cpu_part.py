@@ -69,7 +69,9 @@ def _open(model: bytes | os.PathLike[str], options: Any) -> Any:
 
     unoptimized = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+        # That fusion is wrong for a product with a vector.
+        choices = {"enable_fallback": False, "disabled_optimizers": ["MatmulTransposeFusion"]}
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], **choices)
     except Exception:
         if options.graph_optimization_level == unoptimized:
             raise
