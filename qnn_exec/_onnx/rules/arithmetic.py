@@ -1,8 +1,9 @@
-"""Rules for the arithmetic of integers, and for attention."""
+"""Rules for the arithmetic of integers, and for ops that have no family of their own."""
 
 import numpy as np
 import onnx_ir as ir
 
+from .floats import reduced_axes
 from .rule import Rule, Site
 
 
@@ -62,6 +63,10 @@ RULES = (
          _divides_by_a_power_of_two, _divide_by_the_negative),
     Rule("Clip of integers", "Clip", "QNN rounds the bounds to floats",
          lambda site: site.dtype().name in ("int32", "int64"), _clip_by_comparing),
+    Rule("sum over no axes", "ReduceSum", "QNN computes other integers where there is nothing to sum",
+         lambda site: site.dtype().kind == "i" and reduced_axes(site) == ()),
+    Rule("STFT in half precision", "STFT", "QNN gives another spectrum for float16",
+         lambda site: site.dtype() == np.float16),
     Rule("sum of integers", "CumSum ReduceSum", "QNN rounds the sum to a float",
          _can_sum_large_integers, _sum_in_two_parts),
     Rule("Attention", "Attention", "the converter ignores left_window_size and right_window_size",

@@ -32,7 +32,17 @@ def _pads_past_the_kernel(site: Site) -> bool:
     return any(before > (size - 1) * step for before, size, step in sides)
 
 
-def _convolve_padded(site: Site) -> ir.Value:
+def _pads_for_one_window(site: Site) -> bool:
+    """Whether its kernel is as large as its input, and its only window does not lie on that input."""
+    is_one_window = site.shape()[2:] == site.shape(1)[2:] and set(site.output_shape[2:]) == {1}
+    leading = site.attributes.get("pads", ())[: len(site.shape()[2:])]
+    is_dilated = np.logical_and(_per_axis(site, "dilations", 1) > 1, np.greater(site.shape(1)[2:], 1)).any()
+    return is_one_window and bool(any(leading) or is_dilated)
+
+
+def _convolve_padded(site: Site) -> ir.Value | None:
+    if "pads" not in site.attributes:
+        return None
     before, after = np.reshape(site.attributes["pads"], (2, -1)).tolist()
     return site.again(padded(site, [0, 0, *before, 0, 0, *after], "constant"), *site.inputs[1:], pads=None)
 
@@ -46,6 +56,11 @@ def _pads_by_less_than_nothing(site: Site) -> bool:
 
 def _strides_over_one_channel(site: Site) -> bool:
     return site.shape(1)[:2] == (1, 1) and _per_axis(site, "strides", 1).max() > 2 and not site.is_quantized
+
+
+def _filters_one_column(site: Site) -> bool:
+    is_column = len(site.shape()) == 4 and site.shape()[3] == 1 < site.shape(1)[3]
+    return is_column and site.shape(1)[0] == 1 and not site.is_quantized
 
 
 def _with_two_filters(site: Site) -> ir.Value:
@@ -120,10 +135,14 @@ RULES = (
          rewrite=_take_over_padding, is_fusion=True),
     Rule("Conv", "Conv", "QNN misplaces padding that is as wide as the kernel",
          _pads_past_the_kernel, _convolve_padded),
+    Rule("Conv of one window", "Conv", "QNN gives zeros for one padded window as large as the input",
+         _pads_for_one_window, _convolve_padded),
     Rule("negative auto_pad", "Conv", "QNN reads stray memory where auto_pad comes to less than nothing",
          _pads_by_less_than_nothing),
     Rule("Conv of one channel", "Conv", "QNN gives other values for one channel and a stride above 2",
          _strides_over_one_channel, _with_two_filters),
+    Rule("Conv of one column", "Conv", "QNN gives other values for one filter over one padded column",
+         _filters_one_column, _with_two_filters),
     Rule("dilation of one element", "Conv", "QNN reads other elements if it dilates a kernel of one",
          lambda site: _needless_dilations(site).any(), _without_needless_dilations),
     Rule("ConvTranspose of a volume", "ConvTranspose", "QNN mixes up the strides of the height and the width",

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graphs import dtype_of, inputs_of, outputs_of, produced_by, shape_of
-from .floats import RESHAPING_OPS, reduced_axes, shaped
+from .floats import RESHAPING_OPS, clipped, in_half, reduced_axes, shaped
 from .indexing import as_gathers, sliced
 from .ranks import along_axis, reduced
 from .rule import Rule, Site
@@ -173,12 +173,16 @@ def _before_reshaping(site: Site) -> ir.Value:
     return value
 
 
+_SATURATING = 30  # a Sigmoid, in half precision
 _TOO_MANY = "QNN has too few axes for it"
 # fmt: off
 RULES = (
     Rule("Reshape of a Reshape", " ".join(RESHAPING_OPS), _TOO_MANY,
          lambda site: _before_reshaping(site) is not site.input(),
          lambda site: site.reshape(_before_reshaping(site), site.output_shape)),
+    Rule("Sigmoid of five axes", "Sigmoid", "QNN computes only part of a batch that comes straight from an input",
+         lambda site: len(site.shape()) == 5 and site.shape()[0] > 1 and in_half(site),
+         lambda site: site.again(clipped(site, site.input(), -_SATURATING, _SATURATING))),
     Rule("many axes, elementwise", _ELEMENTWISE, _TOO_MANY, _has_many_axes, _elementwise, is_optional=True),
     Rule("many axes, reduced", _REDUCING, _TOO_MANY, _has_many_axes, _reduction, is_optional=True),
     Rule("many axes, along one", " ".join(_ALONG_ONE_AXIS), _TOO_MANY, _has_many_axes, _along_one_axis,

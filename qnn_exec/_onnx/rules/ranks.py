@@ -87,6 +87,8 @@ def _multiplies_regrouped_rows(site: Site) -> bool:
 RULES = (
     Rule("int64 over five axes", "", "QNN cannot read or write five axes of 64-bit integers",
          _has_int64_over_five_axes),
+    Rule("RMS of one element", "RMSNormalization SimplifiedLayerNormalization", "QNN gives any value for a lone zero",
+         lambda site: math.prod(site.shape()[site.attributes.get("axis", -1) :]) == 1),
     Rule("RMSNormalization", "RMSNormalization SimplifiedLayerNormalization",
          "QNN mixes up short rows that lie along several axes", _normalizes_short_rows, _as_matrix),
     Rule("GroupNormalization", "GroupNormalization", "QNN is right only for four axes",

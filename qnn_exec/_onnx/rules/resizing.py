@@ -117,6 +117,8 @@ RULES = (
          lambda site: _is_nearest(site) and not _repeats_plainly(site), _resize_by_indices),
     Rule("Resize by a fraction", "Resize Upsample", "QNN takes the ratio of the sizes for the scale",
          _has_other_scales),
+    Rule("Resize at opset 10", "Resize Upsample", "the converter samples between the pixels, as later opsets do",
+         lambda site: site.opset <= 10 and not _is_nearest(site)),
     Rule("Resize to one", "Resize", "QNN samples the middle where pytorch_half_pixel takes the first element",
          _shrinks_to_one),
     Rule("Resize of a volume", "Resize Upsample", "QNN interpolates wrongly in three dimensions",
