@@ -190,6 +190,43 @@ CASES = {
                                                             "t": np.float32(0.01)}, x=steps(32) | 128),
     "quantized Slice": quantized("a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
                                  "  r = Reshape(n, to)", {"b": [0], "e": [99], "to": [6, 8]}, x=steps(3, 16)),
+    "read with another scale": case("a = QLinearMatMul(x, s, z, w, s, z, t, u)"
+                                    "  y = QLinearMatMul(a, s, z, v, s, i, t, u)", SPLIT, x=steps(1, 7) // 24,
+                                    weights={"s": np.float32(0.02), "t": np.float32(0.1), "z": np.uint8(0),
+                                             "u": np.uint8(60), "i": np.int8(0), "w": steps(7, 12)},
+                                    v=np.int8(ints(12, 8))),
+    "signed over five axes": case("d = DequantizeLinear(x, s, z)  y = Gather<axis=3>(d, i)", ON_CPU,
+                                  weights={"s": np.float32(0.005), "z": np.int8(-22)},
+                                  x=np.int8(ints(12, 2, 3, 3, 16)), i=np.int64([1])),
+    "Cast of signed bytes": case("a = QLinearMatMul(x, s, z, w, s, z, t, z)  y = Cast<to=1>(a)", SPLIT,
+                                 weights={"s": np.float32(0.02), "t": np.float32(0.5), "z": np.int8(0),
+                                          "w": np.int8(ints(32, 5))}, x=np.int8(ints(7, 32))),
+    "Cast of a dequantized value": case("d = DequantizeLinear(x, s, z)  y = Cast<to=6>(d)", ON_NPU, 10,
+                                        weights={"s": np.float32(0.01), "z": np.uint8(120)}, tolerance=0,
+                                        x=steps(5, 12, 2, 1) // 20 * 20 + 5),
+    "quantized in blocks": case("a = Conv(x, w)  y = QuantizeLinear<axis=1, block_size=2>(a, s)", SPLIT, 21,
+                                tolerance=1, x=floats(1, 4, 3, 5),
+                                weights={"w": floats(4, 4, 1, 1), "s": np.full((1, 2, 3, 5), 0.1, np.float32)}),
+    "QLinearConv": case("y = QLinearConv<pads=[1,1], strides=[4]>(x, s, z, w, s, z, t, z, b)", ON_NPU,
+                        weights={"s": np.float32(0.02), "t": np.float32(0.6), "z": np.uint8(120),
+                                 "w": steps(3, 48, 2), "b": ints(3)}, x=steps(1, 48, 2)),
+    "Conv of one window": case("y = Conv<pads=[1,1,1,1], strides=[3,3]>(x, w)", ON_NPU,
+                               weights={"w": floats(3, 8, 3, 3) / 4}, x=floats(1, 8, 3, 3)),
+    "quantized only to move": case("q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  r = Slice(d, b, e)"
+                                   "  m = QuantizeLinear(r, s)  y = DequantizeLinear(m, s)", ON_NPU,
+                                   weights={"s": np.float32(0.004), "b": [1], "e": [9]}, x=floats(25, 8, 2)),
+    "Softmax in fine steps": quantized("r = Softmax(d)", {"t": np.float32(1e-4), "z": np.uint8(0)}, tolerance=2e-4,
+                                       x=steps(4, 64)),
+    "Sigmoid of five axes": case("y = Sigmoid(x)", ON_NPU, x=floats(4, 1, 16, 3, 2)),
+    "Conv of one column": case("y = Conv<pads=[1,1,1,1]>(x, w)", ON_NPU, weights={"w": floats(1, 2, 3, 3)},
+                               x=floats(1, 2, 32, 1)),
+    "Resize at opset 10": case('y = Resize<mode="linear">(x, s)', ON_CPU, 10, weights={"s": np.float32([1, 1, 2, 2])},
+                               x=floats(1, 3, 8, 8)),
+    "sum over no axes": case("y = ReduceSum<noop_with_empty_axes=1, keepdims=0>(x)", ON_CPU, x=ints(6) * 3),
+    "STFT in half precision": case("y = STFT(x, h, w, n)", ON_CPU, x=np.float16(floats(1, 32, 1)),
+                                   weights={"h": 4, "w": np.float16(floats(16)), "n": 16}),
+    "RMS of one element": case("y = RMSNormalization(x, w)", ON_CPU, 23, weights={"w": np.float32([0.8])},
+                               x=np.zeros((800, 1, 1), np.float32)),
     "quantized Softmax": quantized("r = Softmax(d)", x=steps(3, 4)),
     "quantized Concat": quantized("a = QuantizeLinear(u, s, z)  b = DequantizeLinear(a, s, z)"
                                   "  r = Concat<axis=1>(d, b)", x=steps(16, 8), u=floats(16, 8)),
@@ -201,8 +238,6 @@ CASES = {
                                weights={"s": np.float32(1), "t": np.float32(0.01), "z": np.uint16(0)},
                                x=np.uint16([0, 20])),
     "quantized reduction": quantized("r = ReduceMax(d, a)", {"a": [0, 2]}, x=steps(16, 4, 1, 4)),
-    "quantized Cast": case("d = DequantizeLinear(x, s)  y = Cast<to=2>(d)", ON_NPU, weights={"s": np.float32(0.25)},
-                           x=steps(40) | 3),
     "double": case("a = Conv(x, w)  b = QuantizeLinear(a, s)  c = DequantizeLinear(b, s)  y = Cast<to=11>(c)", SPLIT,
                    weights={"s": np.float32(1), "w": np.ones((2, 2, 1, 1), "f")}, x=np.float32(ints(2, 2, 2, 2))),
     "int64 over five axes": case("y = Pad(x, p)", ON_CPU, weights={"p": [1] * 10}, x=np.int64(ints(2, 3, 2, 2, 4))),
@@ -240,6 +275,7 @@ SAFEGUARDS = {"unknown shape", "empty tensor", "subgraph", "Attention", "MaxPool
 SAFEGUARDS |= {"int64 over five axes", "negative auto_pad"}
 # These faults depend on what is around the node.
 SAFEGUARDS |= {"Slice", "Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
+SAFEGUARDS |= {"RMS of one element"}
 
 
 def test_every_rule_has_a_case():
@@ -250,6 +286,14 @@ def test_every_rule_has_a_case():
 def test_a_case_is_right_with_its_rule(rule):
     given, verdict = CASES[rule]
     assert judge(given) == verdict
+
+
+def test_a_transposed_product_with_a_vector_is_right_on_the_cpu():
+    """onnxruntime's optimizer gets it wrong."""
+    given, _ = case(
+        "t = Transpose<perm=[0,2,1]>(x)  y = MatMul(t, v)", None, weights={"v": floats(3)}, x=floats(5, 3, 4)
+    )
+    np.testing.assert_allclose(CpuSession(given.model, "it").run(given.inputs)["y"], given.outputs["y"], 1e-5, 1e-5)
 
 
 def test_a_pad_before_a_convolution_is_merged_into_it(tmp_path):

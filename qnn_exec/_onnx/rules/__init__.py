@@ -32,13 +32,14 @@ from . import (
     rounding,
     sequences,
     shapes,
+    stored,
 )
 from .rule import Rule, Site
 
 # Of the rules that apply to a node, the first one counts. A fusion that finds no pattern does not.
 _FAMILIES = (
-    shapes, ranges, noise, rounding, merging, ranks, quantized, casts, arithmetic, norms, angles, powers, activations,
-    indexing, padding, pools, convolutions, resizing, masks, attention, sequences, bands,
+    shapes, ranges, noise, rounding, stored, merging, ranks, quantized, casts, arithmetic, norms, angles, powers,
+    activations, indexing, padding, pools, convolutions, resizing, masks, attention, sequences, bands,
 )  # fmt: skip
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 

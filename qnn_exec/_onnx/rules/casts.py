@@ -64,8 +64,6 @@ def _stop_transposes(site: Site) -> ir.Value:
 RULES = (
     Rule("packed output", "QuantizeLinear", "QNN gives each 4-bit value a byte",
          lambda site: site.output.is_graph_output() and is_packed(site.output_dtype)),
-    Rule("quantized Cast", "Cast", "the converter rounds to the nearest byte where ONNX drops the fraction",
-         lambda site: site.is_quantized and site.output_dtype.name in ("int8", "uint8"), _keep_casts_apart),
     Rule("Cast from uint8", "Cast", "QNN turns every byte but 0 into 1.0",
          _casts("uint8", "float32"), _through_int32),
     Rule("Cast to bool", "Cast", "QNN makes negative integers false, and keeps the value of a byte",

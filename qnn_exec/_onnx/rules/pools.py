@@ -12,6 +12,7 @@ from .indexing import sliced
 from .padding import padded
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
+from .stored import has_signed_input
 
 
 class Pool:
@@ -64,7 +65,7 @@ def _miscounts_padding(site: Site) -> bool:
 
 def _average_by_convolution(site: Site) -> ir.Value | None:
     """Convolve each channel with equal weights, and then correct each window at an edge by a factor."""
-    if (pool := Pool(site.node)).is_dilated:
+    if (pool := Pool(site.node)).is_dilated or has_signed_input(site):
         return None
     channels, area = site.shape()[1], math.prod(pool.kernel)
     weights = site.factors(np.full((channels, 1, *pool.kernel), 1 / area))

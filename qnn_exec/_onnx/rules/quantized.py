@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graphs import dtype_of, inputs_of, produced_by
-from .floats import clipped, reduced_axes
+from ..editor import Editor
+from ..graphs import dtype_of, inputs_of, outputs_of, produced_by
+from .floats import RESHAPING_OPS, clipped, reduced_axes
 from .ranges import LARGEST_HALF
 from .ranks import reduced
 from .rule import Rule, Site
 
 _ELEMENTWISE = "Add Sub Mul Div Max Min Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual"
+# Before a Concat, QNN keeps the range of these if it has 16 bits or starts at zero.
+_LAYERS = ("Add", "Clip", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Relu")
+_MOVING = (*RESHAPING_OPS, "Gather", "Pad", "Slice", "Split", "Transpose")
 
 
 def _parameters(quantizing: Site) -> list[object]:
@@ -73,6 +77,20 @@ def _pad_unsigned_integers(site: Site) -> ir.Value | None:
     return site.quantized(site.again(site.quantized(site.input(), scale, unsigned), *site.inputs[1:]), scale, unsigned)
 
 
+def _has_fine_steps(site: Site) -> bool:
+    """Whether its result has 8 bits for less than half of the range from 0 to 1."""
+    result = _one_scale(site.quantizers[0]) if site.quantizers else None
+    return bool(result and result[1].itemsize == 1 and result[0] < 2.0**-9)
+
+
+def _softmax_in_16_bits(site: Site) -> ir.Value | None:
+    if not (data := _one_scale(site.producer(0, "DequantizeLinear"))) or data[1].itemsize > 1:
+        return None
+    scale, steps_below_zero = data[0], int(data[1]) - np.iinfo(data[1].dtype).min
+    wide = site.quantized(site.input(), scale / 256, np.uint16(steps_below_zero * 256))
+    return site.quantized(site.again(wide), 2.0**-16, np.uint16(0))
+
+
 def _required_scale(site: Site) -> tuple[float, np.integer[Any]] | None:
     """Return the only quantization that QNN has for this function's result in 16 bits, if the model has another."""
     given = _one_scale(site.quantizers[0]) if site.quantizers else None
@@ -116,8 +134,9 @@ def _unsaturated_inputs(site: Site) -> dict[int, tuple[float, float]]:
         (low, high), source = _range_of(*parameters), quantize.input().producer()
         if not source or _reads_floats(Site(site.editor, source)):
             is_lost = max(abs(low - lowest), abs(high - highest)) > step
-        else:  # QNN keeps a layer's range if that has 16 bits or starts at zero.
-            is_lost = result[1].itemsize == 1 and low < 0 and (low > lowest + step or high < highest - step)
+        else:
+            is_kept = source.op_type in _LAYERS and (result[1].itemsize > 1 or low >= 0)
+            is_lost = not is_kept and (low > lowest + step or high < highest - step)
         if is_lost:
             found[position] = max(low, lowest), min(high, highest)
     return found
@@ -142,12 +161,17 @@ def _reads_floats(site: Site) -> bool:
     sources = [node for value in floats if (node := produced_by(value, "DequantizeLinear"))]
     has_both_signs = {dtype_of(inputs_of(node)[0]).kind for node in sources} == {"i", "u"}
     is_mixed = has_both_signs and site.node.op_type in _ELEMENTWISE.split()
-    return site.node.op_type in ("Cast", "Mean") or is_mixed or len(sources) < len(floats)
+    is_variadic = site.node.op_type in ("Max", "Min", "Sum") and len(operands) != 2
+    return site.node.op_type in ("Cast", "Mean") or is_mixed or is_variadic or len(sources) < len(floats)
 
 
 def _ends_quantized(node: ir.Node) -> bool:
     readers = node.successors()
     return any(r.op_type == "QuantizeLinear" or (r.op_type in ("Clip", "Relu") and _ends_quantized(r)) for r in readers)
+
+
+def _is_quantized_node(site: Site) -> bool:
+    return (site.output_dtype.kind != "f" or _ends_quantized(site.node)) and not _reads_floats(site)
 
 
 def _quantized_between_floats(site: Site) -> dict[int, tuple[float, float]]:
@@ -161,17 +185,47 @@ def _quantized_between_floats(site: Site) -> dict[int, tuple[float, float]]:
             found[position] = _range_of(*parameters)
     if not found or site.node.op_type == "QuantizeLinear":
         return {}
-    is_quantized = (site.output_dtype.kind != "f" or _ends_quantized(site.node)) and not _reads_floats(site)
-    return {} if is_quantized else found
+    return {} if _is_quantized_node(site) else found
+
+
+def _saturated(site: Site, position: int, bounds: tuple[float, float]) -> ir.Value:
+    """Bound an input with a Max and a Min. The converter would drop a Clip beside a quantization."""
+    low, high = (site.constant(np.clip(each, -LARGEST_HALF, LARGEST_HALF), site.dtype(position)) for each in bounds)
+    return site.step("Min", site.step("Max", site.input(position), low), high)
 
 
 def _saturate_in_floats(site: Site) -> list[ir.Value]:
     inputs = list(site.inputs)
     for position, bounds in _quantized_between_floats(site).items():
-        low, high = (site.constant(np.clip(each, -LARGEST_HALF, LARGEST_HALF), site.dtype(position)) for each in bounds)
-        inputs[position] = site.step("Min", site.step("Max", site.input(position), low), high)
+        inputs[position] = _saturated(site, position, bounds)
     attributes: dict[str, Any] = dict(site.node.attributes)
     return site.steps(len(site.node.outputs), site.node.op_type, *inputs, domain=site.node.domain, **attributes)
+
+
+def _is_moved_into_floats(editor: Editor, value: ir.Value, was_moved: bool = False) -> bool:
+    """Whether a quantized value passes only through nodes that move it, to an output or a node in floats."""
+    if was_moved and value.is_graph_output() and dtype_of(value).kind == "f":
+        return True
+    for reader in value.consumers():
+        site, moves = Site(editor, reader), reader.op_type in _MOVING
+        if moves or reader.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            if any(_is_moved_into_floats(editor, result, was_moved or moves) for result in outputs_of(reader)):
+                return True
+        elif was_moved and dtype_of(value).kind == "f" and not _is_quantized_node(site):
+            return True
+    return False
+
+
+def _quantizes_only_to_move(site: Site) -> bool:
+    source = site.input().producer()
+    if source and (source.op_type == "DequantizeLinear" or not _reads_floats(Site(site.editor, source))):
+        return False
+    return bool(_one_scale(site)) and _is_moved_into_floats(site.editor, site.output)
+
+
+def _saturate_first(site: Site) -> ir.Value | None:
+    parameters = _one_scale(site)
+    return site.again(_saturated(site, 0, _range_of(*parameters)), *site.inputs[1:]) if parameters else None
 
 
 def _constants_with_many_scales(site: Site) -> dict[int, Site]:
@@ -223,7 +277,11 @@ RULES = (
          _unsaturated_inputs, _clip_inputs),
     Rule("quantized between floats", "", "QNN skips a quantization between two float nodes, and its saturation too",
          _quantized_between_floats, _saturate_in_floats, is_optional=True),
+    Rule("quantized only to move", "QuantizeLinear", "QNN moves the floats instead, and they do not saturate",
+         _quantizes_only_to_move, _saturate_first, is_optional=True),
     Rule("quantized Softmax", "Softmax", "QNN ignores the zero point of the result",
          _leaves_room_below_zero, _in_floats),
+    Rule("Softmax in fine steps", "Softmax", "QNN rounds an 8-bit result to steps of 1/256 first",
+         _has_fine_steps, _softmax_in_16_bits),
 )
 # fmt: on
