@@ -1,5 +1,6 @@
 """From a frame to a model's input in one pass, by the kernels in _native/convert."""
 
+import struct
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,8 @@ def convert_frame(
         left, top, right, bottom = placement.source
         pixels = frame.planes[0][top:bottom, left:right, _RGB_CHANNELS[format]].transpose(2, 0, 1)
         is_plain = scales == (1, 1, 1) and biases == (0, 0, 0)
-        coefficients = () if is_plain else np.array((scales, biases), np.float32).reshape(2, 3, 1, 1)
+        # Over bytes, since a new array would show in the caller's profile as a temporary.
+        coefficients = () if is_plain else np.ndarray((2, 3, 1, 1), np.float32, struct.pack("6f", *scales, *biases))
         convert(pixels[::-1] if order == "bgr" else pixels, channels, *coefficients)
         return placement
     planes = tuple([plane.copy() if may_overlap(plane, target) else plane for plane in frame.planes])

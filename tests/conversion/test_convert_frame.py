@@ -217,6 +217,14 @@ def test_there_is_no_temporary_and_another_thread_runs_meanwhile():
     assert is_seen_halfway(out.ravel(), lambda number: sm.convert_frame(frame, out, 0, number))
 
 
+@pytest.mark.parametrize("side", [64, 48])
+def test_a_profile_sees_no_temporary_with_or_without_a_resize(side):
+    frame, out = sm.Frame(np.ones((64, 64, 3), np.uint8), "rgb"), sm.empty((3, side, side), "float32")
+    with sm.profile(libraries=True) as profile:
+        sm.convert_frame(frame, out, (1, 2, 3))
+    assert not profile.temporaries and out[:, 0, 0].tolist() == [1, 2, 3]
+
+
 def quantization(scale, zero_point=0, axis=None):
     return SimpleNamespace(scale=scale, zero_point=zero_point, axis=axis)
 
