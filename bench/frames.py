@@ -39,7 +39,7 @@ def _peers(format: str, dtype: str) -> dict[str, str]:
     by_plane = "for a, b in zip(split, shown): cv2.addWeighted(a, 1 / 255, a, 0, 0, b, depth)"
     return {
         f"{name}, sm.convert": f"{first}; sm.convert(small_planes, shown, 1 / 255)",
-        f"{name}, split, addWeighted": f"{first}; cv2.split(small, split)\n{by_plane}",
+        f"{name}, split, addWeighted": "\n".join([first, "cv2.split(small, split)", by_plane]),
     }
 
 
@@ -86,7 +86,7 @@ def _frame_rows(size: str, frame: sm.Frame, libraries: dict[str, Any]) -> Iterat
             if size == "4K":
                 # The search for a NaN is a loop that only reads.
                 names["rows"] = [_needed_rows(plane, names["size"][1]) for plane in frame.planes]
-                floor = "for x in rows: c.run(c.FIND_NAN, x, x, 1, 0, 0)\nout.view('u1').fill(0)"
+                floor = "[c.run(c.FIND_NAN, x, x, 1, 0, 0) for x in rows]; out.view('u1').fill(0)"
                 statements[f"floor of {work}: only reading and writing"] = floor
             yield from against_fastest(statements, _peers(frame.format, dtype), ratio, names)
 

@@ -107,8 +107,8 @@ def test_the_clock_runs_only_while_a_profile_is_open_and_profiles_nest():
 
 @pytest.mark.parametrize("filename", ["plain.py", "caf\xe9.py", "\u76f8\u673a.py", "\U0001f4f7.py"])
 def test_every_line_of_a_long_function_is_decoded_as_python_does(filename):
-    steps = ["ask()", "\n" * 300 + "ask()", "for _ in 'ab': ask()", "max(0,\n\nask(),\n0)", "[ask() for _ in 'a']"]
-    steps += ["try: 1 / 0\nexcept Exception: ask()", "x = 0;" * 40 + "ask()"]
+    steps = ["ask()", *[""] * 300, "ask()", "for _ in 'ab': ask()", "max(0,", "", "ask(),", "0)"]
+    steps += ["[ask() for _ in 'a']", "try: 1 / 0", "except Exception: ask()", "x = 0;" * 40 + "ask()"]
     timer, seen = sampling.LineTimer(True), []
     timer.start(), timer.stop()
 
@@ -188,6 +188,7 @@ def test_ctrl_c_never_goes_to_the_sampler_and_its_thread_ends():
         with open(f"/proc/self/task/{thread}/status") as status:
             return int(status.read().partition("SigBlk:")[2].split()[0], 16) >> (signal.SIGINT - 1) & 1
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     before = set(os.listdir("/proc/self/task"))
     try:
         with sm.profile():
