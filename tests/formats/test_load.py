@@ -113,6 +113,7 @@ def test_bad_backends(adder_file):
 def test_without_the_wheel_the_error_says_how_to_get_it(adder_file):
     sys.modules["onnxruntime_qnn"] = None
     os.environ.pop("QNN_SDK_ROOT", None)
+    os.environ["PATH"] = ""  # On Windows, importing the wheel has put its folder on the parent's.
     for backend in ("htp", "sim"):
         assert "pip install onnxruntime-qnn" in raises(qe.QnnError, qe.load, adder_file, backend)
 

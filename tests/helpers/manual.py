@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import PROJECT, SAMPLES, run
+from support import HELPERS, PROJECT, SAMPLES, run
 
 PROGRAMS = {"qnn-exec": [sys.executable, "-m", "qnn_exec"], "python": [sys.executable]}
 # These install, build or set up a shell, so they are not run. No other command may be in a page.
@@ -41,7 +41,7 @@ def run_page(page, folder, status=0):
     # torch's exporter talks of its own affairs.
     exports = "onnx.export" in page.read_text("utf-8")
     quiet = {"TORCH_LOGS": "-all", "PYTHONWARNINGS": "ignore::FutureWarning"} if exports else {}
-    return run(sys.executable, __file__, page, cwd=folder, env=quiet, status=status)
+    return run(sys.executable, __file__, page, cwd=folder, env={"PYTHONPATH": HELPERS, **quiet}, status=status)
 
 
 if __name__ == "__main__":

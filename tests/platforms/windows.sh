@@ -14,10 +14,10 @@ if [ "$0" -nt "$cache/ready" ]; then
     mkdir -p "$cache"
     micromamba create --quiet --yes --prefix "$cache/python" --platform win-64 --channel conda-forge python=3.11 >/dev/null
     # pip reads markers as for Linux. So colorama is named, and torch comes without its dependencies, which are too.
-    "${install[@]}" --target "$cache/site" numpy cffi psutil ml_dtypes safetensors filelock platformdirs tqdm \
+    "${install[@]}" --target "$cache/site-packages" numpy cffi psutil ml_dtypes safetensors filelock platformdirs tqdm \
         flatbuffers onnx onnx-ir onnxscript onnxruntime-qnn==2.7.0 pytest colorama griffelib hypothesis anyio jax apache-tvm-ffi \
         pydlpack pyarrow pillow opencv-python-headless fsspec jinja2 networkx setuptools sympy
-    "${install[@]}" --target "$cache/site" --no-deps torch==2.13.0
+    "${install[@]}" --target "$cache/site-packages" --no-deps torch==2.13.0
     touch "$cache/ready"
 fi
 rm -rf "$work/site"
@@ -32,7 +32,7 @@ export WINEPATH="Z:$cache/python/Library/bin" WINDOWS_TEST_LIBRARIES="Z:$work/li
 export PYTHONSAFEPATH=1 PYTHONPYCACHEPREFIX="Z:$cache/bytecode"
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH
 mkdir -p "$cache/python/Lib/site-packages"
-printf 'Z:%s\n' "$work/site" "$cache/site" >"$cache/python/Lib/site-packages/tested.pth"
+printf 'Z:%s\n' "$work/site" "$cache/site-packages" >"$cache/python/Lib/site-packages/tested.pth"
 
 # Wine's services start here, or they would hold the pipe below open. The trap ends this prefix's processes only.
 mkdir -p "$WINEPREFIX"
