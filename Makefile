@@ -6,13 +6,13 @@ NATIVE := setup.py $(shell find sharedmem/_native qnn_exec/_native -type f)
 WHEELS := $(addprefix wheel-,manylinux_2_27_x86_64 manylinux_2_27_aarch64 win_amd64 win_arm64)
 
 .PHONY: wheels $(WHEELS)
-.PHONY: demo test test-models test-slow test-media test-onnx test-onnx-sample fuzz test-sanitizers test-vm test-aarch64 test-windows test-older-qnn test-install test-free-threaded lint docs bench dist clean
+.PHONY: demo test test-models test-slow test-media test-onnx test-onnx-sample fuzz test-sanitizers test-vm test-aarch64 test-windows test-windows-sample test-older-qnn test-install test-free-threaded lint docs bench dist clean
 
 demo: $(VENV)/built
 	$(VENV)/bin/qnn-exec demo
 
 test: $(VENV)/developing
-	$(PY) -m pytest -q
+	$(PY) -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 test-models: $(VENV)/developing
 	$(PY) -m pytest -q tests/models
@@ -43,6 +43,9 @@ test-aarch64: wheel-manylinux_2_27_aarch64
 
 test-windows: wheel-win_amd64
 	bash tests/platforms/windows.sh $(PY) $(TESTS)
+
+test-windows-sample: wheel-win_amd64
+	bash tests/platforms/windows.sh $(PY) @tests/platforms/core.txt @tests/platforms/windows_sample.txt
 
 test-older-qnn: $(VENV)/developing
 	bash tests/platforms/older_qnn.sh $(PY)
