@@ -161,6 +161,8 @@ def _for_each_channel(name: str, given: Any, count: int) -> Numbers:
     """Return three numbers, also for one channel."""
     if type(given) in (float, int):
         return given, given, given
+    if type(given) in (tuple, list) and len(given) == count == 3 and set(map(type, given)) <= {float, int}:
+        return tuple(given)
     array = as_numpy(given)
     if not takes(array):
         raise TypeError(f"{name} must be a real number or one for each channel, not {given!r}")
