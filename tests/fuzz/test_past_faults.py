@@ -71,6 +71,10 @@ CASES = {
                                               PER_AXIS | {"c": ints(8, dtype=np.int8)}, x=floats(3, 5, 8)),
     "quantized MatMul of one element": quantized("w = DequantizeLinear<axis=1>(c, cs, cz)  r = MatMul(d, w)",
                                                  PER_AXIS | {"c": ints(1, 8, dtype=np.int8)}, x=floats(1)),
+    "quantized MatMul of five signed axes": case(
+        "w = DequantizeLinear(c, s, z)  d = DequantizeLinear(x, s, z)  r = MatMul(w, d)  y = QuantizeLinear(r, t, z)",
+        {"c": np.int8([[-90, 70], [-4, 97], [56, 36]]), "s": np.float32(0.01), "t": np.float32(0.02), "z": np.int8(0)},
+        x=np.arange(-80, 80, 10, dtype=np.int8).reshape(2, 2, 1, 2, 2)),
     "quantized Slice of everything": quantized(
         "a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  r = Reshape(n, to)",
         {"b": [0], "e": [99], "to": [6, 8]}, x=floats(3, 16)),

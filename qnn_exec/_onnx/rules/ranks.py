@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ..graphs import dtype_of, shape_of
 from .rule import Rule, Site
+from .stored import has_signed_input
 
 
 def along_axis(site: Site, value: ir.Value, axis: int, build: Callable[[ir.Value, int], ir.Value]) -> ir.Value:
@@ -43,7 +44,9 @@ def _broadcasts_over_five_axes(site: Site) -> bool:
 def _broadcasts_matrices_over_five_axes(site: Site) -> bool:
     left, right = site.shape(), site.shape(1)
     is_broadcast = len(right) > 4 and len(left) > 1 and left[:-2] != right[:-2]
-    return is_broadcast and (site.editor.is_constant(site.input(1)) or left[0] != right[0])
+    # Signed integers of five axes would be shifted on their way into the rewrite's Reshape.
+    differs_in_batch = is_broadcast and left[0] != right[0] and not has_signed_input(site)
+    return differs_in_batch or (is_broadcast and site.editor.is_constant(site.input(1)))
 
 
 def _over_four_axes(site: Site) -> ir.Value:
