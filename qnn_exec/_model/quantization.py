@@ -11,7 +11,8 @@ from sharedmem.runtime import events, try_dequantize, try_quantize
 
 QUANTIZATION = "quantization"
 events.add_reasons(
-    {QUANTIZATION: "keep the data in the graph's integer type, or convert once with spec.quantize(x, out=...)"}
+    {QUANTIZATION: "keep the data in the graph's integer type, or convert once with spec.quantize(x, out=...)"},
+    {QUANTIZATION: events.AS_STORED},
 )
 
 

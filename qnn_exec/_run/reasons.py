@@ -17,6 +17,11 @@ CAST_EDGE = "the NPU casts it to half precision at each run"
 SPILL = "intermediates exceed the VTCM"
 REWRITTEN_STATE = "state is rewritten whole"
 
+
+def _compiled_with(option: str, remark: str = "") -> tuple[str, str]:
+    return f"graph = qe.compile_onnx(model, **dict(options, {option})).graph(){remark}", ""
+
+
 events.add_reasons(
     {
         NO_HANDLES: "run on a device's htp backend, or on sim to follow its code path",
@@ -33,5 +38,21 @@ events.add_reasons(
         CAST_EDGE: "compile with half_io=True, and give it as float16; qe.estimate shows the gain",
         SPILL: "compile with a larger vtcm_mb if the SoC has more, or for smaller inputs; qe.estimate shows the gain",
         REWRITTEN_STATE: "if a run only adds positions, output just those, and use bind(append=...) or compile_decoder",
-    }
+    },
+    {
+        NO_HANDLES: ('graph = qe.load(path, backend="sim").graph($graph)', ""),
+        TURNED_OFF: ('del os.environ["QNN_EXEC_REGISTER"]; graph = qe.load(path, backend).graph($graph)', ""),
+        REFUSED: ("del unused; sm.trim()", ""),
+        SAME_ADDRESS: events.IN_SHARED_ARRAY,
+        OVERLAP: events.IN_SHARED_ARRAY,
+        PADDED: (
+            "padded = sm.empty(bucket_shape, dtype)",
+            "np.add(a, b, out=padded[:, :length]); padded[:, length:] = 0; outputs = session.run(None, {name: padded})",
+        ),
+        FLOAT_EDGE: _compiled_with("quantized_io=True"),
+        TRANSPOSED_EDGE: _compiled_with("channels_last=$tensors"),
+        CAST_EDGE: _compiled_with("half_io=True"),
+        SPILL: _compiled_with("vtcm_mb=8", "  # qe.compile takes it too"),
+        REWRITTEN_STATE: ("step = graph.bind(append={cache_name: new_positions_name})", "step.run()"),
+    },
 )

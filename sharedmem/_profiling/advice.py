@@ -15,26 +15,33 @@ import numpy as np
 from .events import Line
 
 
-def _fix(sentence: str, in_the_loop: str, before_it: str = "") -> str:
-    before = f"\nbefore the loop: {before_it}" if before_it else ""
-    return f"{sentence}{before}\nin the loop:     {in_the_loop}"
+def with_code(sentence: str, in_the_loop: str, *before_it: str, on_lines: dict[int, str] | None = None) -> str:
+    """Return a fix. Its code `on_lines` takes the place of those lines."""
+    pieces = [("before the loop:", code) for code in before_it]
+    pieces += [(f"on line {lineno}:", code) for lineno, code in sorted((on_lines or {}).items())]
+    pieces.append(("in the loop:", in_the_loop))
+    return "\n".join([sentence, *(f"{where:16} {code}" for where, code in pieces if code)])
 
 
 SET_UP = "none is needed for the loop, since this is outside it"
-REGISTERED_AGAIN = _fix(
+REGISTERED_AGAIN = with_code(
     "use the same few buffers in turn",
     "tensor = ring[turn % 2]",
     "ring = [sm.Tensor(shape, dtype, shareable=True) for _ in range(2)]",
 )
 _INSIDE_THE_BACKEND = "none is known: the backend allocates this for itself"
 _UNKNOWN = "none is known, other than to give it less to work on"
-_ALLOCATE_ONCE = _fix("allocate it once, and fill it if need be", "array.fill(0)", "array = sm.empty(shape, dtype)")
-_CONVERT = _fix(
+_ALLOCATE_ONCE = with_code(
+    "allocate it once, and fill it if need be", "array.fill(0)", "array = sm.empty(shape, dtype)"
+)
+_CONVERT = with_code(
     "cast, scale and transpose in one pass",
     "sm.convert(source, out, scale, bias)",
     "out = sm.empty(source.shape, dtype)",
 )
-_IN_THE_TARGET = _fix("produce the values in the target itself, with out= or dst=, as here", "np.add(a, b, out=target)")
+_IN_THE_TARGET = with_code(
+    "produce the values in the target itself, with out= or dst=, as here", "np.add(a, b, out=target)"
+)
 
 ALLOCATION = r"\b(empty|zeros|ones|full)(_like)?\("
 _CAST = r"astype|\.(float|half|to|type)\(|contiguous|/=?\s*255|\b(mean|std)\b(?!\()"
@@ -46,12 +53,12 @@ _OF_A_FRAME = (
 )
 _OF_ANY_ARRAY = rf"{_CAST}|{_DUPLICATE}|{ALLOCATION}|\b(pad|stack)\(|\]\s*=[^=]"
 _SWAP = r"BGR2RGB\b|RGB2BGR\b|swapRB=True|(\.\.\.|:, ?:), ?::-1\]|1\)+\[::-1\]"
-_NEARBY_LINES = 20
+NEARBY_LINES = 20
 _MODULES = {"np": "numpy", "numpy": "numpy", "torch": "torch", "cv2": "cv2"}
 _UFUNCS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.MatMult: "matmul"}
 
 
-def _statement(source: str) -> ast.stmt | None:
+def statement_of(source: str) -> ast.stmt | None:
     """Return the statement on a line, or None if that is only a part of one."""
     try:
         (statement,) = ast.parse(source).body
@@ -65,7 +72,7 @@ def _statement(source: str) -> ast.stmt | None:
 
 def _names(source: str) -> tuple[set[str], list[str]]:
     """Return the variables that a line writes or writes into, and from left to right those that it reads."""
-    statement = _statement(source)
+    statement = statement_of(source)
     nodes = list(ast.walk(statement)) if statement else []
     stored = (node.value if isinstance(node, ast.Subscript) else node for node in nodes if _is_stored(node))
     read = sorted((node.col_offset, node.id) for node in nodes if isinstance(node, ast.Name) and not _is_stored(node))
@@ -77,7 +84,7 @@ def _is_stored(node: ast.AST) -> bool:
 
 
 def _are_steps_of_one_frame(sources: dict[Line, str], one: Line, other: Line) -> bool:
-    if one[0] != other[0] or abs(one[1] - other[1]) > _NEARBY_LINES:
+    if one[0] != other[0] or abs(one[1] - other[1]) > NEARBY_LINES:
         return False
     (written, _), (_, read) = (_names(sources[line]) for line in sorted((one, other)))
     return not written.isdisjoint(read)
@@ -118,7 +125,7 @@ def _convert_frame(sources: list[str], linenos: list[int]) -> str:
     *others, last = map(str, linenos)
     lines = f"lines {', '.join(others)} and {last}" if others else "this line"
     call = f"sm.convert_frame({', '.join([frame, 'pixels', *options])})"
-    return _fix(
+    return with_code(
         f"if it is for the graph, do the work of {lines} in one pass", call, "pixels = sm.empty(spec.shape, spec.dtype)"
     )
 
@@ -165,7 +172,7 @@ def _output_parameter(call: ast.Call, library: str) -> str:
         return ""
 
 
-def _written_into(value: ast.expr, target: str, library: str) -> str:
+def written_into(value: ast.expr, target: str, library: str) -> str:
     """Return a call that leaves this value in the target, or "" if its last operation cannot."""
     if isinstance(value, ast.BinOp) and type(value.op) in _UFUNCS and library in ("numpy", "torch"):
         function = f"{'np' if library == 'numpy' else 'torch'}.{_UFUNCS[type(value.op)]}"
@@ -184,10 +191,10 @@ def _reusing(statement: ast.stmt | None, library: str, lineno: int) -> str:
         return ""
     target = statement.targets[0] if isinstance(statement, ast.Assign) else None
     if isinstance(target, ast.Subscript) and library != "opencv" and _is_a_view(target):
-        call = _written_into(statement.value, ast.unparse(target), library)
-        return call and _fix("produce the values in the target itself", call)
+        call = written_into(statement.value, ast.unparse(target), library)
+        return call and with_code("produce the values in the target itself", call)
     # Unlike a variable, a dict can be filled from inside a function.
-    if not (call := _written_into(statement.value, f"kept.get({lineno})", library)):
+    if not (call := written_into(statement.value, f"kept.get({lineno})", library)):
         return ""
     kept = f"kept[{lineno}]"
     # A capture returns a flag and then the frame.
@@ -196,7 +203,9 @@ def _reusing(statement: ast.stmt | None, library: str, lineno: int) -> str:
     line = (
         f"{ast.unparse(target).strip('()')} = {kept} = {call}" if target else f"result = {kept} = {call}; return result"
     )
-    return _fix("if its shape stays the same, and the last result is no longer needed, reuse that", line, "kept = {}")
+    return with_code(
+        "if its shape stays the same, and the last result is no longer needed, reuse that", line, "kept = {}"
+    )
 
 
 def _is_a_view(target: ast.Subscript) -> bool:
@@ -209,14 +218,14 @@ def _is_a_view(target: ast.Subscript) -> bool:
 
 
 def for_temporary(library: str, source: str, lineno: int, graph_reads_ordinary: bool) -> str:
-    statement = _statement(source)
+    statement = statement_of(source)
     if library == "opencv" and (decoding := re.search(r"\b(imread|imdecode)\(", source)):
         halved = f"image = cv2.{decoding[1]}(source, cv2.IMREAD_REDUCED_COLOR_2)"
-        return _UNKNOWN if "REDUCED" in source else _fix("if half the size will do, decode only that", halved)
+        return _UNKNOWN if "REDUCED" in source else with_code("if half the size will do, decode only that", halved)
     if re.search(ALLOCATION, source):
         return _ALLOCATE_ONCE
     if statement and re.search(_DUPLICATE, source):
-        return _fix(
+        return with_code(
             "if nothing writes to either meanwhile, use it as it is", re.sub(_DUPLICATE, "", ast.unparse(statement))
         )
     if library != "opencv" and re.search(_CAST, source):
@@ -226,11 +235,11 @@ def for_temporary(library: str, source: str, lineno: int, graph_reads_ordinary: 
     if library == "opencv" or not graph_reads_ordinary or not isinstance(statement, ast.Assign | ast.Expr | ast.Return):
         return _UNKNOWN
     shared = f"with sm.{library}_allocator(): {ast.unparse(statement)}"
-    return _fix("none removes this array, but if the graph reads it, have it made in shared memory", shared)
+    return with_code("none removes this array, but if the graph reads it, have it made in shared memory", shared)
 
 
 def for_assignment(library: str, source: str, lineno: int) -> str:
-    statement = _statement(source)
+    statement = statement_of(source)
     is_into_array = (
         isinstance(statement, ast.Assign)
         and isinstance(target := statement.targets[0], ast.Subscript)
@@ -242,6 +251,6 @@ def for_assignment(library: str, source: str, lineno: int) -> str:
 def for_native(library: str, source: str) -> str:
     if library == "backend":
         return _INSIDE_THE_BACKEND
-    if ".tobytes()" in source and (statement := _statement(source)):
-        return _fix("pass a view in place of bytes", ast.unparse(statement).replace(".tobytes()", ".data"))
+    if ".tobytes()" in source and (statement := statement_of(source)):
+        return with_code("pass a view in place of bytes", ast.unparse(statement).replace(".tobytes()", ".data"))
     return _UNKNOWN

@@ -38,6 +38,14 @@ FIXES = {
     REQUESTED: "leave out copy=True",
     PICKLED: "create it with shareable=True and send it through multiprocessing or sm.send",
 }
+# A fix's code is a pair, for before the loop and for in it, where $graph and $tensors stand for their names. Or it is
+# one of these two: the user's own line, changed to pass a shared array of the graph's dtype, or of its stored integers.
+IN_SHARED_ARRAY, AS_STORED = "in a shared array", "as stored"
+CODE: dict[str, tuple[str, str] | str] = {
+    **dict.fromkeys((ORDINARY, DTYPE, LAYOUT), IN_SHARED_ARRAY),
+    REQUESTED: ("", "graph.run(inputs)"),
+    PICKLED: ("tensor = sm.Tensor(shape, dtype, shareable=True)", "queue.put(tensor)"),
+}
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("sharedmem", "qnn_exec"))
@@ -242,9 +250,10 @@ def copies_are_banned() -> bool:
     return any(_bans.get())
 
 
-def add_reasons(fixes: Mapping[str, str]) -> None:
-    """Add a runtime's own reasons for a copy, each with its fix, for errors and reports."""
+def add_reasons(fixes: Mapping[str, str], code: Mapping[str, tuple[str, str] | str] | None = None) -> None:
+    """Add a runtime's own reasons for a copy, each with its fix for errors and reports, and any code for reports."""
     FIXES.update(fixes)
+    CODE.update(code or {})
 
 
 def copy_error(what: str, nbytes: int, reason: str) -> CopyError:

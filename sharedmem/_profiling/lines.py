@@ -1,11 +1,12 @@
 """The user's lines, ranked by their time, each with its source, the bytes that it moves and its fixes."""
 
+import functools
 import linecache
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from . import advice, events
+from . import advice, events, run_advice
 
 _LIBRARY_NAMES = {"numpy": "numpy", "torch": "torch", "opencv": "OpenCV"}
 _ALLOCATORS = {"native": "a C library", "backend": "the backend"}
@@ -36,11 +37,21 @@ def _is_set_up(kind: str, row: Row, source: str, turns: int) -> bool:
     return not row.get("spans_runs") and (is_once or is_allocation)
 
 
-def _causes(report: Row) -> Iterator[tuple[Row, str, str]]:
-    """Yield each row that costs its line something, with its kind and a description."""
+def _copies(report: Row) -> Iterator[Row]:
+    """Yield the tensors that were not used in place, with code in their fixes."""
+    by_line: dict[events.Line, list[Row]] = {}
     for row in report["tensors"]:
         if row["route"] != events.REGISTERED:
-            yield row, row["route"], f"{row['tensor']}: {row['route']} ({row['reason']})"
+            by_line.setdefault((row["filename"], row["lineno"]), []).append(row)
+    for (filename, lineno), rows in by_line.items():
+        fixes = run_advice.for_tensors(rows, functools.partial(source_of, filename), lineno)
+        yield from (row | {"fix": fix or row["fix"]} for row, fix in zip(rows, fixes, strict=True))
+
+
+def _causes(report: Row) -> Iterator[tuple[Row, str, str]]:
+    """Yield each row that costs its line something, with its kind and a description."""
+    for row in _copies(report):
+        yield row, row["route"], f"{row['tensor']}: {row['route']} ({row['reason']})"
     for row in report.get("temporaries", ()):
         yield row, "temporary", f"new {_LIBRARY_NAMES[row['library']]} array"
     for row in report.get("assignments", ()):

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from . import events, libraries, lines, table
+from . import events, libraries, lines, run_advice, table
 from .events import Event
 from .sampling import LineTimer
 from .totals import Temporary, Totals
@@ -72,6 +72,17 @@ def _repeated_registrations(totals: Totals) -> list[dict[str, Any]]:
     ]
 
 
+def _advice(totals: Totals) -> list[dict[str, Any]]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for graph, tensor, reason in totals.advice:
+        alike.setdefault((graph, reason), []).append(tensor)
+    fixes = {(graph, reason): run_advice.for_reason(reason, graph, names) for (graph, reason), names in alike.items()}
+    return [
+        {"graph": graph, "tensor": tensor, "reason": reason, "fix": fixes[graph, reason]}
+        for graph, tensor, reason in totals.advice
+    ]
+
+
 def _devices(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Add up each graph's parts by where they run. A part's label is like "3 cpu: TopK"."""
     found: dict[tuple[str, str], dict[str, Any]] = {}
@@ -112,13 +123,10 @@ def summary(totals: Totals, timer: LineTimer) -> dict[str, Any]:
             "assignments": _array_rows(totals, events.ASSIGNMENT, assignments),
             "native_allocations": [row._asdict() for row in totals.array_rows(totals.native)],
             "repeated_registrations": _repeated_registrations(totals),
-            "advice": [
-                {"graph": graph, "tensor": tensor, "reason": reason, "fix": events.FIXES.get(reason, "")}
-                for graph, tensor, reason in list(totals.advice)
-            ],
+            "advice": _advice(totals),
             "inside": [
                 {"graph": graph, "what": what, "runs": sums.calls, "nbytes_per_run": sums.nbytes // sums.calls}
-                | {"reason": reason, "fix": events.FIXES.get(reason, "")}
+                | {"reason": reason, "fix": run_advice.for_reason(reason, graph)}
                 for (graph, what, reason), sums in list(totals.inside.items())
             ],
             "parts": [

@@ -77,6 +77,11 @@ def _cost(seconds: float, nbytes: float) -> list[str]:
     return [format_seconds(seconds) if seconds else "-", format_size(nbytes) if nbytes else "-"]
 
 
+def _fix(fix: str) -> list[str]:
+    sentence, *code = map(printable, fix.split("\n"))
+    return [f"    fix: {sentence}", *(f"      {piece}" for piece in code)]
+
+
 def _lines(report: dict[str, Any], top: int) -> list[str]:
     lines, totals = [line for line in report["lines"] if line["in_loop"]], report["totals"]
     shown, unit = lines[:top], "per run" if totals["turns"] == totals["runs"] else "per turn"
@@ -96,8 +101,7 @@ def _lines(report: dict[str, Any], top: int) -> list[str]:
             by_fix.setdefault(cause["fix"], []).append(cause)
         for fix, causes in by_fix.items():
             first = first_given.setdefault(fix, line) if "\n" in fix else line
-            sentence, *code = map(printable, (fix if first is line else f"as for {_label(first)[0]}").split("\n"))
-            text += [*map(_cause, causes), f"    fix: {sentence}", *(f"      {piece}" for piece in code)]
+            text += [*map(_cause, causes), *_fix(fix if first is line else f"as for {_label(first)[0]}")]
         if len(line["causes"]) > top:
             text.append(f"    and {len(line['causes']) - top} more")
     if len(lines) > top:
@@ -123,7 +127,7 @@ def _advice(report: dict[str, Any]) -> list[str]:
         by_fix.setdefault((row["reason"], row["fix"]), {})[row["tensor"]] = None
     text = []
     for (reason, fix), tensors in by_fix.items():
-        text += [printable(f"{', '.join(tensors)}: {reason}"), f"    fix: {fix}"]
+        text += [printable(f"{', '.join(tensors)}: {reason}"), *_fix(fix)]
     return text
 
 
@@ -133,7 +137,7 @@ def _inside(report: dict[str, Any]) -> list[str]:
     heading, *rendered = columns([["graph", "per run", "inside the NPU, by its compiler's estimate"], *cells])
     text = [heading] if rows else []
     for line, row in zip(rendered, rows, strict=True):
-        text += [line, f"    fix: {row['fix']}"] if row["fix"] else [line]
+        text += [line, *_fix(row["fix"])] if row["fix"] else [line]
     return text
 
 

@@ -50,7 +50,7 @@ class Copy:
 
     @property
     def fix(self) -> str:
-        """How to avoid the copy, or "" if there was none."""
+        """How to avoid the copy, or "" if there was none. Its line in `Profile.lines` has the code for that."""
         return events.FIXES.get(self.reason, "")
 
 

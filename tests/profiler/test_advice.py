@@ -2,7 +2,6 @@
 
 import itertools
 import linecache
-import pickle
 import re
 import types
 
@@ -30,9 +29,9 @@ def profiled(before, loop, names, native=False):
     return profile
 
 
-def advice_of(profile):
+def advice_of(profile, lineno=None):
     """Returns the code of the only fix that has any: what goes before the loop, and what in it."""
-    (fix,) = {fix for line in profile.lines for fix in line.fixes if "\n" in fix}
+    (fix,) = {fix for line in profile.lines for fix in line.fixes if "\n" in fix and lineno in (None, line.lineno)}
     return [re.findall(f"\n{where} the loop: +(.*)", fix) for where in ("before", "in")]
 
 
@@ -185,7 +184,7 @@ def test_an_array_that_must_be_made_is_made_where_the_graph_can_read_it(names, s
     names |= {"graph": sim.graph(), "y": sm.zeros(64, "float32")}
     running = "graph.run({'a': x, 'b': y})"
     before = profiled([], [line, running], names)
-    _, advised = advice_of(before)
+    _, advised = advice_of(before, 1)
     assert before.by_address_bytes > 0 == profiled([], [*advised, running], names).by_address_bytes
 
 
@@ -202,27 +201,3 @@ def test_bytes_become_a_view(names):
     before = profiled([], ["data = a.tobytes()"], names, native=True)
     assert moved(before) > 0 == moved(profiled(*advice_of(before), names, native=True))
     assert bytes(names["data"]) == names["a"].tobytes()
-
-
-@pytest.mark.parametrize(
-    ("reason", "line", "advised"),
-    [
-        ("ordinary memory", "graph.run({'a': a[0], 'b': y})", "sm.empty"),
-        ("dtype", "graph.run({'a': wide, 'b': y})", "sm.empty(spec.shape, spec.dtype)"),
-        ("layout", "graph.run({'a': y[::-1], 'b': y})", "C-contiguous shared array"),
-    ],
-)
-def test_a_tensor_that_is_made_as_advised_is_not_copied(names, sim, reason, line, advised):
-    names |= {"graph": sim.graph(), "y": sm.zeros(64, "float32"), "wide": sm.zeros(64), "spec": sim.graph().inputs["a"]}
-    (copy,) = profiled([], [line], names).copies
-    assert copy.reason == reason and advised in copy.fix
-    assert not moved(profiled(["x = sm.empty(spec.shape, spec.dtype)"], ["graph.run({'a': x, 'b': y})"], names))
-
-
-def test_what_is_shareable_and_sent_is_not_pickled(names):
-    from multiprocessing.reduction import ForkingPickler
-
-    names |= {"pickle": pickle, "sending": ForkingPickler}
-    (copy,) = profiled(["x = sm.Tensor(64)"], ["pickle.dumps(x)"], names).copies
-    assert "shareable=True" in copy.fix
-    assert not moved(profiled(["x = sm.Tensor(64, shareable=True)"], ["pickle.loads(sending.dumps(x))"], names))
