@@ -9,6 +9,7 @@ typedef struct {
     sampler sampler;
     frame_plane plane;
     frame_axis rows;
+    tap next; /* of the target's next row */
     int16_t *const *lines;
     /* Where the target's rows share the frame's, each of those is sampled once, and kept by its parity. */
     bool keeps_rows;
@@ -83,6 +84,7 @@ static bool plan_readers(pass *p) {
         r->plane = job->source[c];
         r->lines = &p->sampled[c];
         r->rows = axis_between(job->from.top, job->from.bottom, halves_rows, job->to.bottom - job->to.top);
+        r->next = tap_at(&r->rows, 0);
         r->keeps_rows = r->rows.step < KEEPING_STEP * (1 << halves_rows);
         r->kept_rows[0] = r->kept_rows[1] = -1;
         for (; c < end && can_join(r, &job->source[c]); c++) {
@@ -154,17 +156,19 @@ static void fill(pass *p, ptrdiff_t row, ptrdiff_t left, ptrdiff_t right) {
 static int16_t *const *kept_row(const pass *p, reader *r, ptrdiff_t row) {
     if (r->kept_rows[row % 2] != row) {
         const char *start = pixel_at(&r->plane, row, 0);
-        p->path->frames.sample(&r->sampler, &(row_pair){start, start, 0}, r->kept[row % 2]);
+        p->path->frames.sample(&r->sampler, &(row_pair){start, start, 0, r->plane.row_stride}, r->kept[row % 2]);
         r->kept_rows[row % 2] = row;
     }
     return r->kept[row % 2];
 }
 
 static void read_row(const pass *p, reader *r, ptrdiff_t index, const int16_t **lines) {
-    tap at = tap_at(&r->rows, index);
+    tap at = r->next;
+    r->next = tap_at(&r->rows, index + 1);
     int16_t *const *result = r->lines;
     if (!r->keeps_rows) {
-        row_pair rows = {pixel_at(&r->plane, at.first, 0), pixel_at(&r->plane, at.second, 0), at.weight};
+        row_pair rows = {pixel_at(&r->plane, at.first, 0), pixel_at(&r->plane, at.second, 0), at.weight,
+                         (r->next.first - at.first) * r->plane.row_stride};
         p->path->frames.sample(&r->sampler, &rows, result);
     } else if (at.weight) {
         int16_t *const *upper = kept_row(p, r, at.first), *const *lower = kept_row(p, r, at.second);
@@ -204,6 +208,8 @@ static void write_row(const pass *p, ptrdiff_t row, const int16_t *const *colour
     for (int c = 0; c < job->channels; c++) {
         char *out = pixel_at(&job->target[c], row, job->to.left);
         coefficients with = {&p->scale[c], &job->bias[c], false};
+        for (ptrdiff_t at = 0; p->is_planar && at < p->pixels * p->item_size; at += CACHE_LINE)
+            fetch(out, job->target[c].row_stride + at);
         p->finish[c]((const char *)lines[c], p->is_planar ? out : p->items[c], p->pixels, &with);
         if (!p->is_planar && !p->merges) staging_scatter(&p->layout, p->items[c], out, p->pixels);
     }

@@ -35,6 +35,11 @@ ALWAYS_INLINE uint32_t load_piece(const char *in, int size) {
     memcpy(size == 2 ? (void *)&two : &four, in, (size_t)size);
     return size == 2 ? two : four;
 }
+/* Asks for a cache line ahead of its use. The second level takes more such requests at once than the first does.
+   This cannot fault, so the address need not be valid. */
+ALWAYS_INLINE void fetch(const char *near, ptrdiff_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)near + (uintptr_t)offset), 0, 2);
+}
 /* Windows has no aligned_alloc. */
 ALWAYS_INLINE char *next_cache_line(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
 
@@ -80,7 +85,8 @@ typedef struct {
     int components;
     ptrdiff_t offsets[3]; /* of each component, from the first one */
     ptrdiff_t pixels;
-    tap *taps; /* in bytes */
+    tap *taps;             /* in bytes */
+    ptrdiff_t eight_bytes; /* about how far eight pixels reach along the row */
     /* Eight pixels take 1, 2, 4 or 8 windows, or 0 if none can serve. */
     int windows;
     bool is_narrow; /* each pixel has a window of only its share of a register, and a register has one set of picks */
@@ -100,6 +106,7 @@ ALWAYS_INLINE int registers_for(int components) { return components == 3 ? 4 : c
 typedef struct {
     const char *upper, *lower; /* the lower one is read only if it has a weight */
     int16_t weight;
+    ptrdiff_t to_next; /* the bytes from these rows to those that are sampled next, or past the plane's end */
 } row_pair;
 
 /* The factors have WEIGHT_BITS. Luma's is halved and the others are quartered, so that they stay below one. */

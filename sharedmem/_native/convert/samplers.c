@@ -114,6 +114,7 @@ bool sampler_plan(sampler *how, const frame_axis *columns, ptrdiff_t pixel_strid
         tap at = tap_at(columns, i < shown ? i : shown - 1);
         how->taps[i] = (tap){at.first * pixel_stride, at.second * pixel_stride, at.weight};
     }
+    how->eight_bytes = (ptrdiff_t)(8 * columns->step * (double)magnitude(pixel_stride)) >> columns->halves;
     /* Windows also read the gaps between pixels, which must be too small to hide a page. */
     if (wants_windows && magnitude(pixel_stride) <= CACHE_LINE) plan_windows(how);
     return true;

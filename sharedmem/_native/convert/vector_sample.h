@@ -72,6 +72,8 @@ TARGETED ALWAYS_INLINE void sample_with(sampling kind, const sampler *given, con
     /* Copies, which the stores cannot be suspected of changing. */
     const sampler how = *given;
     const char *upper = pair->upper, *lower = pair->lower;
+    /* Pixels that are over a cache line apart skip some. */
+    ptrdiff_t to_next = pair->to_next, fetch_step = how.eight_bytes > 8 * CACHE_LINE ? how.eight_bytes / 8 : CACHE_LINE;
     int16_t *out[3];
     for (int c = 0; c < kind.components; c++) out[c] = lines[c];
     levels down = same_levels(pair->weight);
@@ -84,6 +86,11 @@ TARGETED ALWAYS_INLINE void sample_with(sampling kind, const sampler *given, con
     ptrdiff_t step = kind.is_regular ? how.half_bytes : 0, end = kind.is_regular ? how.regular_pixels : how.pixels;
     for (ptrdiff_t at = kind.is_regular ? 0 : how.regular_pixels; at < end; at += LEVELS) {
         const char *rows[2][2] = {{upper, upper + step}, {lower, lower + step}};
+        /* The processor cannot guess which rows come next, and a new frame is in none of its caches. */
+        ptrdiff_t next = to_next + (kind.is_regular ? 0 : how.taps[at].first);
+#pragma GCC unroll 1
+        for (ptrdiff_t i = next; i < next + HALVES * how.eight_bytes; i += fetch_step)
+            for (int r = 0; r <= kind.blends; r++) fetch(rows[r][0], i);
         upper += HALVES * step, lower += HALVES * step;
         levels results[4];
 #pragma GCC unroll 4
