@@ -127,6 +127,7 @@ def test_a_frame_is_read_to_its_last_byte_and_no_further(each_path, fenced, view
 def test_items_that_are_only_moved_stay_inside_both_arrays(each_path, fenced, dtype):
     random = np.random.default_rng(0)
     views = [*FRAME_VIEWS.values(), lambda frame: frame[::-1, ::-1, ::-1], lambda frame: frame[:, ::3, 0]]
+    views += [lambda frame: frame[::-1, ::-1, ::-1].transpose(2, 0, 1), lambda frame: frame[::-1]]
     for view, channels, width, is_planar in itertools.product(views, (2, 3, 4), (31, 32, 117), (False, True)):
         values = random.integers(0, 256, (3, width, channels)).astype(dtype)
         for place in (fenced[: values.nbytes], fenced[-values.nbytes :]):

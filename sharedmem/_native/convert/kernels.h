@@ -35,10 +35,13 @@ ALWAYS_INLINE uint32_t load_piece(const char *in, int size) {
     memcpy(size == 2 ? (void *)&two : &four, in, (size_t)size);
     return size == 2 ? two : four;
 }
-/* Asks for a cache line ahead of its use. The second level takes more such requests at once than the first does.
-   This cannot fault, so the address need not be valid. */
-ALWAYS_INLINE void fetch(const char *near, ptrdiff_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)near + (uintptr_t)offset), 0, 2);
+/* These ask for a cache line ahead of its use, for the first level or the second, which takes more requests at once.
+   They cannot fault, so the address need not be valid. */
+ALWAYS_INLINE void fetch_close(const char *base, ptrdiff_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 3);
+}
+ALWAYS_INLINE void fetch(const char *base, ptrdiff_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 2);
 }
 /* Windows has no aligned_alloc. */
 ALWAYS_INLINE char *next_cache_line(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
@@ -57,19 +60,22 @@ typedef struct {
     uint8_t picks[SHUFFLE_MAX_LOADS][SHUFFLE_BYTES];
     int loads;
     ptrdiff_t in_step, out_step;
+    ptrdiff_t row_stride; /* of the source, where whole rows are only moved */
 } shuffle;
 
-/* Deals three times 16 bytes out into three times 16, which then move on. That splits, merges or reorders channels. */
+/* Deals three times 16 bytes out into three times 16, which then move on. That splits, merges or reorders channels.
+   Pixels of four items take four times 16, and are only split. */
 enum { LEAST_WEAVE_TURNS = 2 };
 typedef struct {
     ptrdiff_t item_stride, pixel_stride, row_stride;
-    ptrdiff_t offsets[3], step; /* of the first turn's bytes from the line's first item, and to the next turn's */
+    ptrdiff_t offsets[4], step; /* of the first turn's bytes from the line's first item, and to the next turn's */
 } weave_side;
 
 typedef struct {
     weave_side in, out;
+    bool has_four_items;
     ptrdiff_t turn_pixels;
-    uint8_t picks[3][3][SHUFFLE_BYTES]; /* by output and input */
+    uint8_t picks[3][3][SHUFFLE_BYTES]; /* by output and input. With four items, the first serves every input */
 } weave;
 
 /* The words that frame.h defines are used from here on. Lines are padded to whole turns. */
@@ -171,8 +177,9 @@ void staging_plan_shuffle(line_layout *line);
 /* The line goes on for at least `readable` pixels. `tile` needs SHUFFLE_BYTES to spare. */
 void staging_gather(const convert_path *path, const line_layout *line, const char *in, char *tile, ptrdiff_t pixels,
                     ptrdiff_t readable);
-/* Gathers a whole line, and writes nothing past it. */
-void staging_copy(const convert_path *path, const line_layout *line, const char *in, char *out, ptrdiff_t pixels);
+/* Gathers a whole line for each of the rows, and writes nothing past it. The items must not be swapped. */
+void staging_copy(const convert_path *path, const line_layout *line, const char *in, char *out, ptrdiff_t pixels,
+                  convert_axis rows);
 void staging_scatter(const line_layout *line, char *tile, char *out, ptrdiff_t pixels);
 
 /* weaving.c */

@@ -65,29 +65,41 @@ static void swap_bytes(char *items, ptrdiff_t size, ptrdiff_t count) {
         }
 }
 
-void staging_gather(const convert_path *path, const line_layout *line, const char *in, char *tile, ptrdiff_t pixels,
-                    ptrdiff_t readable) {
-    ptrdiff_t size = line->item_size, pixel_size = line->width * size, done = 0;
-    if (is_adjacent(line)) {
-        memcpy(tile, in, (size_t)(pixels * pixel_size));
-        done = pixels;
-    } else if (path->shuffle && line->turn_pixels && readable > line->spare_pixels) {
-        ptrdiff_t wanted = pixels + line->turn_pixels - 1, safe = readable - line->spare_pixels;
-        ptrdiff_t turns = (wanted < safe ? wanted : safe) / line->turn_pixels;
-        path->shuffle(in + line->window_offset, tile, turns, &line->shuffle);
-        done = turns * line->turn_pixels;
-    }
-    for (ptrdiff_t item = 0; done < pixels && item < line->width; item++)
-        move(size, in + done * line->pixel_stride + item * line->item_stride, line->pixel_stride,
-             tile + done * pixel_size + item * size, pixel_size, pixels - done);
-    if (line->is_swapped) swap_bytes(tile, size, pixels * line->width);
+static ptrdiff_t turns_for(const convert_path *path, const line_layout *line, ptrdiff_t pixels, ptrdiff_t readable) {
+    if (!path->shuffle || !line->turn_pixels || readable <= line->spare_pixels) return 0;
+    ptrdiff_t wanted = pixels + line->turn_pixels - 1, safe = readable - line->spare_pixels;
+    return (wanted < safe ? wanted : safe) / line->turn_pixels;
 }
 
-void staging_copy(const convert_path *path, const line_layout *line, const char *in, char *out, ptrdiff_t pixels) {
+ALWAYS_INLINE void gather(const convert_path *path, const line_layout *line, const char *in, char *out,
+                          ptrdiff_t pixels, ptrdiff_t turns) {
+    ptrdiff_t size = line->item_size, pixel_size = line->width * size, done = turns * line->turn_pixels;
+    if (turns) path->shuffle(in + line->window_offset, out, turns, &line->shuffle);
+    for (ptrdiff_t item = 0; done < pixels && item < line->width; item++)
+        move(size, in + done * line->pixel_stride + item * line->item_stride, line->pixel_stride,
+             out + done * pixel_size + item * size, pixel_size, pixels - done);
+}
+
+void staging_gather(const convert_path *path, const line_layout *line, const char *in, char *tile, ptrdiff_t pixels,
+                    ptrdiff_t readable) {
+    if (is_adjacent(line)) memcpy(tile, in, (size_t)(pixels * line->width * line->item_size));
+    else gather(path, line, in, tile, pixels, turns_for(path, line, pixels, readable));
+    if (line->is_swapped) swap_bytes(tile, line->item_size, pixels * line->width);
+}
+
+void staging_copy(const convert_path *path, const line_layout *line, const char *in, char *out, ptrdiff_t pixels,
+                  convert_axis rows) {
     /* A turn stores more than its own pixels, so the shuffle must stop that much sooner. */
     ptrdiff_t pixel_size = line->width * line->item_size;
     ptrdiff_t excess = (SHUFFLE_BYTES - line->shuffle.out_step + pixel_size - 1) / pixel_size;
-    staging_gather(path, line, in, out, pixels, pixels - excess);
+    ptrdiff_t turns = turns_for(path, line, pixels, pixels - excess);
+    bool is_memcpy = is_adjacent(line);
+    for (ptrdiff_t row = 0; row < rows.length; row++) {
+        const char *from = in + row * rows.stride[SOURCE];
+        char *to = out + row * rows.stride[TARGET];
+        if (is_memcpy) memcpy(to, from, (size_t)(pixels * pixel_size));
+        else gather(path, line, from, to, pixels, turns);
+    }
 }
 
 void staging_scatter(const line_layout *line, char *tile, char *out, ptrdiff_t pixels) {

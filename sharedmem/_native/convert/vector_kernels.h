@@ -10,10 +10,9 @@
 
 enum { STRIDE = UNROLL * LANES, READ_AHEAD = 2048 };
 
-/* The processor's own reading ahead starts again at each page. This cannot fault. */
+/* The processor's own reading ahead starts again at each page. */
 ALWAYS_INLINE void read_ahead(const char *in, ptrdiff_t nbytes) {
-    for (ptrdiff_t at = 0; LANES > 1 && at < nbytes; at += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)in + READ_AHEAD + (uintptr_t)at));
+    for (ptrdiff_t at = 0; LANES > 1 && at < nbytes; at += CACHE_LINE) fetch_close(in, READ_AHEAD + at);
 }
 
 TARGETED ALWAYS_INLINE vector apply(formula wanted, vector x, vector scale, vector bias) {

@@ -16,6 +16,16 @@ TARGETED ALWAYS_INLINE void shuffle_with(int loads, const char *in, char *out, p
     levels picks[SHUFFLE_MAX_LOADS];
     for (int i = 0; i < loads; i++) picks[i] = load_halves(how->picks[i], how->picks[i]);
     ptrdiff_t in_step = how->in_step, out_step = how->out_step, turn = 0, paired = turns - turns % HALVES;
+    /* A mirrored row takes a cache line at a time, and fetches the next row, which the processor would not guess. */
+    if (loads == 1 && in_step == -SHUFFLE_BYTES && out_step == SHUFFLE_BYTES)
+        for (const ptrdiff_t each = CACHE_LINE / SHUFFLE_BYTES, to_next = how->row_stride; turn + each <= turns;
+             turn += each) {
+            fetch_close(in, turn * in_step + to_next);
+#pragma GCC unroll 4
+            for (ptrdiff_t i = 0; i < each; i += HALVES)
+                store_levels(out + (turn + i) * out_step,
+                             shuffled(1, in + (turn + i) * in_step, (HALVES - 1) * in_step, picks));
+        }
 #pragma GCC unroll 2
     for (; turn < paired; turn += HALVES) {
         levels picked = shuffled(loads, in + turn * in_step, (HALVES - 1) * in_step, picks);
@@ -37,11 +47,31 @@ TARGETED static void run_shuffle(const char *in, char *out, ptrdiff_t turns, con
     }
 }
 
-typedef enum { SPLITS, MERGES, MERGES_LEVELS, REORDERS } weaving;
+typedef enum { SPLITS, MERGES, MERGES_LEVELS, REORDERS, SPLITS_FOUR } weaving;
+
+/* After the picks, the four windows are a square of four-byte pieces, which is transposed. */
+TARGETED ALWAYS_INLINE void split_four(const char *in, char *out, const weave_side *source, const weave_side *target,
+                                       levels picks) {
+    levels x[4];
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; j++) {
+        const char *at = in + (source->offsets[j] - source->offsets[0]);
+        x[j] = pick_in_halves(load_halves(at, at + (HALVES - 1) * source->step), picks);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        fetch_close(out, target->offsets[i] + READ_AHEAD / 4);
+        store_levels(out + target->offsets[i], zip_8(i % 2, zip_4(i / 2, x[0], x[1]), zip_4(i / 2, x[2], x[3])));
+    }
+}
 
 /* Each half of a register takes a turn of its own. */
 TARGETED ALWAYS_INLINE void weave_turns(weaving kind, const char *const *in, ptrdiff_t read, char *out,
                                         const weave_side *source, const weave_side *target, levels picks[3][3]) {
+    if (kind == SPLITS_FOUR) {
+        split_four(in[0] + read, out, source, target, picks[0][0]);
+        return;
+    }
     levels window[3], picked[3];
 #pragma GCC unroll 3
     for (int j = 0; j < 3; j++) {
@@ -67,11 +97,16 @@ TARGETED ALWAYS_INLINE void weave_with(weaving kind, const char *const *in, char
     const weave_side source = how->in, target = how->out;
     ptrdiff_t in_stride = kind == MERGES_LEVELS ? (ptrdiff_t)sizeof(int16_t) : source.pixel_stride;
     ptrdiff_t stride = HALVES * how->turn_pixels, last = pixels - stride;
+    /* The processor's own reading ahead follows neither mirrored rows, nor a source and four planes at once. */
+    ptrdiff_t to_fetch = in_stride < 0 ? source.row_stride : kind == SPLITS_FOUR ? READ_AHEAD : 0;
     for (ptrdiff_t row = 0; row < rows; row++) {
         ptrdiff_t read = row * source.row_stride;
         char *line = out + row * target.row_stride;
-        for (ptrdiff_t at = 0; at < last; at += stride)
+        for (ptrdiff_t at = 0; at < last; at += stride) {
+            for (int i = 0; i < HALVES && to_fetch; i++)
+                fetch_close(in[0], read + at * in_stride + to_fetch + i * CACHE_LINE);
             weave_turns(kind, in, read + at * in_stride, line + at * target.pixel_stride, &source, &target, picks);
+        }
         /* The last turns step back to end with the line. */
         weave_turns(kind, in, read + last * in_stride, line + last * target.pixel_stride, &source, &target, picks);
     }
@@ -79,7 +114,8 @@ TARGETED ALWAYS_INLINE void weave_with(weaving kind, const char *const *in, char
 
 TARGETED static void run_weave(const char *in, char *out, ptrdiff_t pixels, ptrdiff_t rows, const weave *how) {
     const char *from[3] = {in + how->in.offsets[0], in + how->in.offsets[1], in + how->in.offsets[2]};
-    if (how->in.step == SHUFFLE_BYTES) weave_with(MERGES, from, out, pixels, rows, how);
+    if (how->has_four_items) weave_with(SPLITS_FOUR, from, out, pixels, rows, how);
+    else if (how->in.step == SHUFFLE_BYTES) weave_with(MERGES, from, out, pixels, rows, how);
     else if (how->out.step == SHUFFLE_BYTES) weave_with(SPLITS, from, out, pixels, rows, how);
     else weave_with(REORDERS, from, out, pixels, rows, how);
 }

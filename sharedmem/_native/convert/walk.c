@@ -82,18 +82,6 @@ static void convert_lines(walk *w, char *const *start) {
     }
 }
 
-static void move_rows(const walk *w, const char *in, char *out) {
-    const line_layout *line = &w->lines[SOURCE];
-    const convert_axis rows = w->rows;
-    ptrdiff_t pixels = w->along.length;
-    for (ptrdiff_t row = 0; row < rows.length; row++) {
-        const char *from = in + row * rows.stride[SOURCE];
-        char *to = out + row * rows.stride[TARGET];
-        if (w->gathers) staging_copy(w->path, line, from, to, pixels);
-        else memcpy(to, from, (size_t)(pixels * line->width * line->item_size));
-    }
-}
-
 static void convert_all(walk *w, const convert_job *job) {
     ptrdiff_t index[CONVERT_MAX_RANK];
     char *at[OPERANDS];
@@ -101,7 +89,8 @@ static void convert_all(walk *w, const convert_job *job) {
     memcpy(at, job->data, sizeof at);
     for (int axis = -1; axis < job->rank;) {
         if (w->weaves) w->path->weave(at[SOURCE], at[TARGET], w->along.length, w->rows.length, &w->weave);
-        else if (w->only_moves) move_rows(w, at[SOURCE], at[TARGET]);
+        else if (w->only_moves)
+            staging_copy(w->path, &w->lines[SOURCE], at[SOURCE], at[TARGET], w->along.length, w->rows);
         else convert_lines(w, at);
         for (axis = 0; axis < job->rank; axis++) {
             bool wraps = ++index[axis] == job->axes[axis].length;
@@ -131,7 +120,8 @@ static convert_axis take_axis_beside(convert_job *job, const convert_axis *along
 /* False if lines that share the source's cache lines would have to take turns. */
 static bool plan_moves(walk *w, convert_job *job, const convert_axis *pixel) {
     const convert_axis *items = pixel->length > 1 ? pixel : &w->beside;
-    if (items->length == 3 && pixel->length * w->beside.length == 3) {
+    if ((items->length == 3 || items->length == 4) && pixel->length * w->beside.length == items->length) {
+        w->weave.has_four_items = items->length == 4;
         w->weave.in = (weave_side){.item_stride = items->stride[SOURCE], .pixel_stride = w->along.stride[SOURCE]};
         w->weave.out = (weave_side){.item_stride = items->stride[TARGET], .pixel_stride = w->along.stride[TARGET]};
         w->weaves = w->gathers && weave_plan(w->path, &w->weave, size_of(job->to), w->along.length);
@@ -139,7 +129,7 @@ static bool plan_moves(walk *w, convert_job *job, const convert_axis *pixel) {
     if (!w->weaves && w->beside.length > 1) return false;
     if (!w->weaves && w->gathers) staging_plan_shuffle(&w->lines[SOURCE]);
     w->rows = job->rank ? take_axis(job, 0) : (convert_axis){.length = 1};
-    w->weave.in.row_stride = w->rows.stride[SOURCE];
+    w->weave.in.row_stride = w->lines[SOURCE].shuffle.row_stride = w->rows.stride[SOURCE];
     w->weave.out.row_stride = w->rows.stride[TARGET];
     return true;
 }
