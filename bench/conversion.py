@@ -43,7 +43,9 @@ def one_thread() -> Iterator[dict[str, Any]]:
         cv2.setNumThreads(before[1])
 
 
-def against_fastest(ours: dict[str, str], peers: dict[str, str], target: float, names: dict[str, Any]) -> Iterator[Row]:
+def against_fastest(
+    ours: dict[str, str], peers: dict[str, str], target: float | None, names: dict[str, Any]
+) -> Iterator[Row]:
     """A row for each of our statements. The slower peers drop out after three rounds."""
     samplers = {name: timed(statement, **names) for name, statement in peers.items()}
     peer = fastest(interleave(samplers, 3), list(peers))

@@ -4,6 +4,7 @@ The peer keeps every buffer and fills a letterbox's borders only once, while we 
 step, from bytes to normalized planes, it may use sm.convert, which is faster than OpenCV's own.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from .conversion import against_fastest, one_thread
 from .harness import Row
 
 SIZES = {"1080p": (1920, 1080), "4K": (3840, 2160)}
+# Frames that take turns must be several times as large as any cache.
+RING_BYTES = 400 << 20
 CROP = (800, 400, 1100, 700)
 # The side of the target, our options, and the highest acceptable ratio.
 TARGETS = {
@@ -91,11 +94,26 @@ def _frame_rows(size: str, frame: sm.Frame, libraries: dict[str, Any]) -> Iterat
             yield from against_fastest(statements, _peers(frame.format, dtype), ratio, names)
 
 
+def _new_frame_rows(size: str, image: np.ndarray, format: str, libraries: dict[str, Any]) -> Iterator[Row]:
+    """Each call takes a frame that is in no cache, as a camera's is."""
+    ring = [sm.Frame(image.copy(), format) for _ in range(RING_BYTES // image.nbytes)]
+    for target in (target for target, (_, options, _) in TARGETS.items() if "crop" not in options):
+        ours, names = _frame_case(ring[0], target, "float32", libraries)
+        names["ring"] = itertools.cycle([(frame, frame.planes) for frame in ring])
+        taking = "frame, planes = next(ring)\n"
+        peers = {name: taking + statement for name, statement in _peers(format, "float32").items()}
+        work = f"{size} {format.upper()} in no cache {target}, float32"
+        yield from against_fastest({work: taking + ours}, peers, None, names)
+
+
 def _byte_rows(size: str, image: np.ndarray, libraries: dict[str, Any]) -> Iterator[Row]:
-    planes = sm.empty((3, *image.shape[:2]), "uint8")
+    channels = image.shape[2]
+    planes = sm.empty((channels, *image.shape[:2]), "uint8")
     names = {**libraries, "x": image, "out": sm.empty_like(image), "planes": planes, "each": list(planes)}
+    # No view keeps alpha last. Reversing all four is the same work as OpenCV's swap of two.
+    swap = "COLOR_BGR2RGB" if channels == 3 else "COLOR_BGRA2RGBA"
     for work, ours, peer, theirs in (
-        ("swap channels", "x[..., ::-1], out", "cv2.cvtColor", "x, cv2.COLOR_BGR2RGB, out"),
+        ("swap channels", "x[..., ::-1], out", "cv2.cvtColor", f"x, cv2.{swap}, out"),
         ("split into planes", "x.transpose(2, 0, 1), planes", "cv2.split", "x, each"),
         ("mirror", "x[:, ::-1], out", "cv2.flip", "x, 1, out"),
         ("turn upside down", "x[::-1], out", "cv2.flip", "x, 0, out"),
@@ -109,6 +127,9 @@ def frames() -> Iterator[Row]:
     with one_thread() as libraries:
         for size, (width, height) in SIZES.items():
             for format, shape in (("bgr", (height, width, 3)), ("nv12", (height * 3 // 2, width))):
-                yield from _frame_rows(size, sm.Frame(random.integers(0, 256, shape, np.uint8), format), libraries)
-        for size, shape in (("224x224", (224, 224, 3)), ("1080p", (1080, 1920, 3))):
-            yield from _byte_rows(size, random.integers(0, 256, shape, np.uint8), libraries)
+                image = random.integers(0, 256, shape, np.uint8)
+                yield from _frame_rows(size, sm.Frame(image, format), libraries)
+                yield from _new_frame_rows(size, image, format, libraries)
+        for size, shape in (("224x224", (224, 224)), ("1080p", (1080, 1920))):
+            for label, channels in ((size, 3), (f"{size} with four channels", 4)):
+                yield from _byte_rows(label, random.integers(0, 256, (*shape, channels), np.uint8), libraries)
