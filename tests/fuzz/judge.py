@@ -31,8 +31,8 @@ _ROUNDING_TO_STEPS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "
 
 
 def _errors(random, shape):
-    """Returns numbers from -1 to 1: each its own, or all alike, as a bias is."""
-    return random.uniform(-1, 1, shape) if random.random() < 0.6 else np.full(shape, random.choice((-1.0, 1.0)))
+    """Returns numbers from -1 to 1: each its own, or all alike, as a bias is. Zero leaves only the rounding."""
+    return random.uniform(-1, 1, shape) if random.random() < 0.5 else np.full(shape, random.choice((-1.0, 0, 1.0)))
 
 
 def _disturbed(random, value, relative, absolute=0.0):
@@ -68,6 +68,14 @@ def _result(random, node, value):
     return _disturbed(random, value, 2 * _STEP, _TINY * (node.op_type != "Cast"))
 
 
+def _with_rounded_weights(random, node, values, result):
+    """These weigh many elements, so their rounding follows the largest of those, however small the result."""
+    if node.op_type not in ("Resize", "STFT") or result.dtype.kind != "f":
+        return result
+    trace = float(np.abs(values[node.input[0]]).max()) * _STEP / 2
+    return (result + trace * _errors(random, result.shape)).astype(result.dtype)
+
+
 def _top_k_from_the_end(node, opset, values):
     """Put the last of equal values first, as the NPU mostly does."""
     axis, data = next((each.i for each in node.attribute if each.name == "axis"), -1), values[node.input[0]]
@@ -75,10 +83,23 @@ def _top_k_from_the_end(node, opset, values):
     return results | {node.output[1]: data.shape[axis] - 1 - results[node.output[1]]}
 
 
+def _between_steps(random, quantize, values):
+    """Saturate, but do not round: QNN often keeps floats in place of a QuantizeLinear and its DequantizeLinear."""
+    value, scale, zero_point = (values[name] for name in quantize.input)
+    limits = np.iinfo(zero_point.dtype)
+    low, high = ((end - zero_point.item()) * scale.item() for end in (limits.min, limits.max))
+    return np.asarray(np.clip(value + scale.item() / 2 * _errors(random, value.shape), low, high), value.dtype)
+
+
 def _trial(random, chain):
     values = chain.inputs | chain.constants
+    quantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "QuantizeLinear"}
     for node in chain.nodes:
-        if node.op_type == "TopK" and values[node.input[0]].dtype.kind == "f" and random.random() < 0.3:
+        source = quantizing.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
+        is_pair = source and source.input[1:] == node.input[1:] and len(node.input) == 3
+        if is_pair and values[node.input[1]].size == 1 and random.random() < 0.3:
+            results = {node.output[0]: _between_steps(random, source, values)}
+        elif node.op_type == "TopK" and values[node.input[0]].dtype.kind == "f" and random.random() < 0.3:
             results = _top_k_from_the_end(node, chain.opset, values)
         else:
             results = evaluate(node, chain.opset, _operands(random, node, values))
@@ -87,7 +108,7 @@ def _trial(random, chain):
             if value.dtype.kind == "f" and (lost := ~(np.abs(value) <= LARGEST_HALF)).any():
                 lost &= np.abs(chain.values[name]) <= LARGEST_HALF
                 value = np.where(lost, LARGEST_HALF * _errors(random, value.shape), value).astype(value.dtype)
-            values[name] = _result(random, node, value)
+            values[name] = _result(random, node, _with_rounded_weights(random, node, values, value))
     return values
 
 

@@ -63,7 +63,7 @@ def exact_function(d, x, value):
 def arithmetic(d, x, value):
     op = d.choice(("Add", "Add", "Sub", "Mul", "Mul", "Max", "Min", "Sum", "Mean", "PRelu"))
     operands = [x, *(d.partner(x) for _ in range(1 + (op in ("Max", "Min", "Sum", "Mean") and d.chance(0.3))))]
-    require(op != "Mul" or math.prod(_largest(d.values[name]) for name in operands) < 2**31)
+    require(op not in ("Mul", "PRelu") or math.prod(_largest(d.values[name]) for name in operands) < 2**31)
     operands = operands[::-1] if d.chance(0.3) else operands
     shapes = [d.values[name].shape for name in operands]
     require(op != "PRelu" or np.broadcast_shapes(*shapes) == shapes[0])
