@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from . import graphs
 from .editor import Editor, array_of
@@ -62,6 +64,11 @@ def _normalize_inputs(editor: Editor, node: ir.Node) -> None:
             editor.fold(reshape)
 
 
+def _scales_of(resize: ir.Node) -> NDArray[Any] | None:
+    scales = array_of(resize.inputs[1 if len(resize.inputs) == 2 else 2])
+    return scales if scales is not None and scales.size else None
+
+
 def _correct_shape(node: ir.Node) -> None:
     """Correct the shapes that ONNX infers otherwise than any runtime computes them."""
     # Before opset 22, it counts a window that starts in the padding.
@@ -72,6 +79,12 @@ def _correct_shape(node: ir.Node) -> None:
     elif has_needless_output_padding(node) and (shape := shape_of(node.outputs[0])):
         limits = np.multiply((shape_of(inputs_of(node)[0]) or ())[2:], node.attributes.get_ints("strides", [1]))
         node.outputs[0].shape = ir.Shape([*shape[:2], *np.minimum(shape[2:], limits).tolist()])
+    elif node.op_type == "Resize" and (scales := _scales_of(node)) is not None and shape_of(node.outputs[0]):
+        # onnxruntime multiplies in float32, where 100 times 0.7 is 70, and not just below it.
+        extents = np.array(shape_of(inputs_of(node)[0]))
+        axes = list(node.attributes.get_ints("axes", range(len(extents))))
+        extents[axes] = scales * extents[axes].astype(np.float32)
+        node.outputs[0].shape = ir.Shape(extents.tolist())
 
 
 def _chosen_branch(node: ir.Node) -> ir.Graph | None:
