@@ -4,11 +4,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from .floats import in_half
 from .indexing import sliced
 from .padding import constant_widths, padded
 from .rule import Rule, Site
 
 _MOST_SEPARATE_GROUPS = 8
+_ROWS = 8  # of a tile
 
 
 def _per_axis(site: Site, name: str, default: int) -> NDArray[np.int64]:
@@ -27,31 +29,58 @@ def _take_over_padding(site: Site) -> ir.Value | None:
     return site.again(pad.input(), *site.inputs[1:], auto_pad=None, pads=total)
 
 
+def _pads(site: Site) -> NDArray[np.int64]:
+    """Return a Conv's padding, however it is given: a row for before each axis, and one for after."""
+    if not (mode := site.attributes.get("auto_pad", "")).startswith("SAME"):
+        return np.reshape(site.attributes.get("pads") or [0, 0] * len(site.shape()[2:]), (2, -1))
+    total = np.maximum(_needed_padding(site), 0)
+    before = (total + (mode == "SAME_LOWER")) // 2
+    return np.array([before, total - before])
+
+
+def _spans(site: Site) -> NDArray[np.int64]:
+    return np.add(np.subtract(site.shape(1)[2:], 1) * _per_axis(site, "dilations", 1), 1)
+
+
+def _needed_padding(site: Site) -> NDArray[np.int64]:
+    last_start = np.subtract(site.output_shape[2:], 1) * _per_axis(site, "strides", 1)
+    return np.subtract(last_start + _spans(site), site.shape()[2:])
+
+
 def _pads_past_the_kernel(site: Site) -> bool:
-    sides = zip(site.attributes.get("pads", ()), site.shape(1)[2:], _per_axis(site, "dilations", 1), strict=False)
-    return any(before > (size - 1) * step for before, size, step in sides)
+    return bool(np.any(_pads(site)[0] >= _spans(site)))
+
+
+def _pads_past_a_folded_row(site: Site) -> bool:
+    """Whether QNN folds a sequence into rows that are shorter than its padding."""
+    *rows, length = site.shape()[2:]
+    before, after = _pads(site)[:, -1]
+    is_folded = rows in ([], [1]) and length % _ROWS == 0 and site.output_shape[2:] == site.shape()[2:]
+    return bool(is_folded and before == after > length // _ROWS and in_half(site))
+
+
+def _pads_for_wide_strides(site: Site) -> bool:
+    return bool(site.shape(1)[-1] == 3 and _per_axis(site, "strides", 1)[-1] == 4 and _pads(site)[0, -1] == 2)
 
 
 def _pads_for_one_window(site: Site) -> bool:
     """Whether its kernel is as large as its input, and its only window does not lie on that input."""
     is_one_window = site.shape()[2:] == site.shape(1)[2:] and set(site.output_shape[2:]) == {1}
-    leading = site.attributes.get("pads", ())[: len(site.shape()[2:])]
     is_dilated = np.logical_and(_per_axis(site, "dilations", 1) > 1, np.greater(site.shape(1)[2:], 1)).any()
-    return is_one_window and bool(any(leading) or is_dilated)
+    return is_one_window and bool(_pads(site)[0].any() or is_dilated)
 
 
 def _convolve_padded(site: Site) -> ir.Value | None:
-    if "pads" not in site.attributes:
+    before, after = _pads(site).tolist()
+    if not any(before + after):
         return None
-    before, after = np.reshape(site.attributes["pads"], (2, -1)).tolist()
-    return site.again(padded(site, [0, 0, *before, 0, 0, *after], "constant"), *site.inputs[1:], pads=None)
+    source = padded(site, [0, 0, *before, 0, 0, *after], "constant")
+    return site.again(source, *site.inputs[1:], auto_pad=None, pads=None)
 
 
 def _pads_by_less_than_nothing(site: Site) -> bool:
     """Whether `auto_pad` comes to cropping the input, as it does where a stride is much larger than the kernel."""
-    spans = (np.array(site.shape(1)[2:]) - 1) * _per_axis(site, "dilations", 1) + 1
-    total = (np.array(site.output_shape[2:]) - 1) * _per_axis(site, "strides", 1) + spans - site.shape()[2:]
-    return bool(site.attributes.get("auto_pad", "").startswith("SAME") and total.min() < -1)
+    return bool(site.attributes.get("auto_pad", "").startswith("SAME") and _needed_padding(site).min() < -1)
 
 
 def _strides_over_one_channel(site: Site) -> bool:
@@ -78,8 +107,7 @@ def _without_needless_dilations(site: Site) -> ir.Value:
 
 def _cropping(site: Site) -> NDArray[np.int64]:
     """Return what a ConvTranspose cuts from its full result: a row for before each axis, and one for after."""
-    spans = (np.array(site.shape(1)[2:]) - 1) * _per_axis(site, "dilations", 1) + 1
-    total = (np.array(site.shape()[2:]) - 1) * _per_axis(site, "strides", 1) + spans - site.output_shape[2:]
+    total = (np.array(site.shape()[2:]) - 1) * _per_axis(site, "strides", 1) + _spans(site) - site.output_shape[2:]
     mode = site.attributes.get("auto_pad", "NOTSET")
     if "output_shape" in site.attributes or mode.startswith("SAME"):
         padding = np.maximum(total + _per_axis(site, "output_padding", 0), 0)
@@ -137,6 +165,10 @@ RULES = (
          _pads_past_the_kernel, _convolve_padded),
     Rule("Conv of one window", "Conv", "QNN gives zeros for one padded window as large as the input",
          _pads_for_one_window, _convolve_padded),
+    Rule("short 1-D Conv", "Conv", "QNN folds a sequence into eight rows, and looks no further than the next row",
+         _pads_past_a_folded_row, _convolve_padded),
+    Rule("Conv with strides of 4", "Conv", "QNN fails at the run if it pads a kernel of 3 by 2",
+         _pads_for_wide_strides, _convolve_padded),
     Rule("negative auto_pad", "Conv", "QNN reads stray memory where auto_pad comes to less than nothing",
          _pads_by_less_than_nothing),
     Rule("Conv of one channel", "Conv", "QNN gives other values for one channel and a stride above 2",
