@@ -113,6 +113,9 @@ def _with_explicit_pads(site: Site) -> ir.Value:
 RULES = (
     Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
          _miscounts_padding, _average_by_convolution),
+    Rule("AveragePool of a volume", "AveragePool", "the converter breaks count_include_pad in three dimensions",
+         lambda site: len(site.shape()) > 4 and site.attributes.get("count_include_pad"),
+         lambda site: site.again(count_include_pad=None)),
     Rule("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
          lambda site: Pool(site.node).overhangs),
     Rule("LpPool of large values", "LpPool", "the squares can leave the range of half precision",

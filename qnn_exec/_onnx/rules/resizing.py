@@ -109,6 +109,18 @@ def _resize_planes_then_depth(site: Site) -> ir.Value | None:
     return site.reshape(result, site.output_shape)
 
 
+def _widens_one_column(site: Site) -> bool:
+    return not _is_nearest(site) and len(site.shape()) == 4 and site.shape()[3] == 1 < site.output_shape[3]
+
+
+def _resize_then_repeat(site: Site) -> ir.Value | None:
+    if _transformation(site) == "tf_crop_and_resize":
+        return None
+    nothing, sizes = site.constant([], np.float32), site.constant([*site.output_shape[:3], 1])
+    column = site.again(site.input(), nothing, nothing, sizes, axes=None, keep_aspect_ratio_policy=None)
+    return site.step("Tile", site.quantized_as_output(column), site.constant([1, 1, 1, site.output_shape[3]]))
+
+
 # fmt: off
 RULES = (
     Rule("Resize by an input", "Resize Upsample", "QNN ignores scales that are not constant",
@@ -123,6 +135,8 @@ RULES = (
          _shrinks_to_one),
     Rule("Resize of a volume", "Resize Upsample", "QNN interpolates wrongly in three dimensions",
          lambda site: len(site.shape()) == 5 and not _is_nearest(site), _resize_planes_then_depth),
+    Rule("Resize of one column", "Resize", "QNN interpolates towards zero beside a lone column",
+         _widens_one_column, _resize_then_repeat),
     Rule("exclude_outside", "Resize", "QNN ignores exclude_outside",
          lambda site: site.attributes.get("exclude_outside") and site.attributes.get("mode") == "cubic"),
     Rule("RoiAlign", "RoiAlign", "the converter shifts the boxes by half a pixel, which ONNX does only from opset 16",
