@@ -87,19 +87,38 @@ def _count_classes_from_the_start(site: Site) -> ir.Value | None:
     return site.again(site.step("Where", is_outside, indices, _from_the_start(site, 0, [depth])), *site.inputs[1:])
 
 
+def _row_numbers(site: Site, batches: int, extents: Sequence[int]) -> ir.Value:
+    """Turn the coordinates in the second input into one index each."""
+    indices = site.reshape(_from_the_start(site, 1, extents), [batches, -1, len(extents)])
+    if len(extents) == 1:
+        return indices
+    strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    return reduced(site, "ReduceSum", site.step("Mul", indices, site.constant(strides)), 2)
+
+
 def _gather_rows(site: Site) -> ir.Value:
     """Rewrite a GatherND as a Gather from a matrix, which has a row for each place that the indices can name."""
     batch, (*places, depth) = site.attributes.get("batch_dims", 0), site.shape(1)
     batches, extents = math.prod(site.shape()[:batch]), site.shape()[batch : batch + depth]
-    indices = site.reshape(_from_the_start(site, 1, extents), [batches, -1, depth])
-    if depth > 1:
-        strides = [math.prod(extents[axis + 1 :]) for axis in range(depth)]
-        indices = reduced(site, "ReduceSum", site.step("Mul", indices, site.constant(strides)), 2)
+    indices = _row_numbers(site, batches, extents)
     if batches > 1:
         indices = site.step("Add", indices, site.constant(np.arange(batches)[:, None, None] * math.prod(extents)))
     rows = site.requantized(site.reshape(site.input(), [batches * math.prod(extents), -1]))
     gathered = site.step("Gather", rows, site.reshape(indices, [math.prod(places)]))
     return site.reshape(site.requantized(gathered), site.output_shape)
+
+
+def _scatters_over_many_axes(site: Site) -> bool:
+    return max(len(site.shape(position)) for position in range(3)) > 4
+
+
+def _scatter_rows(site: Site) -> ir.Value:
+    """Scatter into a matrix, as `_gather_rows` gathers from one."""
+    extents = site.shape()[: site.shape(1)[-1]]
+    indices = site.reshape(_row_numbers(site, 1, extents), [-1, 1])
+    rows = site.requantized(site.reshape(site.input(), [math.prod(extents), -1]))
+    updates = site.requantized(site.reshape(site.input(2), [math.prod(site.shape(1)[:-1]), -1]), 2)
+    return site.reshape(site.quantized_as_output(site.again(rows, indices, updates)), site.output_shape)
 
 
 def _needs_plain_indices(site: Site) -> bool:
@@ -232,6 +251,10 @@ RULES = (
          _transposes_few_integers, _transpose_by_indices),
     Rule("Scatter of bytes", "ScatterElements ScatterND", "QNN saturates short integers where ONNX wraps them",
          _accumulates_short_integers, _scatter_in_int32),
+    Rule("Scatter of bools", "ScatterElements ScatterND", "QNN adds them as bytes",
+         lambda site: site.dtype().kind == "b" and site.attributes.get("reduction") == "add"),
+    Rule("ScatterND", "ScatterND", "QNN crashes on five axes",
+         _scatters_over_many_axes, _scatter_rows),
     Rule("negative index", "GatherElements ScatterElements ScatterND", "QNN skips indices that count from the end",
          lambda site: site.array(1) is None, _count_indices_from_the_start),
     Rule("Gather's indices", "Gather", "QNN counts from the end only among floats, and misreads an input's indices",
