@@ -34,12 +34,12 @@ def _wrap_then_cast(site: Site) -> ir.Value:
 
 
 def _undoes_a_cast(site: Site) -> bool:
-    """Whether it makes a float of an integer that a Cast made from a float, with nothing computed in between."""
+    """Whether it casts an integer that a Cast made from a float, with nothing computed in between."""
     producer = site.producer(0, *MOVING_OPS)
     while producer and producer.dtype().kind in "iu":
         producer = producer.producer(0, *MOVING_OPS)
     is_from_float = producer and producer.node.op_type == "Cast" and producer.dtype().kind == "f"
-    return bool(is_from_float) and site.dtype().kind in "iu" and site.output_dtype.kind == "f"
+    return bool(is_from_float) and site.dtype().kind in "iu"
 
 
 def _keep_casts_apart(site: Site) -> ir.Value:
@@ -74,7 +74,7 @@ RULES = (
          _casts("float16 float32", "int64"), _keep_casts_apart),
     Rule("Cast from uint32", "Cast", "QNN reads values from 2**31 on as negative",
          _casts("uint32", "int64 float32")),
-    Rule("Cast and back", "Cast", "QNN merges a float's cast to an integer with the cast back, and keeps the fraction",
+    Rule("Cast and back", "Cast", "QNN merges a float's cast to an integer with the next, and keeps the fraction",
          _undoes_a_cast, _keep_casts_apart),
     Rule("transposed int64", "Transpose ArgMax ArgMin Cast Where",
          "the converter leaves a Transpose's result in 32 bits", _may_end_in_a_transpose, _stop_transposes),
