@@ -22,6 +22,7 @@ _ELEMENTWISE = """Abs Add And Asin Atan Cast Ceil Clip Cos Div Elu Equal Erf Exp
     HardSigmoid HardSwish LeakyRelu Less LessOrEqual Log Max Mean Min Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round
     Sigmoid Sign Sin Softplus Sqrt Sub Sum Tanh Where Xor"""
 _REDUCING = "ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
+_ROUNDED_REDUCTIONS = ("ReduceL2", "ReduceLogSumExp", "ReduceMean")  # for integers
 # Each with its default axis.
 _ALONG_ONE_AXIS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "CumSum", "Split"), 0),
@@ -82,8 +83,11 @@ def _reduction(site: Site) -> list[ir.Value] | None:
     if not (axes := reduced_axes(site)):
         return [site.input()] if axes == () and site.node.op_type != "ReduceL2" else None
     result, shape = site.input(), list(site.shape())
-    # All of these can take their axes in turns, which leaves each turn at most three runs.
-    for turn in [axes] if len(_runs([shape], axes)) <= 4 else [(axis,) for axis in axes]:
+    # Taking the axes in turns leaves each turn at most three runs.
+    turns = [axes] if len(_runs([shape], axes)) <= 4 else [(axis,) for axis in axes]
+    if len(turns) > 1 and site.dtype().kind != "f" and site.node.op_type in _ROUNDED_REDUCTIONS:
+        return None
+    for turn in turns:
         runs = _runs([shape], turn)
         positions = [position for position, run in enumerate(runs) if run[0] in turn]
         result = reduced(site, site.node.op_type, _merged(site, result, shape, runs), *positions)
