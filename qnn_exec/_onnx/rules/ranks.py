@@ -44,7 +44,7 @@ def _broadcasts_over_five_axes(site: Site) -> bool:
 def _broadcasts_matrices_over_five_axes(site: Site) -> bool:
     left, right = site.shape(), site.shape(1)
     is_broadcast = len(right) > 4 and len(left) > 1 and left[:-2] != right[:-2]
-    # Signed integers of five axes would be shifted on their way into the rewrite's Reshape.
+    # Signed integers of five axes at the model's edge would be shifted on their way into the rewrite's Reshape.
     differs_in_batch = is_broadcast and left[0] != right[0] and not has_signed_input(site)
     return differs_in_batch or (is_broadcast and site.editor.is_constant(site.input(1)))
 
@@ -86,6 +86,16 @@ def _multiplies_regrouped_rows(site: Site) -> bool:
     return bool(is_plain and after and before and before.shape()[-1:] != site.shape()[-1:])
 
 
+def _has_a_batch_as_long_as_a_row(site: Site) -> bool:
+    is_shared_matrix = len(site.shape()) == 4 and len(site.shape(1)) == 2 and not site.editor.is_constant(site.input(1))
+    return is_shared_matrix and site.dtype().kind == "f" and site.shape()[0] == site.shape()[3] > 1
+
+
+def _multiply_one_matrix(site: Site) -> ir.Value:
+    rows = site.requantized(site.reshape(site.input(), [-1, site.shape()[-1]]))
+    return site.reshape(site.quantized_as_output(site.step("Gemm", rows, site.input(1))), site.output_shape)
+
+
 # fmt: off
 RULES = (
     Rule("int64 over five axes", "", "QNN cannot read or write five axes of 64-bit integers",
@@ -100,6 +110,8 @@ RULES = (
          _broadcasts_over_five_axes, _over_four_axes),
     Rule("MatMul", "MatMul", "the converter crashes when it broadcasts over five axes",
          _broadcasts_matrices_over_five_axes, _over_four_axes),
+    Rule("MatMul by a shared input", "MatMul", "QNN reads past a matrix that has a row for each item of the batch",
+         _has_a_batch_as_long_as_a_row, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),
 )
