@@ -70,6 +70,10 @@ def _softmax_axes(site: Site) -> range:
     return range(axis, axis + 1 if site.opset >= 13 else rank)
 
 
+def _certainty(site: Site) -> ir.Value:
+    return site.constant(np.full(site.shape(), site.node.op_type == "Softmax"), site.dtype())
+
+
 def _log_sum_exp(site: Site, rows: Rows) -> tuple[ir.Value, ir.Value, ir.Value]:
     """Return each row's greatest value, the rows less that value, and the log of the sum of their exponentials."""
     peak = reduce_rows(site, "ReduceMax", rows.value)
@@ -113,11 +117,10 @@ RULES = (
          lambda site: site.producer(1, "HardSigmoid"), lambda site: site.again(*reversed(site.inputs))),
     Rule("Softplus", "Softplus", "QNN's approximation is up to 9% off",
          lambda site: not site.quantizers, _softplus_by_polynomial),
+    Rule("Softmax of one", "Softmax LogSoftmax", "QNN can give any value along an axis of one element",
+         lambda site: all(site.shape()[axis] == 1 for axis in _softmax_axes(site)), _certainty, is_fusion=True),
     Rule("Softmax", "Softmax", "QNN takes a factor in front of it for its own scale, even a negative one",
          _negative_factor, _negate_first),
-    Rule("LogSoftmax of one", "LogSoftmax", "QNN gives large negative numbers along an axis of one element",
-         lambda site: all(site.shape()[axis] == 1 for axis in _softmax_axes(site)),
-         lambda site: site.step("Sub", site.input(), site.input())),
     Rule("LogSoftmax", "LogSoftmax", "QNN shifts a row that has 65 values, or one far below the greatest",
          in_half, _log_softmax_from_the_peak),
     Rule("ReduceLogSumExp", "ReduceLogSumExp", "QNN's exponentials wrap around, and their sum can overflow",
