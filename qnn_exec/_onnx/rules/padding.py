@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from ..graphs import inputs_of, shape_of
 from .indexing import as_gathers, gather_along_axes
+from .ranks import along_axis
 from .rule import Rule, Site
 
 
@@ -15,7 +16,8 @@ def padded(site: Site, pads: list[int], mode: str) -> ir.Value:
     return site.requantized(site.step("Pad", site.input(), *operands, mode=mode, **attributes))
 
 
-def _widths(pad: Site) -> NDArray[np.int64] | None:
+def pad_widths(pad: Site) -> NDArray[np.int64] | None:
+    """Return a row for before each axis and one for after, if a Pad pads by known amounts."""
     given = pad.array(1) if pad.has(1) else pad.attributes.get("pads")
     axes = pad.array(3) if pad.has(3) else np.arange(len(pad.shape()))
     if given is None or axes is None or not pad.shape():
@@ -26,8 +28,8 @@ def _widths(pad: Site) -> NDArray[np.int64] | None:
 
 
 def constant_widths(pad: Site) -> NDArray[np.int64] | None:
-    """Return a row for before each axis and one for after, if a Pad pads with a constant by known amounts."""
-    return _widths(pad) if pad.attributes.get("mode", "constant") == "constant" else None
+    """Return its widths if a Pad pads with a constant."""
+    return pad_widths(pad) if pad.attributes.get("mode", "constant") == "constant" else None
 
 
 def _with_widths(site: Site, pads: NDArray[np.int64] | None) -> ir.Value | None:
@@ -54,7 +56,7 @@ def _axes_padded_at_the_end(site: Site) -> list[int]:
 def _pad_both_ends(site: Site) -> ir.Value | None:
     """Pad the start of those axes too, and drop that element. QNN would merge a Slice into the Pad again."""
     extra = np.isin(range(len(site.shape())), _axes_padded_at_the_end(site))
-    if not (wider := _with_widths(site, np.asarray(_widths(site)) + np.outer([1, 0], extra))):
+    if not (wider := _with_widths(site, np.asarray(pad_widths(site)) + np.outer([1, 0], extra))):
         return None
     kept = [np.arange(extent) + more for extent, more in zip(site.output_shape, extra, strict=True)]
     return gather_along_axes(site, site.requantized(wider), kept)
@@ -75,6 +77,22 @@ def _prepend_and_rotate(site: Site) -> ir.Value:
     return gather_along_axes(site, site.again(filling, first), order)
 
 
+def _fills_a_volume(site: Site) -> bool:
+    return len(site.shape()) > 4 and site.dtype() == np.float16 and site.has(2) and constant_widths(site) is not None
+
+
+def _pad_axis_by_axis(site: Site) -> ir.Value:
+    result = site.input()
+    for axis, widths in enumerate(np.asarray(pad_widths(site)).T):
+        result = _padded_along(site, result, axis, widths) if widths.any() else result
+    return result
+
+
+def _padded_along(site: Site, value: ir.Value, axis: int, widths: NDArray[np.int64]) -> ir.Value:
+    pads = site.constant(np.outer(widths, [0, 1, 0]).ravel())
+    return along_axis(site, value, axis, lambda merged, _: site.again(merged, pads, site.input(2)))
+
+
 def _copies_wrongly(site: Site) -> bool:
     mode = site.attributes.get("mode", "constant")
     return bool(mode == "edge" or (mode != "constant" and len(site.shape()) > 4))
@@ -83,7 +101,9 @@ def _copies_wrongly(site: Site) -> bool:
 # fmt: off
 RULES = (
     Rule("Pad with axes", "Pad", "onnxruntime breaks a Pad with axes when it moves a Transpose past it",
-         lambda site: site.has(3), lambda site: _with_widths(site, _widths(site))),
+         lambda site: site.has(3), lambda site: _with_widths(site, pad_widths(site))),
+    Rule("filling of a volume", "Pad", "QNN misreads a float16 constant where it pads five axes",
+         _fills_a_volume, _pad_axis_by_axis),
     Rule("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the innermost axis",
          _axes_padded_at_the_end, _pad_both_ends),
     Rule("Concat as a Pad", "Concat", "QNN makes a Pad of it, and leaves other values in the padding",
