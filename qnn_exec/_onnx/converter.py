@@ -38,7 +38,8 @@ _MOST_SEARCHES = 64
 CHOSEN, _CRASHES = "cpu_nodes names it", "QNN's compiler crashes on it"
 _SMALL = "its part is too small to pay for a call to the NPU"
 # The first would put padding back into the pools that QNN gets wrong. The second is wrong for a product with a vector.
-_UNDOING_RULES = ["Pad_Fusion", "MatmulTransposeFusion"]
+# The third would merge the two steps in which a rule changes a scale.
+_UNDOING_RULES = ["Pad_Fusion", "MatmulTransposeFusion", "DoubleQDQPairsRemover"]
 # Every SoC takes this, so if it fails too, no node is to blame.
 _HARMLESS = """<ir_version: 8, opset_import: ["": 13]> harmless (uint8[1,8] x) => (uint8[1,8] y) <float s = {1}> {
     a = DequantizeLinear(x, s)  b = Add(a, a)  y = QuantizeLinear(b, s) }"""
@@ -114,7 +115,9 @@ def _blaming(label: str) -> Iterator[None]:
         raise ValueError(f"{label} is not a valid ONNX model: {error}") from error
 
 
-def prepare(path: Path, label: str, options: CompileOptions, crashing: Collection[str] = ()) -> Editor:
+def prepare(
+    path: Path, label: str, options: CompileOptions, crashing: Collection[str] = (), has_floats: bool = True
+) -> Editor:
     """Read a model, simplify it and apply the rules. Its weights stay in their files, beside or in `path`.
 
     The nodes named in `crashing`, and those like them, are kept from the NPU.
@@ -129,9 +132,10 @@ def prepare(path: Path, label: str, options: CompileOptions, crashing: Collectio
         for crashed in editor.nodes_called(crashing):
             alike = (node for node in editor.graph if editor.evaluator.are_alike(node, crashed))
             editor.cpu_reasons |= dict.fromkeys(map(name_of, alike), _CRASHES)
+    editor.options, editor.has_floats = options, has_floats
     edges.change_edges(editor, options)
     with _blaming(label):
-        apply_rules(editor, is_to_be_quantized=bool(options.quantize))
+        apply_rules(editor)
     return editor
 
 
@@ -146,7 +150,7 @@ class Converter:
         self._session: object = None  # Kept, because starting QNN again takes longer than a small model does.
 
         report(f"preparing {label}")
-        self._editor = prepare(path, label, options, source.crashing)
+        self._editor = prepare(path, label, options, source.crashing, not socs.lacks_floats(soc))
         self._chosen = {name for name, reason in self._editor.cpu_reasons.items() if reason == CHOSEN}
         self._float_edges = quantized_io.float_edges(self._editor)
         self._edge_options = edges.possible_options(self._editor, self._float_edges)

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from .._model.options import CompileOptions
 from . import graphs, serde
 from .evaluator import Evaluator
 from .graphs import UniqueNames, inputs_of, name_of, outputs_of
@@ -52,6 +53,9 @@ class Editor:
         self.absorbed: dict[str, list[str]] = {}
         # Whether its floats will become integers, so that the limits of half precision do not matter.
         self.is_to_be_quantized = False
+        self.options = CompileOptions()
+        # Whether the NPU computes any floats.
+        self.has_floats = True
         self._node_names = UniqueNames()
         # The values that onnxruntime will compute from weights alone.
         self._computed_constants: set[str] = set()
@@ -129,6 +133,18 @@ class Editor:
             return False
         for value, tensor in zip(outputs_of(node), tensors, strict=True):
             value.replace_all_uses_with(self.add_weight(name_of(value), tensor), replace_graph_outputs=True)
+        self.graph.remove(node, safe=True)
+        return True
+
+    def bypass(self, node: ir.Node) -> bool:
+        """Remove an Identity that other nodes read, and say whether it did. It then counts as part of the first."""
+        if node.op_type != "Identity" or node.outputs[0].is_graph_output() or not (readers := node.successors()):
+            return False
+        if any(reader.graph is not self.graph for reader in readers):
+            return False
+        if (label := self.origin_of(readers[0]).label) != self.origin_of(node).label:
+            self.absorbed[label] = [*self.labels_of(node), *self.absorbed.get(label, ())]
+        node.outputs[0].replace_all_uses_with(inputs_of(node)[0])
         self.graph.remove(node, safe=True)
         return True
 

@@ -84,8 +84,8 @@ CASES = {
     "int64 from Gather and Transpose": case("a = Gather(x, i)  y = Transpose<perm=[1,0,2]>(a)", {"i": [2, 0]},
                                             x=ints(4, 3, 5, dtype=np.int64)),
     "int64 from Transpose and Where": case("a = Transpose<perm=[0,2,1]>(x)  y = Where(a, c, u)",
-                                           {"c": [-236, -42, -280, -134]}, x=floats(33, 4, 16) > 0,
-                                           u=ints(33, 16, 4, dtype=np.int64)),
+                                           {"c": [-236, -42, -280, -134]}, x=floats(3, 4, 16) > 0,
+                                           u=ints(3, 16, 4, dtype=np.int64)),
     "per-axis constant after MaxPool": quantized(
         f"a = MaxPool<kernel_shape=[2,2]>(d)  {REQUANTIZE}  w = DequantizeLinear<axis=0>(c, cs, cz)  r = Sub(n, w)",
         PER_AXIS, x=floats(1, 8, 6, 6)),
@@ -108,6 +108,31 @@ CASES = {
                                              i=np.int64([[2049, 65_536, 100_000, 149_999, -2]])),
     "Reshape, MatMul and back": case("a = Reshape(x, rows)  b = MatMul(a, w)  y = Reshape(b, back)",
                                      {"rows": [-1, 64], "w": floats(64, 64), "back": [2, 3, 512]}, x=floats(2, 3, 512)),
+    "sum over no axes": case("y = ReduceSum<keepdims=0, noop_with_empty_axes=1>(x)", x=floats(3)),
+    "quantized minimum of one": quantized("r = ReduceMin(d)", {"t": np.float32(0.02)}, x=np.float32([-2])),
+    "Softmax of one after a norm": case("a = LayerNormalization(x, w)  b = Softmax(a)  y = Add(b, x)",
+                                        {"w": floats(1)}, x=floats(2, 7, 1)),
+    "Tile by one between quantizations": case(
+        f"q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  a = Tile(d, c)  {REQUANTIZE}  y = Identity(n)",
+        {"s": np.float32(0.005), "z": np.uint8(64), "c": [1]}, x=floats(50)),
+    "quantized between floats": case(f"a = Add(x, x)  {REQUANTIZE}  y = Add(n, x)",
+                                     {"s": np.float32(0.004), "z": np.uint8(0)}, x=floats(64)),
+    "Pad by a quantized constant": quantized("f = DequantizeLinear(c, t, z)  r = Pad(d, p, f)",
+                                             {"c": np.uint8(250), "p": [2, 0, 1, 1]}, x=floats(8, 16)),
+    "Log in 16 bits": quantized("r = Log(d)", {"s": np.float32(2**-14), "t": np.float32(3e-5), "z": np.uint16(32768)},
+                                opset=21, x=np.linspace(0.5, 1.9, 500, dtype=np.float32)),
+    "LpNormalization in 16 bits": quantized(
+        "r = LpNormalization(d)", {"s": np.float32(1e-4), "t": np.float32(5e-6), "z": np.uint16(32768)},
+        opset=21, x=floats(7, 100)),
+    "signed bytes over five axes after the CPU": quantized(
+        f"a = Hardmax(d)  {REQUANTIZE}  r = Flatten(n)", {"z": np.int8(-20)}, on_cpu=1, x=floats(4, 4, 1, 4, 11)),
+    "Gemm of one element": quantized("w = DequantizeLinear<axis=0>(c, cs, cz)  r = Gemm<transB=1>(d, w)",
+                                     PER_AXIS | {"c": ints(8, 1, dtype=np.int8)}, x=floats(1, 1)),
+    "float to int32 to int64": case("a = Cast<to=6>(x)  y = Cast<to=7>(a)", x=floats(6, 4) * 3),
+    "mean of integers over two axes of six": case("y = ReduceMean<keepdims=0>(x, a)", {"a": [3, 1]}, on_cpu=1,
+                                                  x=ints(8, 2, 3, 3, 1, 12)),
+    "Resize that ONNX makes too short": case('y = Resize<mode="linear">(x, "", s)', {"s": np.float32([0.7, 4])},
+                                             on_cpu=1, x=floats(100, 2)),
 }
 # fmt: on
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from onnx_models import parsed
 from support import HELPERS
 from warm_compiler import warm_compiler
 
+import qnn_exec as qe
 from qnn_exec._model.options import CompileOptions
 from qnn_exec._onnx.converter import prepare
 from qnn_exec._onnx.rules import RULES
@@ -69,7 +71,6 @@ def among_six_axes(body, weights=None, x=None):
 
 BRANCH = "b () => (float[4] a) { a = Cast<to=1>(x) }"
 SCALED = "m = ReduceMax<keepdims=0>(x)  s = Div(m, top)  y = QuantizeLinear(x, s)"
-QUANTIZED_LOG_SOFTMAX = "a = DequantizeLinear(x, s, z)  b = LogSoftmax(a)  y = QuantizeLinear(b, s, z)"
 
 # fmt: off
 CASES = {
@@ -118,8 +119,6 @@ CASES = {
     "HardSwish in two": case("a = HardSigmoid<alpha=0.16666667>(x)  y = Mul(x, a)", ON_NPU, x=floats(3, 20)),
     "Softplus": case("y = Softplus(x)", ON_NPU, x=np.float32([*np.linspace(-12, 12, 5000), -100, 100])),
     "Softmax": case("a = Mul(x, c)  y = Softmax(a)", ON_NPU, weights={"c": np.float32(-0.5)}, x=floats(2, 3, 7)),
-    "LogSoftmax of one": case(QUANTIZED_LOG_SOFTMAX, ON_NPU, weights={"s": np.float32(0.1), "z": np.uint8(128)},
-                              x=np.uint8([[3], [200]])),
     "LogSoftmax": case("y = LogSoftmax(x)", ON_NPU, x=floats(2, 65)),
     "ReduceLogSumExp": case("y = ReduceLogSumExp(x)", ON_NPU, x=np.zeros((256, 256), np.float32)),
     "GatherND": case("y = GatherND(x, i)", ON_NPU, x=ints(1, 4, 3, 2, 2), i=np.int64([[0, 1], [0, 3]])),
@@ -188,8 +187,6 @@ CASES = {
                                  x=steps(4, 8) * np.uint16(257), u=steps(8) * np.uint16(257)),
     "quantized Reciprocal": quantized("r = Reciprocal(d)", {"s": np.float32(0.003), "z": np.uint8(0),
                                                             "t": np.float32(0.01)}, x=steps(32) | 128),
-    "quantized Slice": quantized("a = Slice(d, b, e)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
-                                 "  r = Reshape(n, to)", {"b": [0], "e": [99], "to": [6, 8]}, x=steps(3, 16)),
     "read with another scale": case("a = QLinearMatMul(x, s, z, w, s, z, t, u)"
                                     "  y = QLinearMatMul(a, s, z, v, s, i, t, u)", SPLIT, x=steps(1, 7) // 24,
                                     weights={"s": np.float32(0.02), "t": np.float32(0.1), "z": np.uint8(0),
@@ -212,9 +209,9 @@ CASES = {
                                  "w": steps(3, 48, 2), "b": ints(3)}, x=steps(1, 48, 2)),
     "Conv of one window": case("y = Conv<pads=[1,1,1,1], strides=[3,3]>(x, w)", ON_NPU,
                                weights={"w": floats(3, 8, 3, 3) / 4}, x=floats(1, 8, 3, 3)),
-    "quantized only to move": case("q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  r = Slice(d, b, e)"
-                                   "  m = QuantizeLinear(r, s)  y = DequantizeLinear(m, s)", ON_NPU,
-                                   weights={"s": np.float32(0.004), "b": [1], "e": [9]}, x=floats(25, 8, 2)),
+    "quantized from floats": case("q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  r = Slice(d, b, e)"
+                                  "  m = QuantizeLinear(r, s)  y = DequantizeLinear(m, s)", ON_NPU,
+                                  weights={"s": np.float32(0.004), "b": [1], "e": [9]}, x=floats(25, 8, 2)),
     "Softmax in fine steps": quantized("r = Softmax(d)", {"t": np.float32(1e-4), "z": np.uint8(0)}, tolerance=2e-4,
                                        x=steps(4, 64)),
     "Sigmoid of five axes": case("y = Sigmoid(x)", ON_NPU, x=floats(4, 1, 16, 3, 2)),
@@ -222,7 +219,6 @@ CASES = {
                                x=floats(1, 2, 32, 1)),
     "Resize at opset 10": case('y = Resize<mode="linear">(x, s)', ON_CPU, 10, weights={"s": np.float32([1, 1, 2, 2])},
                                x=floats(1, 3, 8, 8)),
-    "sum over no axes": case("y = ReduceSum<noop_with_empty_axes=1, keepdims=0>(x)", ON_CPU, x=ints(6) * 3),
     "STFT in half precision": case("y = STFT(x, h, w, n)", ON_CPU, x=np.float16(floats(1, 32, 1)),
                                    weights={"h": 4, "w": np.float16(floats(16)), "n": 16}),
     "RMS of one element": case("y = RMSNormalization(x, w)", ON_CPU, 23, weights={"w": np.float32([0.8])},
@@ -230,8 +226,6 @@ CASES = {
     "quantized Softmax": quantized("r = Softmax(d)", x=steps(3, 4)),
     "quantized Concat": quantized("a = QuantizeLinear(u, s, z)  b = DequantizeLinear(a, s, z)"
                                   "  r = Concat<axis=1>(d, b)", x=steps(16, 8), u=floats(16, 8)),
-    "quantized between floats": case("a = Add(x, x)  q = QuantizeLinear(a, s)  d = DequantizeLinear(q, s)"
-                                     "  y = Add(d, x)", ON_NPU, weights={"s": np.float32(0.004)}, x=floats(64)),
     "quantized Pad": quantized("e = QuantizeLinear(d, t, z)  f = DequantizeLinear(e, t, z)  r = Pad(f, p)",
                                {"p": [1, 2, 1, 2], "z": np.int8(-12)}, x=np.int8(ints(3, 5))),
     "Sigmoid in 16 bits": case("d = DequantizeLinear(x, s, z)  r = Sigmoid(d)  y = QuantizeLinear(r, t, z)", ON_NPU, 21,
@@ -266,6 +260,41 @@ CASES = {
     "many axes, multiplied": among_six_axes("r = MatMul(a, w)", {"w": floats(4, 5, 3)}),
     "broadcast before a norm": case("a = Add(x, p)  y = LayerNormalization(a, w)", ON_NPU, x=floats(2, 16, 64),
                                     weights={"p": floats(1, 16, 64), "w": floats(64)}),
+    "many int64": case("y = Add(x, x)", ON_NPU, x=np.int64(ints(2880))),
+    "LSTM with lengths": case("a, y = LSTM<hidden_size=2>(x, w, r, b, n)", ON_CPU, x=floats(3, 1, 2), weights={
+        "w": floats(1, 8, 2), "r": floats(1, 8, 2), "b": floats(1, 16), "n": np.int32([1])}),
+    "LpNormalization of one element": case("y = LpNormalization(x)", ON_NPU, x=np.float32([[-6e-7], [3]])),
+    "Scatter of bools": case('a = ScatterND<reduction="add">(x, i, x)  y = Cast<to=6>(a)', SPLIT, tolerance=0,
+                             weights={"i": [[0], [1]]}, x=np.array([True, False])),
+    "ScatterND": case('y = ScatterND<reduction="add">(x, i, u)', ON_NPU, x=floats(16, 12, 3, 17), i=np.int64([[[5]]]),
+                      u=floats(1, 1, 12, 3, 17)),
+    "Resize of one column": case('y = Resize<mode="linear", coordinate_transformation_mode="asymmetric">(x, "", s)',
+                                 ON_NPU, weights={"s": np.float32([1, 1, 2, 2])}, x=floats(1, 2, 16, 1)),
+    "filling of a volume": case("y = Pad(x, p, c)", ON_NPU, x=np.float16(floats(2, 6, 3, 5, 4)),
+                                weights={"p": [0, 0, 0, 1, 2] * 2, "c": np.float16(3)}),
+    "short 1-D Conv": case("y = Conv<pads=[9,9], dilations=[9]>(x, w)", ON_NPU, weights={"w": floats(4, 4, 3)},
+                           x=floats(1, 4, 64)),
+    "Conv with strides of 4": case("y = Conv<pads=[0,2,0,0], strides=[4,4]>(x, w)", ON_NPU,
+                                   weights={"w": floats(2, 3, 3, 3)}, x=floats(1, 3, 13, 7)),
+    "AveragePool of a volume": case("y = AveragePool<count_include_pad=1, kernel_shape=[3,3,3]>(x)", ON_NPU,
+                                    x=floats(2, 1, 6, 17, 4)),
+    "MatMul by a shared input": case("a = Unsqueeze(x, axes)  y = MatMul(a, w)", ON_NPU, weights={"axes": [2]},
+                                     x=floats(3, 1, 3), w=floats(3, 16)),
+    "quantized Clip": quantized("a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
+                                "  r = Clip(n, low)", {"low": np.float32(0.2)}, x=steps(50)),
+    "filling of a quantized Pad": quantized("r = Pad(d, p, c)", {"p": [1, 2, 1, 2], "c": np.float32(1)}, x=steps(3, 5)),
+    "moved to a narrower range": case("d = DequantizeLinear(x, s)  r = Transpose(d)  q = QuantizeLinear(r, t)"
+                                      "  e = DequantizeLinear(q, t)  y = Cast<to=10>(e)", ON_NPU, x=steps(4, 6),
+                                      weights={"s": np.float32(0.004), "t": np.float32(0.002)}),
+    "cubic Resize in 16 bits": quantized('r = Resize<mode="cubic">(d, "", c)', x=steps(1, 2, 10, 5) * np.uint16(257),
+                                         weights={"c": np.float32([1, 1, 2, 4]), "s": np.float32(6e-5),
+                                                  "t": np.float32(1e-4), "z": np.uint16(32767)}),
+    "dilated Conv of 16-bit weights": quantized(
+        "v = DequantizeLinear(w, s, z)  r = Conv<dilations=[2,1], pads=[1,1,1,1]>(d, v)",
+        {"w": steps(4, 5, 2, 2) * np.uint16(257), "s": np.float32(3e-5), "t": np.float32(4e-4), "z": np.uint16(32768)},
+        x=steps(2, 5, 16, 12) * np.uint16(257)),
+    "Softplus in 16 bits": quantized("r = Softplus(d)", {"s": np.float32(0.01), "z": np.uint16(32768),
+                                                         "t": np.float32(2e-4)}, x=steps(100, 8) * np.uint16(257)),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet
@@ -276,6 +305,8 @@ SAFEGUARDS |= {"int64 over five axes", "negative auto_pad"}
 # These faults depend on what is around the node.
 SAFEGUARDS |= {"Slice", "Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
 SAFEGUARDS |= {"RMS of one element"}
+# It only warns unless the CPU may help, and has a test of its own.
+SAFEGUARDS |= {"many int64"}
 
 
 def test_every_rule_has_a_case():
@@ -286,6 +317,14 @@ def test_every_rule_has_a_case():
 def test_a_case_is_right_with_its_rule(rule):
     given, verdict = CASES[rule]
     assert judge(given) == verdict
+
+
+def test_many_int64_are_warned_of_or_exact():
+    given, _ = case("y = Add(x, x)", None, x=np.int64(ints(2880)) + 2**25)
+    with pytest.warns(match=r"'y' \(Add\) can be wrong, as QNN rounds integers beyond 2\*\*24"):
+        qe.compile_onnx(given.model, cache=False).close()
+    with warnings.catch_warnings(action="ignore"), qe.compile_onnx(given.model, cpu_fallback=True) as context:
+        np.testing.assert_array_equal(context.graph().run(given.inputs)["y"], given.outputs["y"])
 
 
 def test_a_transposed_product_with_a_vector_is_right_on_the_cpu():

@@ -28,8 +28,10 @@ from . import (
     quantized,
     ranges,
     ranks,
+    redundant,
     resizing,
     rounding,
+    saturation,
     sequences,
     shapes,
     stored,
@@ -38,9 +40,11 @@ from .rule import Rule, Site
 
 # Of the rules that apply to a node, the first one counts. A fusion that finds no pattern does not.
 _FAMILIES = (
-    shapes, ranges, noise, rounding, stored, merging, ranks, quantized, casts, arithmetic, norms, angles, powers,
-    activations, indexing, padding, pools, convolutions, resizing, masks, attention, sequences, bands,
+    shapes, redundant, ranges, noise, rounding, stored, merging, ranks, quantized, saturation, casts, arithmetic, norms,
+    angles, powers, activations, indexing, padding, pools, convolutions, resizing, masks, attention, sequences,
+    bands,
 )  # fmt: skip
+_ADVICE = "With cpu_fallback=True it runs on the CPU"
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 
 
@@ -60,7 +64,7 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
             editor.evaluator.infer(node)
             if editor.fold(node):
                 continue
-        if editor.is_constant(node) or node.name in editor.cpu_reasons:
+        if editor.is_constant(node) or node.name in editor.cpu_reasons or editor.bypass(node):
             continue
         site = Site(editor, node)
         for rule in (rule for rule in rules if applies(rule, site)):
@@ -69,18 +73,22 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
                 fused += [(editor.origin_of(node), read)] * rule.is_fusion
                 history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))
                 break
-            if not (rule.is_fusion or rule.is_optional):
+            if rule.is_tolerable and not editor.options.cpu_fallback:
+                editor.warnings.append(f"{editor.origin_of(node).mention} can be wrong, as {rule.reason}. {_ADVICE}")
+            elif not (rule.is_fusion or rule.is_optional):
                 editor.cpu_reasons[name_of(node)] = rule.reason
                 break
     editor.note_absorbed(fused)
     editor.prune()
 
 
-def apply_rules(editor: Editor, is_to_be_quantized: bool = False) -> None:
+def apply_rules(editor: Editor) -> None:
     """Rewrite the nodes that QNN would get wrong, and keep those from the NPU that have no right form."""
-    if is_to_be_quantized:
+    if editor.options.quantize:
         masks.shrink_for_quantizing(editor)
+    if not editor.options.quantized_io:
+        stored.store_unsigned(editor)
     # With the rules for shapes, so that no fusion sees a tensor whose shape is unknown.
     _apply(editor, [rule for rule in RULES if rule.is_fusion or rule in shapes.RULES])
-    editor.is_to_be_quantized = is_to_be_quantized
+    editor.is_to_be_quantized = bool(editor.options.quantize)
     _apply(editor, [rule for rule in RULES if not rule.is_fusion])

@@ -3,7 +3,6 @@
 import numpy as np
 import onnx_ir as ir
 
-from .floats import reduced_axes
 from .rule import Rule, Site
 
 
@@ -63,8 +62,8 @@ RULES = (
          _divides_by_a_power_of_two, _divide_by_the_negative),
     Rule("Clip of integers", "Clip", "QNN rounds the bounds to floats",
          lambda site: site.dtype().name in ("int32", "int64"), _clip_by_comparing),
-    Rule("sum over no axes", "ReduceSum", "QNN computes other integers where there is nothing to sum",
-         lambda site: site.dtype().kind == "i" and reduced_axes(site) == ()),
+    Rule("LSTM with lengths", "GRU LSTM RNN", "the converter ignores sequence_lens",
+         lambda site: site.has(4) and not np.all(site.array(4) == site.shape()[site.attributes.get("layout", 0)])),
     Rule("STFT in half precision", "STFT", "QNN gives another spectrum for float16",
          lambda site: site.dtype() == np.float16),
     Rule("sum of integers", "CumSum ReduceSum", "QNN rounds the sum to a float",

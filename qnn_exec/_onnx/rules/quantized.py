@@ -1,21 +1,18 @@
 """Rules for quantized nodes, which stand between a DequantizeLinear and a QuantizeLinear."""
 
+import math
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ..editor import Editor
-from ..graphs import dtype_of, inputs_of, outputs_of, produced_by
-from .floats import RESHAPING_OPS, clipped, reduced_axes
-from .ranges import LARGEST_HALF
+from .floats import reduced_axes, scalar_of
 from .ranks import reduced
 from .rule import Rule, Site
+from .scales import ELEMENTWISE, one_scale, range_of, unsigned
 
-_ELEMENTWISE = "Add Sub Mul Div Max Min Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual"
-# Before a Concat, QNN keeps the range of these if it has 16 bits or starts at zero.
-_LAYERS = ("Add", "Clip", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Relu")
-_MOVING = (*RESHAPING_OPS, "Gather", "Pad", "Slice", "Split", "Transpose")
+# With 16 bits, QNN is wrong for finer steps than these: of a Softmax's input, and of a Log's result.
+_FINEST_SOFTMAX_STEP, _FINEST_LOG_STEP = 2.0**-18, 2.0**-13
 
 
 def _parameters(quantizing: Site) -> list[object]:
@@ -37,11 +34,6 @@ def _scatters_between_scales(site: Site) -> bool:
     return differs or site.attributes.get("reduction", "none") in ("add", "mul")
 
 
-def _keeps_everything(site: Site) -> bool:
-    steps = site.array(4) if site.has(4) else 1
-    return bool(site.quantizers) and site.shape() == site.output_shape and bool(np.all(steps == 1))
-
-
 def _leaves_room_below_zero(site: Site) -> bool:
     """Whether its result's 8 bits have a zero point other than the lowest value, or than 128."""
     zero_points = (each.array(2) for each in site.quantizers)
@@ -52,57 +44,92 @@ def _leaves_room_below_zero(site: Site) -> bool:
     )
 
 
-def _one_scale(quantizing: Site | None) -> tuple[float, np.integer[Any]] | None:
-    """Return the scale and the zero point of a whole tensor, if they are known."""
-    if not quantizing or (scale := quantizing.array(1)) is None or scale.size != 1:
-        return None
-    stored = quantizing.output_dtype if quantizing.node.op_type == "QuantizeLinear" else quantizing.dtype()
-    zero_point = quantizing.array(2) if quantizing.has(2) else np.zeros(1, stored)
-    return None if zero_point is None or stored.kind not in "iu" else (scale.item(), zero_point.flat[0])
-
-
 def _pads_signed_integers(site: Site) -> bool:
-    parameters = _one_scale(site.producer(0, "DequantizeLinear"))
+    parameters = one_scale(site.producer(0, "DequantizeLinear"))
     is_constant = site.attributes.get("mode", "constant") == "constant"
     return bool(is_constant and site.quantizers and parameters and parameters[1].dtype.name in ("int8", "int16"))
 
 
 def _pad_unsigned_integers(site: Site) -> ir.Value | None:
     """Shift the stored integers by half their range, which changes no value."""
-    data, result = _one_scale(site.producer(0, "DequantizeLinear")), _one_scale(site.quantizers[0])
+    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(site.quantizers[0])
     if not data or not result or (site.has(2) and not site.editor.is_constant(site.input(2))):
         return None
-    scale, zero_point = result
-    unsigned = np.dtype(f"u{zero_point.itemsize}").type(int(zero_point) - np.iinfo(zero_point.dtype).min)
-    return site.quantized(site.again(site.quantized(site.input(), scale, unsigned), *site.inputs[1:]), scale, unsigned)
+    parameters = result[0], unsigned(result[1])
+    return site.quantized(site.again(site.quantized(site.input(), *parameters), *site.inputs[1:]), *parameters)
+
+
+def _lacks_the_filling(site: Site) -> bool:
+    """Whether a Pad's constant lies off the steps of its quantized input."""
+    data = one_scale(site.producer(0, "DequantizeLinear"))
+    filling = scalar_of(site.input(2)) if site.has(2) else site.attributes.get("value", 0)
+    if not data or not filling or site.attributes.get("mode", "constant") != "constant":
+        return False
+    (low, high), result = range_of(*data), one_scale(site.quantizers[0]) if site.quantizers else None
+    return result != data and not (low <= filling <= high and result and result[0] >= data[0])
+
+
+def _pad_without_the_scale(site: Site) -> ir.Value | None:
+    if site.quantizers:
+        return _pad_unsigned_integers(site)
+    return site.again(site.step("Max", site.input(), site.input()), *site.inputs[1:])
 
 
 def _has_fine_steps(site: Site) -> bool:
-    """Whether its result has 8 bits for less than half of the range from 0 to 1."""
-    result = _one_scale(site.quantizers[0]) if site.quantizers else None
-    return bool(result and result[1].itemsize == 1 and result[0] < 2.0**-9)
+    """Whether its result's range ends below 1."""
+    result = one_scale(site.quantizers[0]) if site.quantizers else None
+    return bool(result and range_of(*result)[1] < 0.99)
 
 
 def _softmax_in_16_bits(site: Site) -> ir.Value | None:
-    if not (data := _one_scale(site.producer(0, "DequantizeLinear"))) or data[1].itemsize > 1:
+    if not (data := one_scale(site.producer(0, "DequantizeLinear"))):
         return None
-    scale, steps_below_zero = data[0], int(data[1]) - np.iinfo(data[1].dtype).min
-    wide = site.quantized(site.input(), scale / 256, np.uint16(steps_below_zero * 256))
+    scale, steps_below_zero = data[0], int(unsigned(data[1]))
+    finer = int(np.clip(scale // _FINEST_SOFTMAX_STEP, 1, 256 if data[1].itemsize == 1 else 1))
+    wide = site.input()
+    if data[1].dtype != np.uint16:
+        wide = site.quantized(wide, scale / finer, np.uint16(steps_below_zero * finer))
     return site.quantized(site.again(wide), 2.0**-16, np.uint16(0))
 
 
 def _required_scale(site: Site) -> tuple[float, np.integer[Any]] | None:
-    """Return the only quantization that QNN has for this function's result in 16 bits, if the model has another."""
-    given = _one_scale(site.quantizers[0]) if site.quantizers else None
+    """Return a quantization that QNN has for this function's result in 16 bits, if it lacks the model's."""
+    given = one_scale(site.quantizers[0]) if site.quantizers else None
     if not given or given[1].itemsize != 2:
         return None
-    is_signed, is_tanh = given[1].dtype.kind == "i", site.node.op_type == "Tanh"
+    if site.node.op_type == "Log":
+        middle = type(given[1])(2**15 * (given[1].dtype.kind == "u"))
+        return (_FINEST_LOG_STEP, middle) if given[0] < _FINEST_LOG_STEP else None
+    is_signed, is_tanh = given[1].dtype.kind == "i", site.node.op_type in ("LpNormalization", "Tanh")
     required = 2.0 ** (-15 if is_signed or is_tanh else -16), type(given[1])(2**15 if is_tanh and not is_signed else 0)
     return None if given == required else required
 
 
 def _at_the_required_scale(site: Site) -> ir.Value | None:
     return site.quantized(site.again(), *required) if (required := _required_scale(site)) else None
+
+
+def _has_16_bits(site: Site) -> bool:
+    return bool(site.quantizers) and all(each.output_dtype.itemsize == 2 for each in site.quantizers)
+
+
+def _dilates_16_bit_weights(site: Site) -> bool:
+    weights = site.producer(1, "DequantizeLinear") if site.quantizers else None
+    return bool(weights and weights.dtype().itemsize == 2 and max(site.attributes.get("dilations", [1])) > 1)
+
+
+def _softplus_by_sigmoid(site: Site) -> ir.Value | None:
+    """Compute relu(x) - log(sigmoid(|x|)), whose steps all have known ranges."""
+    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(site.quantizers[0])
+    if not data or not result:
+        return None
+    scale, zero_point, source = data[0], np.uint16(unsigned(data[1])), site.input()
+    source = source if data[1].dtype == np.uint16 else site.quantized(source, scale, zero_point)
+    size = site.quantized(site.step("Abs", source), scale, np.uint16(0))
+    share = site.quantized(site.step("Sigmoid", size), 2.0**-16, np.uint16(0))
+    bend = site.quantized(site.step("Log", share), _FINEST_LOG_STEP, np.uint16(2**15))
+    total = site.step("Sub", site.quantized(site.step("Relu", source), scale, zero_point), bend)
+    return total if result[1].dtype == np.uint16 else site.quantized(total, result[0], unsigned(result[1]))
 
 
 def _reduces_an_axis_of_one(site: Site) -> bool:
@@ -116,118 +143,6 @@ def _reduce_longer_axes(site: Site) -> ir.Value:
     return site.reshape(site.quantized_as_output(result), site.output_shape)
 
 
-def _range_of(scale: float, zero_point: np.integer[Any]) -> tuple[float, float]:
-    limits = np.iinfo(zero_point.dtype)
-    return (limits.min - int(zero_point)) * scale, (limits.max - int(zero_point)) * scale
-
-
-def _unsaturated_inputs(site: Site) -> dict[int, tuple[float, float]]:
-    """Find the inputs that QNN would let out of their own range or the result's, with what the two have in common."""
-    if not site.quantizers or not (result := _one_scale(site.quantizers[0])):
-        return {}
-    found, (lowest, highest), step = {}, _range_of(*result), result[0]
-    for position in range(len(site.inputs)):
-        dequantize = site.producer(position, "DequantizeLinear")
-        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
-        if not quantize or not (parameters := _one_scale(dequantize)):
-            continue
-        (low, high), source = _range_of(*parameters), quantize.input().producer()
-        if not source or _reads_floats(Site(site.editor, source)):
-            is_lost = max(abs(low - lowest), abs(high - highest)) > step
-        else:
-            is_kept = source.op_type in _LAYERS and (result[1].itemsize > 1 or low >= 0)
-            is_lost = not is_kept and (low > lowest + step or high < highest - step)
-        if is_lost:
-            found[position] = max(low, lowest), min(high, highest)
-    return found
-
-
-def _clip_inputs(site: Site) -> ir.Value | None:
-    if not (result := _one_scale(site.quantizers[0])):
-        return None
-    inputs = list(site.inputs)
-    for position, bounds in _unsaturated_inputs(site).items():
-        inputs[position] = site.quantized(clipped(site, site.input(position), *bounds), *result)
-    return site.again(*inputs)
-
-
-def _reads_floats(site: Site) -> bool:
-    """Whether a node has a float operand that is not quantized, or the converter dequantizes its operands."""
-    if site.node.op_type in ("Clip", "Relu"):  # The converter merges it into a quantized layer before it.
-        layer = site.input().producer()
-        return not layer or (layer.op_type != "DequantizeLinear" and _reads_floats(Site(site.editor, layer)))
-    operands = site.inputs[:1] if site.node.op_type in ("Pad", "Resize", "QuantizeLinear") else site.inputs
-    floats = [value for value in operands if value and dtype_of(value).kind == "f"]
-    sources = [node for value in floats if (node := produced_by(value, "DequantizeLinear"))]
-    has_both_signs = {dtype_of(inputs_of(node)[0]).kind for node in sources} == {"i", "u"}
-    is_mixed = has_both_signs and site.node.op_type in _ELEMENTWISE.split()
-    is_variadic = site.node.op_type in ("Max", "Min", "Sum") and len(operands) != 2
-    return site.node.op_type in ("Cast", "Mean") or is_mixed or is_variadic or len(sources) < len(floats)
-
-
-def _ends_quantized(node: ir.Node) -> bool:
-    readers = node.successors()
-    return any(r.op_type == "QuantizeLinear" or (r.op_type in ("Clip", "Relu") and _ends_quantized(r)) for r in readers)
-
-
-def _is_quantized_node(site: Site) -> bool:
-    return (site.output_dtype.kind != "f" or _ends_quantized(site.node)) and not _reads_floats(site)
-
-
-def _quantized_between_floats(site: Site) -> dict[int, tuple[float, float]]:
-    """Find the inputs of a float node that were quantized straight from another's result, with their ranges."""
-    found = {}
-    for position in range(len(site.inputs)):
-        dequantize = site.producer(position, "DequantizeLinear")
-        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
-        source = quantize.input().producer() if quantize else None
-        if source and (parameters := _one_scale(dequantize)) and _reads_floats(Site(site.editor, source)):
-            found[position] = _range_of(*parameters)
-    if not found or site.node.op_type == "QuantizeLinear":
-        return {}
-    return {} if _is_quantized_node(site) else found
-
-
-def _saturated(site: Site, position: int, bounds: tuple[float, float]) -> ir.Value:
-    """Bound an input with a Max and a Min. The converter would drop a Clip beside a quantization."""
-    low, high = (site.constant(np.clip(each, -LARGEST_HALF, LARGEST_HALF), site.dtype(position)) for each in bounds)
-    return site.step("Min", site.step("Max", site.input(position), low), high)
-
-
-def _saturate_in_floats(site: Site) -> list[ir.Value]:
-    inputs = list(site.inputs)
-    for position, bounds in _quantized_between_floats(site).items():
-        inputs[position] = _saturated(site, position, bounds)
-    attributes: dict[str, Any] = dict(site.node.attributes)
-    return site.steps(len(site.node.outputs), site.node.op_type, *inputs, domain=site.node.domain, **attributes)
-
-
-def _is_moved_into_floats(editor: Editor, value: ir.Value, was_moved: bool = False) -> bool:
-    """Whether a quantized value passes only through nodes that move it, to an output or a node in floats."""
-    if was_moved and value.is_graph_output() and dtype_of(value).kind == "f":
-        return True
-    for reader in value.consumers():
-        site, moves = Site(editor, reader), reader.op_type in _MOVING
-        if moves or reader.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            if any(_is_moved_into_floats(editor, result, was_moved or moves) for result in outputs_of(reader)):
-                return True
-        elif was_moved and dtype_of(value).kind == "f" and not _is_quantized_node(site):
-            return True
-    return False
-
-
-def _quantizes_only_to_move(site: Site) -> bool:
-    source = site.input().producer()
-    if source and (source.op_type == "DequantizeLinear" or not _reads_floats(Site(site.editor, source))):
-        return False
-    return bool(_one_scale(site)) and _is_moved_into_floats(site.editor, site.output)
-
-
-def _saturate_first(site: Site) -> ir.Value | None:
-    parameters = _one_scale(site)
-    return site.again(_saturated(site, 0, _range_of(*parameters)), *site.inputs[1:]) if parameters else None
-
-
 def _constants_with_many_scales(site: Site) -> dict[int, Site]:
     """Find the constant inputs with a scale for each index of an axis, other than the columns of a MatMul."""
     found = {}
@@ -236,52 +151,62 @@ def _constants_with_many_scales(site: Site) -> dict[int, Site]:
         if source and source.array(0) is not None and np.prod(source.shape(1)) > 1 and len(source.shape(1)) == 1:
             rank = len(source.shape())
             is_by_column = position == 1 and rank > 1 and source.attributes.get("axis", 1) % rank == rank - 1
-            hangs_the_compiler = site.shape() == (1,)
-            if not (site.node.op_type == "MatMul" and is_by_column) or hangs_the_compiler:
+            is_in_a_layer = site.node.op_type == "Gemm" or (site.node.op_type == "MatMul" and is_by_column)
+            hangs_the_compiler = math.prod(site.shape()) == 1
+            if not is_in_a_layer or hangs_the_compiler:
                 found[position] = source
     return found
 
 
-def _with_float_constants(site: Site) -> ir.Value | None:
+def _with_floats(site: Site, constants: dict[int, Site]) -> ir.Value | None:
     inputs = list(site.inputs)
-    for position, source in _constants_with_many_scales(site).items():
+    for position, source in constants.items():
         if not (results := site.editor.evaluator.run(source.node)):
             return None
         inputs[position] = site.constant(results[0], results[0].dtype)
     return site.again(*inputs)
 
 
+def _dequantized_scalars(site: Site) -> dict[int, Site]:
+    """Find the bounds of a Clip, or the filling of a Pad, that are quantized constants."""
+    sources = {position: site.producer(position, "DequantizeLinear") for position in (1, 2)}
+    return {position: source for position, source in sources.items() if source and source.array(0) is not None}
+
+
 # fmt: off
 RULES = (
-    Rule("constant with many scales", f"{_ELEMENTWISE} MatMul",
+    Rule("quantized scalar", "Clip Pad", "the converter reads it with the scale of another tensor",
+         _dequantized_scalars, lambda site: _with_floats(site, _dequantized_scalars(site)), is_fusion=True),
+    Rule("constant with many scales", f"{ELEMENTWISE} Gemm MatMul",
          "QNN takes a scale for each channel only in a layer's weights",
-         _constants_with_many_scales, _with_float_constants),
+         _constants_with_many_scales, lambda site: _with_floats(site, _constants_with_many_scales(site))),
     Rule("quantized CumSum", "CumSum", "QNN sums the stored integers, whatever their scales",
          lambda site: site.quantizers, _in_floats),
     Rule("quantized Scatter", "ScatterElements ScatterND", "QNN copies the stored integers, whatever their scales",
          _scatters_between_scales, _in_floats),
     Rule("quantized PRelu", "PRelu", "QNN misreads quantized slopes that are not constant",
          lambda site: site.quantizers and not site.editor.is_constant(site.input(1)), _in_floats),
+    Rule("cubic Resize in 16 bits", "Resize", "QNN gives zeros",
+         lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
+    Rule("dilated Conv of 16-bit weights", "Conv", "QNN computes other sums",
+         _dilates_16_bit_weights, _in_floats),
     Rule("quantized Reciprocal", "Reciprocal", "the converter quantizes the 1 that it divides by the input's scale",
          lambda site: site.quantizers, lambda site: site.step("Div", site.factors(np.ones(())), site.input())),
-    Rule("quantized Slice", "Slice", "QNN drops a Slice that keeps everything, and its change of scale with it",
-         _keeps_everything, lambda site: site.input()),
+    Rule("filling of a quantized Pad", "Pad", "QNN rounds the filling to the input's steps and range",
+         _lacks_the_filling, _pad_without_the_scale),
     Rule("quantized Pad", "Pad", "the converter miscalculates the filling for signed integers",
          _pads_signed_integers, _pad_unsigned_integers),
-    Rule("Sigmoid in 16 bits", "Sigmoid HardSigmoid Tanh", "the converter changes the result's scale, and tells nobody",
+    Rule("Sigmoid in 16 bits", "HardSigmoid Log LpNormalization Sigmoid Tanh",
+         "the converter changes the result's scale, or QNN wraps around at its end",
          _required_scale, _at_the_required_scale),
+    Rule("Softplus in 16 bits", "Softplus", "QNN is up to 9% off, and wraps around far below zero",
+         _has_16_bits, _softplus_by_sigmoid),
     Rule("quantized reduction", "ReduceMax ReduceMean ReduceMin ReduceSum",
          "QNN can compute nothing if one of several axes has one element",
          _reduces_an_axis_of_one, _reduce_longer_axes),
-    Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
-         _unsaturated_inputs, _clip_inputs),
-    Rule("quantized between floats", "", "QNN skips a quantization between two float nodes, and its saturation too",
-         _quantized_between_floats, _saturate_in_floats, is_optional=True),
-    Rule("quantized only to move", "QuantizeLinear", "QNN moves the floats instead, and they do not saturate",
-         _quantizes_only_to_move, _saturate_first, is_optional=True),
     Rule("quantized Softmax", "Softmax", "QNN ignores the zero point of the result",
          _leaves_room_below_zero, _in_floats),
-    Rule("Softmax in fine steps", "Softmax", "QNN rounds an 8-bit result to steps of 1/256 first",
+    Rule("Softmax in fine steps", "Softmax", "QNN computes the whole range from 0 to 1, whatever the result's",
          _has_fine_steps, _softmax_in_16_bits),
 )
 # fmt: on

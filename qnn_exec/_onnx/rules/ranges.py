@@ -1,5 +1,6 @@
 """Rules for values that the NPU cannot hold, as far as a model's constants tell."""
 
+import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -9,12 +10,13 @@ from numpy.typing import NDArray
 
 from ..editor import Editor, array_of
 from ..evaluator import is_small
-from ..graphs import dtype_of, inputs_of, outputs_of, produced_by
+from ..graphs import dtype_of, inputs_of, outputs_of, produced_by, shape_of
 from .rule import Rule, Site
 
 LARGEST_HALF = 65504
 # Of half precision's values. Some ops leave infinity as the largest, and others as more than that.
 _JUST_BELOW_LARGEST = 65472
+_MOST_EXACT_INT64 = 2048
 
 MOVING_OPS = {
     "Cast", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad", "Reshape",
@@ -45,6 +47,25 @@ def _with_wide_integers(editor: Editor) -> set[ir.Node]:
         if wide.intersection(inputs_of(node)) or any(map(_is_wide, _known_values(node, "iu"))):
             nodes.add(node)
             wide.update(value for value in outputs_of(node) if dtype_of(value).name in ("int64", "uint64"))
+    return nodes
+
+
+def _with_many_int64(editor: Editor) -> set[ir.Node]:
+    """Find the nodes with large tensors of int64, among those that compute an integer output from an integer input."""
+
+    def is_integer(value: ir.Value) -> bool:
+        return dtype_of(value).name in ("int32", "int64")
+
+    def is_large(value: ir.Value) -> bool:
+        return dtype_of(value) == np.int64 and math.prod(shape_of(value) or ()) > _MOST_EXACT_INT64
+
+    fed, returned, nodes = set(filter(is_integer, editor.graph.inputs)), set(editor.graph.outputs), set[ir.Node]()
+    for node in editor.graph:
+        fed.update(filter(is_integer, node.outputs) if fed.intersection(node.inputs) else ())
+    for node in reversed(editor.graph):
+        if fed & returned.intersection(node.outputs):
+            returned.update(inputs_of(node))
+            nodes.update([node] * any(map(is_large, fed.intersection((*inputs_of(node), *node.outputs)))))
     return nodes
 
 
@@ -104,6 +125,8 @@ def _compare_with_largest(site: Site) -> ir.Value | None:
 RULES = (
     Rule("wide integer", "", "the NPU's integers have 32 bits, and a constant needs more",
          selects=_with_wide_integers),
+    Rule("many int64", "", "QNN rounds integers beyond 2**24 in a large tensor of int64",
+         selects=_with_many_int64, is_tolerable=True),
     Rule("huge float", "", f"the NPU's floats end at {LARGEST_HALF}, and a larger constant shapes an output",
          selects=_with_huge_floats),
     Rule("infinity", "", "the NPU has no infinity, and the model tests for one",

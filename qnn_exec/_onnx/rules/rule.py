@@ -27,6 +27,8 @@ class Rule:
         is_fusion: It replaces a pattern that ends at the node, so it goes before the rules that could break the
             pattern up. A node that it does not rewrite is left alone. Rules for speed are of this kind.
         is_optional: A node that it does not rewrite goes on to the next rule.
+        is_tolerable: Most inputs never meet the fault. Without `cpu_fallback`, a node that it does not rewrite stays
+            on the NPU, with a warning.
     """
 
     name: str
@@ -37,6 +39,7 @@ class Rule:
     selects: Callable[[Editor], Iterable[ir.Node]] | None = None
     is_fusion: bool = False
     is_optional: bool = False
+    is_tolerable: bool = False
 
     def is_for(self, node: ir.Node) -> bool:
         return not self.ops or (not node.domain and node.op_type in self.ops.split())

@@ -1,14 +1,19 @@
 """Rules for how a quantized tensor's integers are stored and read."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from ..editor import array_of
-from ..graphs import inputs_of, produced_by
+from ..editor import Editor, array_of
+from ..graphs import QUANTIZING, dtype_of, inputs_of, produced_by
+from .ranges import MOVING_OPS
 from .rule import Rule, Site
 
 # Where each op has the scale of its result. The zero point follows it.
 _SCALE_OF_RESULT = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _PICKING = ("Concat", "Gather", "ReduceL2", "Resize", "Slice", "TopK", "Where")
 
 
@@ -17,10 +22,17 @@ def _parameters(node: ir.Node, position: int) -> list[object]:
     return [np.ravel(0 if each is None else each).tolist() for each in (scale, zero_point)]
 
 
+def _writer(value: ir.Value) -> ir.Node | None:
+    """Return the node that quantized these integers, which may have been moved about since."""
+    while (node := produced_by(value, *MOVING_OPS)) and node.op_type not in ("Cast", "Where"):
+        value = inputs_of(node)[0]
+    return produced_by(value, *_SCALE_OF_RESULT)
+
+
 def _reads_with_another_scale(site: Site) -> bool:
     """Whether it takes stored integers to mean something else than the node that wrote them did."""
     for position in (0,) if site.node.op_type == "DequantizeLinear" else (0, 3):
-        writer = produced_by(site.input(position), *_SCALE_OF_RESULT)
+        writer = _writer(site.input(position))
         if writer and _parameters(writer, _SCALE_OF_RESULT[writer.op_type]) != _parameters(site.node, position + 1):
             return True
     return False
@@ -33,11 +45,58 @@ def has_signed_input(site: Site) -> bool:
 
 
 def _shifts_signed_integers(site: Site) -> bool:
-    """Whether five axes of them are picked from, or become floats. Layers and Reshapes keep them right."""
+    """Whether five axes of them are picked from, or become floats or fewer axes. Layers keep them right."""
     if max(len(site.shape() if site.has(0) else ()), len(site.output_shape)) < 5 or not has_signed_input(site):
         return False
     op, readers = site.node.op_type, {node.op_type for node in site.output.consumers()}
+    is_from_an_edge = (dequantize := site.producer(0, "DequantizeLinear")) and not _writer(dequantize.input())
+    if is_from_an_edge and (len(site.output_shape) < 5 or op == "Pad"):
+        return True
     return op in _PICKING or (op != "QuantizeLinear" and not readers & {"QuantizeLinear", "Relu", "Clip"})
+
+
+def store_unsigned(editor: Editor) -> None:
+    """Shift a model's signed activations by half their range, which changes no value, if some have five axes.
+
+    Any tensor may come to lie at the edge of a part, where QNN forgets that shift for five axes. Nothing changes if
+    the stored integers themselves are read or returned.
+    """
+    sites = [Site(editor, node) for node in editor.graph if node.op_type in QUANTIZING]
+    signed = [site for site in sites if dtype_of(_stored(site)).name in ("int8", "int16") and not _is_weight(site)]
+    if not any(len(site.shape()) > 4 for site in signed) or not all(map(_can_shift, signed)):
+        return
+    zero_points = [
+        site.array(2) if site.has(2) else np.zeros(site.shape(1), dtype_of(_stored(site))) for site in signed
+    ]
+    for site, zero_point in zip(signed, zero_points, strict=True):
+        site.node.resize_inputs(3)
+        site.node.replace_input_with(2, _shifted(site, zero_point))
+        if site.node.op_type == "DequantizeLinear" and site.array(0) is not None:
+            site.node.replace_input_with(0, _shifted(site, site.array(0)))
+        elif site.node.op_type == "QuantizeLinear":
+            site.node.attributes.pop("output_dtype", None)
+            site.output.type = inputs_of(site.node)[-1].type
+
+
+def _stored(quantizing: Site) -> ir.Value:
+    return quantizing.output if quantizing.node.op_type == "QuantizeLinear" else quantizing.input()
+
+
+def _is_weight(dequantize: Site) -> bool:
+    is_for_layers = all(node.op_type in _LAYERS and position for node, position in dequantize.output.uses())
+    return dequantize.array(0) is not None and is_for_layers
+
+
+def _can_shift(site: Site) -> bool:
+    stored = _stored(site)
+    is_only_dequantized = all(node.op_type == "DequantizeLinear" for node in stored.consumers())
+    is_own = stored.is_initializer() or (produced_by(stored, "QuantizeLinear") and is_only_dequantized)
+    return bool(is_own) and not stored.is_graph_output() and (not site.has(2) or site.array(2) is not None)
+
+
+def _shifted(site: Site, signed: NDArray[Any] | None) -> ir.Value:
+    signed = np.asarray(signed)
+    return site.constant(signed.astype(np.int32) - np.iinfo(signed.dtype).min, f"u{signed.itemsize}")
 
 
 def _cast_from_floats(site: Site) -> ir.Value:
@@ -68,7 +127,7 @@ RULES = (
     Rule("signed over five axes", "", "QNN shifts signed integers of five axes by half their range",
          _shifts_signed_integers),
     Rule("Cast of signed bytes", "Cast", "QNN holds quantized bytes unsigned, and casts them so",
-         lambda site: site.dtype() == np.int8 and produced_by(site.input(), *_SCALE_OF_RESULT)),
+         lambda site: site.dtype() == np.int8 and _writer(site.input())),
     Rule("Cast of a dequantized value", "Cast", "QNN rounds to the nearest integer where ONNX drops the fraction",
          lambda site: site.is_quantized and site.output_dtype.kind in "iu", _cast_from_floats),
     Rule("quantized in blocks", "QuantizeLinear", "onnxruntime would move a Transpose past it, and not its scales",

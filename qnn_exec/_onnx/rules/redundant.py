@@ -1,0 +1,46 @@
+"""Drops the nodes that change nothing. QNN drops them too, and the other rules must see the neighbours that it sees."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from .floats import RESHAPING_OPS, shaped
+from .padding import pad_widths
+from .rule import Rule, Site
+
+_COPYING = f"{' '.join(RESHAPING_OPS)} Cast Concat Expand Pad Slice Split Tile Transpose"
+_OF_ANY_NUMBER = "Max Mean Min Sum"
+_REDUCING = "GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
+
+
+def _copies(site: Site) -> bool:
+    if (site.shape(), site.dtype()) != (site.output_shape, site.output_dtype):
+        return False
+    match site.node.op_type:
+        case "Identity":
+            return False
+        case "Pad":
+            return (widths := pad_widths(site)) is not None and not widths.any()
+        case "Slice":
+            return not site.has(4) or ((steps := site.array(4)) is not None and bool(np.all(steps > 0)))
+        case "Transpose":
+            return list(site.attributes.get("perm") or range(len(site.shape()))[::-1]) == [*range(len(site.shape()))]
+        case "Concat" | "Max" | "Mean" | "Min" | "Sum":
+            return len(site.inputs) == 1
+    return True
+
+
+def _reshaped(site: Site) -> ir.Value:
+    result = shaped(site, site.input(), site.output_shape)
+    return site.requantized(result) if site.quantizers and result is not site.input() else result
+
+
+# fmt: off
+RULES = (
+    Rule("copy", f"{_COPYING} {_OF_ANY_NUMBER}", "QNN drops it, and a change of scale around it too",
+         _copies, lambda site: site.input(), is_fusion=True),
+    Rule("reduction of one element", _REDUCING, "QNN computes other values where there is nothing to reduce",
+         lambda site: math.prod(site.shape()) == math.prod(site.output_shape), _reshaped, is_fusion=True),
+)
+# fmt: on

@@ -1,0 +1,168 @@
+"""Keeps quantized values within their ranges. QNN drops or merges many steps that only bound them."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ..editor import Editor
+from ..graphs import dtype_of, inputs_of, outputs_of, produced_by
+from .floats import PICKING_OPS, clipped, number, scalar_of
+from .ranges import LARGEST_HALF
+from .rule import Rule, Site
+from .scales import ELEMENTWISE, one_scale, range_of
+
+# Before a Concat, QNN keeps the range of these if it starts at zero.
+_LAYERS = ("Add", "Clip", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Relu")
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_ALWAYS_IN_FLOATS = ("Cast", "Mean", "Selu", "ThresholdedRelu")
+# A bound this many steps inside a range rounds to its end, and yet QNN does not take it for needless.
+_INSIDE = 0.45
+_MOVING = (*PICKING_OPS, "DepthToSpace", "MaxPool", "SpaceToDepth")
+
+
+def _clip_bounds(site: Site) -> tuple[float | None, float | None]:
+    low = scalar_of(site.input(1)) if site.has(1) else site.attributes.get("min", -np.inf)
+    return low, scalar_of(site.input(2)) if site.has(2) else site.attributes.get("max", np.inf)
+
+
+def _clips_nothing(site: Site) -> bool:
+    data = one_scale(site.producer(0, "DequantizeLinear"))
+    low, high = (0, np.inf) if site.node.op_type == "Relu" else _clip_bounds(site)
+    if not data or low is None or high is None:
+        return False
+    lowest, highest = range_of(*data)
+    return low <= lowest and highest <= high
+
+
+def _clips_one_side(site: Site) -> tuple[float, float] | None:
+    """If just one bound lies within the result's range, return both, with the other moved just inside."""
+    result, (low, high) = one_scale(site.quantizers[0]) if site.quantizers else None, _clip_bounds(site)
+    if not result or low is None or high is None:
+        return None
+    (lowest, highest), margin = range_of(*result), _INSIDE * result[0]
+    if (low > lowest + margin) == (high < highest - margin):
+        return None
+    return max(low, lowest + margin), min(high, highest - margin)
+
+
+def _moves_to_a_narrower_range(site: Site) -> bool:
+    data = one_scale(site.producer(0, "DequantizeLinear"))
+    result = one_scale(site.quantizers[0]) if site.quantizers and len(site.node.outputs) == 1 else None
+    if not data or not result:
+        return False
+    (low, high), (lowest, highest) = range_of(*data), range_of(*result)
+    return low < lowest - result[0] or high > highest + result[0]
+
+
+def _unsaturated_inputs(site: Site) -> list[int]:
+    """Find the inputs that QNN would let out of their own range or the result's."""
+    if not site.quantizers or not (result := one_scale(site.quantizers[0])):
+        return []
+    found, (lowest, highest), step = [], range_of(*result), result[0]
+    for position in range(len(site.inputs)):
+        dequantize = site.producer(position, "DequantizeLinear")
+        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
+        if not quantize or not (parameters := one_scale(dequantize)):
+            continue
+        (low, high), source = range_of(*parameters), quantize.input().producer()
+        if not source or _reads_floats(Site(site.editor, source)):
+            is_lost = max(abs(low - lowest), abs(high - highest)) > step
+        else:
+            is_kept = source.op_type in _LAYERS and low >= 0
+            is_lost = not is_kept and (low > lowest + step or high < highest - step)
+        if is_lost:
+            found.append(position)
+    return found
+
+
+def _requantize_inputs(site: Site) -> ir.Value | None:
+    """Change their scale in a step of its own."""
+    if not (result := one_scale(site.quantizers[0])):
+        return None
+    inputs = list(site.inputs)
+    for position in _unsaturated_inputs(site):
+        value = site.input(position)
+        dequantize = site.producer(position, "DequantizeLinear")
+        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
+        if quantize and quantize.producer(0, "Add"):  # QNN would merge the two.
+            value = site.step("Max", value, value)
+        inputs[position] = site.quantized(value, *result)
+    return site.again(*inputs)
+
+
+def _reads_floats(site: Site) -> bool:
+    """Whether a node has a float operand that is not quantized, or the converter dequantizes its operands."""
+    if site.node.op_type in ("Clip", "Relu"):  # The converter merges it into a quantized layer before it.
+        layer = site.input().producer()
+        return not layer or (layer.op_type != "DequantizeLinear" and _reads_floats(Site(site.editor, layer)))
+    operands = site.inputs[:1] if site.node.op_type in ("Pad", "Resize", "QuantizeLinear") else site.inputs
+    floats = [value for value in operands if value and dtype_of(value).kind == "f"]
+    sources = [node for value in floats if (node := produced_by(value, "DequantizeLinear"))]
+    has_both_signs = {dtype_of(inputs_of(node)[0]).kind for node in sources} == {"i", "u"}
+    is_mixed = has_both_signs and site.node.op_type in ELEMENTWISE.split()
+    is_variadic = site.node.op_type in ("Max", "Min", "Sum") and len(operands) != 2
+    return site.node.op_type in _ALWAYS_IN_FLOATS or is_mixed or is_variadic or len(sources) < len(floats)
+
+
+def _ends_quantized(node: ir.Node) -> bool:
+    readers = node.successors()
+    return any(r.op_type == "QuantizeLinear" or (r.op_type in ("Clip", "Relu") and _ends_quantized(r)) for r in readers)
+
+
+def _is_quantized_node(site: Site) -> bool:
+    return (site.output_dtype.kind != "f" or _ends_quantized(site.node)) and not _reads_floats(site)
+
+
+def _is_moved_into_floats(editor: Editor, value: ir.Value, was_moved: bool = False) -> bool:
+    """Whether a quantized value passes only through nodes that move it, to an output or a node in floats."""
+    if was_moved and value.is_graph_output() and dtype_of(value).kind == "f":
+        return True
+    for reader in value.consumers():
+        site, moves = Site(editor, reader), reader.op_type in (*_MOVING, "Concat", "Pad")
+        if moves or reader.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            if any(_is_moved_into_floats(editor, result, was_moved or moves) for result in outputs_of(reader)):
+                return True
+        elif was_moved and dtype_of(value).kind == "f" and not _is_quantized_node(site):
+            return True
+    return False
+
+
+def _may_be_skipped(site: Site) -> bool:
+    """Whether a QuantizeLinear reads floats, and QNN may find no need for integers after it."""
+    if not site.editor.has_floats or not one_scale(site):
+        return False
+    if not (source := site.input().producer()):
+        return not site.editor.options.quantized_io and _is_moved_into_floats(site.editor, site.output)
+    if source.op_type == "DequantizeLinear" or source.name in site.editor.cpu_reasons:
+        return False
+    results = [node.outputs[0] for node in site.output.consumers() if node.op_type == "DequantizeLinear"]
+    uses = [(Site(site.editor, node), position) for value in results for node, position in value.uses()]
+    is_for_layers = not any(value.is_graph_output() for value in results) and all(
+        reader.node.op_type in _PRODUCTS and not position and _is_quantized_node(reader) for reader, position in uses
+    )
+    return _reads_floats(Site(site.editor, source)) and not is_for_layers
+
+
+def _saturate_first(site: Site) -> ir.Value | None:
+    """Bound the floats just inside the range. QNN would drop wider bounds, and the converter any Clip."""
+    if not (parameters := one_scale(site)):
+        return None
+    ends = np.clip(range_of(*parameters), -LARGEST_HALF, LARGEST_HALF).astype(np.float16)
+    low, high = (number(site, each) for each in np.nextafter(ends, ends[::-1]))
+    return site.again(site.step("Min", site.step("Max", site.input(), low), high), *site.inputs[1:])
+
+
+# fmt: off
+RULES = (
+    Rule("needless Clip", "Clip Relu", "QNN drops it, and a change of scale around it too",
+         _clips_nothing, lambda site: site.input(), is_fusion=True),
+    Rule("quantized Clip", "Clip", "QNN drops it after a layer if the result's range makes one bound needless",
+         _clips_one_side, lambda site: clipped(site, site.input(), *_clips_one_side(site) or ())),
+    Rule("moved to a narrower range", " ".join(_MOVING),
+         "QNN can skip the change of scale, and its saturation too",
+         _moves_to_a_narrower_range, lambda site: site.requantized(site.again())),
+    Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
+         _unsaturated_inputs, _requantize_inputs),
+    Rule("quantized from floats", "QuantizeLinear", "QNN skips it if floats follow, and its saturation too",
+         _may_be_skipped, _saturate_first, is_optional=True),
+)
+# fmt: on
