@@ -91,9 +91,19 @@ def _between_steps(random, quantize, values):
     return np.asarray(np.clip(value + scale.item() / 2 * _errors(random, value.shape), low, high), value.dtype)
 
 
+def _at_8_bits(random, dequantize, values):
+    """The converter has a 16-bit MatMul read its second operand at 8 bits, unless that is a weight."""
+    stored, scale, value = (values[name] for name in (*dequantize.input[:2], dequantize.output[0]))
+    if stored.itemsize != 2 or scale.size != 1:
+        return {}
+    return {dequantize.output[0]: np.asarray(value + 256 * scale.item() * _errors(random, value.shape), value.dtype)}
+
+
 def _trial(random, chain):
     values = chain.inputs | chain.constants
     quantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "QuantizeLinear"}
+    dequantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "DequantizeLinear"}
+    activations = {name: node for name, node in dequantizing.items() if node.input[0] not in chain.constants}
     for node in chain.nodes:
         source = quantizing.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
         is_pair = source and source.input[1:] == node.input[1:] and len(node.input) == 3
@@ -101,6 +111,8 @@ def _trial(random, chain):
             results = {node.output[0]: _between_steps(random, source, values)}
         elif node.op_type == "TopK" and values[node.input[0]].dtype.kind == "f" and random.random() < 0.3:
             results = _top_k_from_the_end(node, chain.opset, values)
+        elif node.op_type == "MatMul" and (second := activations.get(node.input[1])) and node.input[0] in dequantizing:
+            results = evaluate(node, chain.opset, _operands(random, node, values | _at_8_bits(random, second, values)))
         else:
             results = evaluate(node, chain.opset, _operands(random, node, values))
         for name, value in results.items():
