@@ -46,6 +46,15 @@ def _softplus_by_polynomial(site: Site) -> ir.Value:
     return site.step("Sub", site.step("Relu", site.input()), bend)
 
 
+def _has_a_slope_for_each_element(site: Site) -> bool:
+    return in_half(site) and sum(extent > 1 for extent in site.shape(1)) > 1
+
+
+def _prelu_spelled_out(site: Site) -> ir.Value:
+    below_zero = site.step("Mul", site.step("Min", site.input(), number(site, 0)), site.input(1))
+    return site.step("Add", site.step("Relu", site.input()), below_zero)
+
+
 def _negative_factor(site: Site) -> tuple[Site, int] | None:
     """Return a Mul or Div in front of the node that has a negative constant, and that constant's position."""
     if product := site.producer(0, "Mul", "Div"):
@@ -115,6 +124,8 @@ RULES = (
     _clip_first("Atan", "QNN's result overflows for arguments beyond 32768", _LARGEST_TANGENT),
     Rule("HardSwish in two", "Mul", "the converter makes x * HardSigmoid(x) into x * HardSwish(x)",
          lambda site: site.producer(1, "HardSigmoid"), lambda site: site.again(*reversed(site.inputs))),
+    Rule("PRelu", "PRelu", "QNN merges it into the layer before it, with one slope for each channel",
+         _has_a_slope_for_each_element, _prelu_spelled_out),
     Rule("Softplus", "Softplus", "QNN's approximation is up to 9% off",
          lambda site: not site.quantizers, _softplus_by_polynomial),
     Rule("Softmax of one", "Softmax LogSoftmax", "QNN can give any value along an axis of one element",
