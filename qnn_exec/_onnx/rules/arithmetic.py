@@ -1,5 +1,7 @@
 """Rules for the arithmetic of integers, and for ops that have no family of their own."""
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 
@@ -54,8 +56,17 @@ def _sum_in_two_parts(site: Site) -> ir.Value:
     return site.step("Add", site.step("Mul", high, unit), low)
 
 
+def _pair_by_pair(site: Site) -> ir.Value | None:
+    if site.opset < 8:  # They did not broadcast yet, and Add did so in another way.
+        return None
+    op = "Add" if site.node.op_type == "Sum" else site.node.op_type
+    return functools.reduce(functools.partial(site.step, op), map(site.input, range(len(site.inputs))))
+
+
 # fmt: off
 RULES = (
+    Rule("Sum", "Sum Max Min", "onnxruntime breaks it when it moves a Transpose past it, and QNN sums in floats",
+         lambda site: len(site.inputs) > 2 or site.node.op_type == "Sum", _pair_by_pair, is_fusion=True),
     Rule("Mod", "Mod", "QNN divides in half precision, even integers",
          rewrite=_remainder_by_division),
     Rule("Div", "Div", "QNN rounds a negative integer down when it divides by a constant power of two",
