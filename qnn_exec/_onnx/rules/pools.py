@@ -68,10 +68,15 @@ def _average_by_convolution(site: Site) -> ir.Value | None:
     if (pool := Pool(site.node)).is_dilated or has_signed_input(site):
         return None
     channels, area = site.shape()[1], math.prod(pool.kernel)
-    weights = site.factors(np.full((channels, 1, *pool.kernel), 1 / area))
-    pads = [*pool.before, *pool.after]
-    result = site.step("Conv", site.input(), weights, group=channels, strides=pool.strides, pads=pads)
-    if np.all((factors := area / pool.divisors(bool(site.attributes.get("count_include_pad")))) == 1):
+    factors = area / pool.divisors(bool(site.attributes.get("count_include_pad")))
+    source, shares = site.input(), np.full((channels, 1, *pool.kernel), 1 / area)
+    geometry = {"group": channels, "strides": pool.strides, "pads": [*pool.before, *pool.after]}
+    # The factors would also magnify the rounding to steps.
+    if site.is_quantized and site.editor.has_floats and (factors.max() > 2 or not site.quantizers):
+        result = site.step("Conv", site.step("Max", source, source), site.constant(shares, site.dtype()), **geometry)
+        return site.step("Mul", result, site.constant(factors[None, None], site.dtype()))
+    result = site.step("Conv", source, site.factors(shares), **geometry)
+    if np.all(factors == 1):
         return result
     return site.step("Mul", site.requantized(result), site.factors(factors[None, None]))
 
