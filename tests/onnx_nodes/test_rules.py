@@ -283,7 +283,7 @@ CASES = {
     "quantized Clip": quantized("a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
                                 "  r = Clip(n, low)", {"low": np.float32(0.2)}, x=steps(50)),
     "filling of a quantized Pad": quantized("r = Pad(d, p, c)", {"p": [1, 2, 1, 2], "c": np.float32(1)}, x=steps(3, 5)),
-    "moved to a narrower range": case("d = DequantizeLinear(x, s)  r = Transpose(d)  q = QuantizeLinear(r, t)"
+    "moved to another scale": case("d = DequantizeLinear(x, s)  r = Transpose(d)  q = QuantizeLinear(r, t)"
                                       "  e = DequantizeLinear(q, t)  y = Cast<to=10>(e)", ON_NPU, x=steps(4, 6),
                                       weights={"s": np.float32(0.004), "t": np.float32(0.002)}),
     "cubic Resize in 16 bits": quantized('r = Resize<mode="cubic">(d, "", c)', x=steps(1, 2, 10, 5) * np.uint16(257),
@@ -293,6 +293,9 @@ CASES = {
         "v = DequantizeLinear(w, s, z)  r = Conv<dilations=[2,1], pads=[1,1,1,1]>(d, v)",
         {"w": steps(4, 5, 2, 2) * np.uint16(257), "s": np.float32(3e-5), "t": np.float32(4e-4), "z": np.uint16(32768)},
         x=steps(2, 5, 16, 12) * np.uint16(257)),
+    "PRelu": case("a = MatMul(x, w)  b = Reshape(a, s)  y = PRelu(b, v)", ON_NPU, x=floats(48, 3, 1),
+                  weights={"w": floats(1, 1, 3), "s": [144, 3], "v": floats(144, 3)}),
+    "ArgMin": case("y = ArgMin<axis=1>(x)", ON_NPU, x=floats(160, 2)),
     "Softplus in 16 bits": quantized("r = Softplus(d)", {"s": np.float32(0.01), "z": np.uint16(32768),
                                                          "t": np.float32(2e-4)}, x=steps(100, 8) * np.uint16(257)),
 }

@@ -97,9 +97,8 @@ def _required_scale(site: Site) -> tuple[float, np.integer[Any]] | None:
     given = one_scale(site.quantizers[0]) if site.quantizers else None
     if not given or given[1].itemsize != 2:
         return None
-    if site.node.op_type == "Log":
-        middle = type(given[1])(2**15 * (given[1].dtype.kind == "u"))
-        return (_FINEST_LOG_STEP, middle) if given[0] < _FINEST_LOG_STEP else None
+    if site.node.op_type.startswith("Log"):
+        return (_FINEST_LOG_STEP, given[1]) if given[0] < _FINEST_LOG_STEP else None
     is_signed, is_tanh = given[1].dtype.kind == "i", site.node.op_type in ("LpNormalization", "Tanh")
     required = 2.0 ** (-15 if is_signed or is_tanh else -16), type(given[1])(2**15 if is_tanh and not is_signed else 0)
     return None if given == required else required
@@ -196,7 +195,7 @@ RULES = (
          _lacks_the_filling, _pad_without_the_scale),
     Rule("quantized Pad", "Pad", "the converter miscalculates the filling for signed integers",
          _pads_signed_integers, _pad_unsigned_integers),
-    Rule("Sigmoid in 16 bits", "HardSigmoid Log LpNormalization Sigmoid Tanh",
+    Rule("Sigmoid in 16 bits", "HardSigmoid Log LogSoftmax LpNormalization Sigmoid Tanh",
          "the converter changes the result's scale, or QNN wraps around at its end",
          _required_scale, _at_the_required_scale),
     Rule("Softplus in 16 bits", "Softplus", "QNN is up to 9% off, and wraps around far below zero",

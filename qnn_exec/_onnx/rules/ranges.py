@@ -57,7 +57,9 @@ def _with_many_int64(editor: Editor) -> set[ir.Node]:
         return dtype_of(value).name in ("int32", "int64")
 
     def is_large(value: ir.Value) -> bool:
-        return dtype_of(value) == np.int64 and math.prod(shape_of(value) or ()) > _MOST_EXACT_INT64
+        *rows, length = shape_of(value) or (1,)
+        padded = length + -length % 32 * (len(rows) > 2)
+        return dtype_of(value) == np.int64 and math.prod(rows) * padded > _MOST_EXACT_INT64
 
     fed, returned, nodes = set(filter(is_integer, editor.graph.inputs)), set(editor.graph.outputs), set[ir.Node]()
     for node in editor.graph:

@@ -44,13 +44,10 @@ def _clips_one_side(site: Site) -> tuple[float, float] | None:
     return max(low, lowest + margin), min(high, highest - margin)
 
 
-def _moves_to_a_narrower_range(site: Site) -> bool:
+def _moves_to_another_scale(site: Site) -> bool:
     data = one_scale(site.producer(0, "DequantizeLinear"))
     result = one_scale(site.quantizers[0]) if site.quantizers and len(site.node.outputs) == 1 else None
-    if not data or not result:
-        return False
-    (low, high), (lowest, highest) = range_of(*data), range_of(*result)
-    return low < lowest - result[0] or high > highest + result[0]
+    return bool(data and result and data != result)
 
 
 def _unsaturated_inputs(site: Site) -> list[int]:
@@ -99,8 +96,7 @@ def _reads_floats(site: Site) -> bool:
     sources = [node for value in floats if (node := produced_by(value, "DequantizeLinear"))]
     has_both_signs = {dtype_of(inputs_of(node)[0]).kind for node in sources} == {"i", "u"}
     is_mixed = has_both_signs and site.node.op_type in ELEMENTWISE.split()
-    is_variadic = site.node.op_type in ("Max", "Min", "Sum") and len(operands) != 2
-    return site.node.op_type in _ALWAYS_IN_FLOATS or is_mixed or is_variadic or len(sources) < len(floats)
+    return site.node.op_type in _ALWAYS_IN_FLOATS or is_mixed or len(sources) < len(floats)
 
 
 def _ends_quantized(node: ir.Node) -> bool:
@@ -118,10 +114,11 @@ def _is_moved_into_floats(editor: Editor, value: ir.Value, was_moved: bool = Fal
         return True
     for reader in value.consumers():
         site, moves = Site(editor, reader), reader.op_type in (*_MOVING, "Concat", "Pad")
+        is_norm = reader.op_type.endswith("Normalization")  # QNN computes those in floats.
         if moves or reader.op_type in ("QuantizeLinear", "DequantizeLinear"):
             if any(_is_moved_into_floats(editor, result, was_moved or moves) for result in outputs_of(reader)):
                 return True
-        elif was_moved and dtype_of(value).kind == "f" and not _is_quantized_node(site):
+        elif was_moved and dtype_of(value).kind == "f" and (is_norm or not _is_quantized_node(site)):
             return True
     return False
 
@@ -157,9 +154,9 @@ RULES = (
          _clips_nothing, lambda site: site.input(), is_fusion=True),
     Rule("quantized Clip", "Clip", "QNN drops it after a layer if the result's range makes one bound needless",
          _clips_one_side, lambda site: clipped(site, site.input(), *_clips_one_side(site) or ())),
-    Rule("moved to a narrower range", " ".join(_MOVING),
+    Rule("moved to another scale", " ".join(_MOVING),
          "QNN can skip the change of scale, and its saturation too",
-         _moves_to_a_narrower_range, lambda site: site.requantized(site.again())),
+         _moves_to_another_scale, lambda site: site.requantized(site.again())),
     Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
          _unsaturated_inputs, _requantize_inputs),
     Rule("quantized from floats", "QuantizeLinear", "QNN skips it if floats follow, and its saturation too",
