@@ -68,12 +68,13 @@ def _result(random, node, value):
     return _disturbed(random, value, 2 * _STEP, _TINY * (node.op_type != "Cast"))
 
 
-def _with_rounded_weights(random, node, values, result):
-    """These weigh many elements, so their rounding follows the largest of those, however small the result."""
-    if node.op_type not in ("Resize", "STFT") or result.dtype.kind != "f":
+def _with_weighed_errors(random, node, values, result):
+    """These multiply their input by rounded weights, so their error follows that input, however small the result."""
+    if node.op_type not in ("Resize", "STFT", "Swish") or result.dtype.kind != "f":
         return result
-    trace = float(np.abs(values[node.input[0]]).max()) * _STEP / 2
-    return (result + trace * _errors(random, result.shape)).astype(result.dtype)
+    sizes = np.abs(values[node.input[0]])
+    error = sizes * 2 * _STEP if node.op_type == "Swish" else float(sizes.max()) * _STEP / 2
+    return np.asarray(result + error * _errors(random, result.shape), result.dtype)
 
 
 def _top_k_from_the_end(node, opset, values):
@@ -120,7 +121,7 @@ def _trial(random, chain):
             if value.dtype.kind == "f" and (lost := ~(np.abs(value) <= LARGEST_HALF)).any():
                 lost &= np.abs(chain.values[name]) <= LARGEST_HALF
                 value = np.where(lost, LARGEST_HALF * _errors(random, value.shape), value).astype(value.dtype)
-            values[name] = _result(random, node, _with_rounded_weights(random, node, values, value))
+            values[name] = _result(random, node, _with_weighed_errors(random, node, values, value))
     return values
 
 
