@@ -33,6 +33,17 @@ def _clips_nothing(site: Site) -> bool:
     return low <= lowest and highest <= high
 
 
+def _without_zeros(site: Site) -> ir.Value | None:
+    """Return the other operand, if one is a quantized constant of zeros that changes no shape."""
+    for position in (1, 0):
+        constant = site.producer(position, "DequantizeLinear")
+        steps, parameters = constant and constant.array(0), one_scale(constant)
+        is_zero = steps is not None and parameters and np.all(steps == parameters[1])
+        if is_zero and site.shape(1 - position) == site.output_shape:
+            return site.input(1 - position)
+    return None
+
+
 def _clips_one_side(site: Site) -> tuple[float, float] | None:
     """If just one bound lies within the result's range, return both, with the other moved just inside."""
     result, (low, high) = one_scale(site.quantizers[0]) if site.quantizers else None, _clip_bounds(site)
@@ -61,11 +72,10 @@ def _unsaturated_inputs(site: Site) -> list[int]:
         if not quantize or not (parameters := one_scale(dequantize)):
             continue
         (low, high), source = range_of(*parameters), quantize.input().producer()
-        if not source or _reads_floats(Site(site.editor, source)):
-            is_lost = max(abs(low - lowest), abs(high - highest)) > step
+        if source and source.op_type in _LAYERS and not _reads_floats(Site(site.editor, source)):
+            is_lost = low < 0 and (low > lowest + step or high < highest - step)
         else:
-            is_kept = source.op_type in _LAYERS and low >= 0
-            is_lost = not is_kept and (low > lowest + step or high < highest - step)
+            is_lost = max(abs(low - lowest), abs(high - highest)) > step
         if is_lost:
             found.append(position)
     return found
@@ -131,6 +141,8 @@ def _may_be_skipped(site: Site) -> bool:
         return not site.editor.options.quantized_io and _is_moved_into_floats(site.editor, site.output)
     if source.op_type == "DequantizeLinear" or source.name in site.editor.cpu_reasons:
         return False
+    if source.op_type.endswith("Normalization") and _is_moved_into_floats(site.editor, site.output, was_moved=True):
+        return True
     results = [node.outputs[0] for node in site.output.consumers() if node.op_type == "DequantizeLinear"]
     uses = [(Site(site.editor, node), position) for value in results for node, position in value.uses()]
     is_for_layers = not any(value.is_graph_output() for value in results) and all(
@@ -152,6 +164,8 @@ def _saturate_first(site: Site) -> ir.Value | None:
 RULES = (
     Rule("needless Clip", "Clip Relu", "QNN drops it, and a change of scale around it too",
          _clips_nothing, lambda site: site.input(), is_fusion=True),
+    Rule("needless Add", "Add", "QNN drops it, and then wraps around where the result should saturate",
+         lambda site: site.quantizers, _without_zeros, is_fusion=True),
     Rule("quantized Clip", "Clip", "QNN drops it after a layer if the result's range makes one bound needless",
          _clips_one_side, lambda site: clipped(site, site.input(), *_clips_one_side(site) or ())),
     Rule("moved to another scale", " ".join(_MOVING),
