@@ -133,6 +133,15 @@ CASES = {
                                                   x=ints(8, 2, 3, 3, 1, 12)),
     "Resize that ONNX makes too short": case('y = Resize<mode="linear">(x, "", s)', {"s": np.float32([0.7, 4])},
                                              on_cpu=1, x=floats(100, 2)),
+    "bools by nested indices": case("y = Gather<axis=-1>(x, i)", {"i": [[10, 12]]}, x=floats(24, 2, 33) > 0),
+    "quantized Add of zero": quantized("c = DequantizeLinear(z, s, z)  r = Add(d, c)", {"t": np.float32(0.01)},
+                                       x=floats(6, 6)),
+    "Max of three after a Transpose": quantized(
+        "p = Transpose<perm=[4,1,0,3,2]>(d)  m = QuantizeLinear(p, s, z)  n = DequantizeLinear(m, s, z)"
+        "  w = DequantizeLinear(c, s, z)  r = Max(w, u, n)", {"c": ints(4, 4, 3, 4, 3).astype(np.uint8)},
+        x=floats(3, 4, 3, 4, 4), u=floats(3)),
+    "MatMul of rows from a vector": case("a = Reshape(x, s)  y = MatMul(a, w)", x=floats(288),
+                                         constants={"s": [9, 1, 1, 32], "w": floats(32, 12)}),
 }
 # fmt: on
 

@@ -86,9 +86,9 @@ def _multiplies_regrouped_rows(site: Site) -> bool:
     return bool(is_plain and after and before and before.shape()[-1:] != site.shape()[-1:])
 
 
-def _has_a_batch_as_long_as_a_row(site: Site) -> bool:
-    is_shared_matrix = len(site.shape()) == 4 and len(site.shape(1)) == 2 and not site.editor.is_constant(site.input(1))
-    return is_shared_matrix and site.dtype().kind == "f" and site.shape()[0] == site.shape()[3] > 1
+def _multiplies_a_batch_of_rows(site: Site) -> bool:
+    is_by_a_matrix = len(site.shape()) == 4 and len(site.shape(1)) == 2 and site.dtype().kind == "f"
+    return is_by_a_matrix and site.shape()[0] > 1 == site.shape()[2]
 
 
 def _multiply_one_matrix(site: Site) -> ir.Value:
@@ -110,8 +110,8 @@ RULES = (
          _broadcasts_over_five_axes, _over_four_axes),
     Rule("MatMul", "MatMul", "the converter crashes when it broadcasts over five axes",
          _broadcasts_matrices_over_five_axes, _over_four_axes),
-    Rule("MatMul by a shared input", "MatMul", "QNN reads past a matrix that has a row for each item of the batch",
-         _has_a_batch_as_long_as_a_row, _multiply_one_matrix),
+    Rule("MatMul of single rows", "MatMul", "QNN reads stray memory if a Reshape has made a batch of them",
+         _multiplies_a_batch_of_rows, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),
 )
