@@ -535,7 +535,8 @@ def attention(d, x, value):
     mask = d.array((length, past + keys), d.choice((bool, value.dtype)), 1)
     mask[:, 0] = 1
     options = {
-        "is_causal": d.flag(),
+        # For one query after a cache, the CPU provider departs from ONNX: it hides none of the new keys.
+        "is_causal": None if past and length == 1 < keys else d.flag(),
         "scale": d.maybe(0.3),
         "softcap": d.maybe(2.0, 0.2),
         "softmax_precision": d.maybe(1, 0.1),
