@@ -59,7 +59,7 @@ class Pool:
 
 def _miscounts_padding(site: Site) -> bool:
     pool = Pool(site.node)
-    counts_it_wrongly = site.attributes.get("count_include_pad") and len(pool.kernel) != 2
+    counts_it_wrongly = len(pool.kernel) != 2 if site.attributes.get("count_include_pad") else site.shape()[0] > 1
     return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred)
 
 
@@ -116,7 +116,7 @@ def _with_explicit_pads(site: Site) -> ir.Value:
 
 # fmt: off
 RULES = (
-    Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel",
+    Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel on one image",
          _miscounts_padding, _average_by_convolution),
     Rule("AveragePool of a volume", "AveragePool", "the converter breaks count_include_pad in three dimensions",
          lambda site: len(site.shape()) > 4 and site.attributes.get("count_include_pad"),
