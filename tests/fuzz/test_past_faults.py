@@ -142,6 +142,11 @@ CASES = {
         x=floats(3, 4, 3, 4, 4), u=floats(3)),
     "MatMul of rows from a vector": case("a = Reshape(x, s)  y = MatMul(a, w)", x=floats(288),
                                          constants={"s": [9, 1, 1, 32], "w": floats(32, 12)}),
+    "padded AveragePool of a batch": case("y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)",
+                                          x=floats(4, 8, 5, 16)),
+    "wide padding after a layer": case(
+        "a = Conv(x, v)  y = Conv<pads=[4,4,3,1]>(a, w)", {"v": floats(2, 2, 1, 1), "w": floats(2, 2, 2, 2)},
+        x=floats(4, 2, 16, 3)),
 }
 # fmt: on
 

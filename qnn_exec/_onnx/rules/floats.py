@@ -69,6 +69,8 @@ def bounds_of(value: ir.Value | None, steps_back: int = _MOST_STEPS_BACK) -> Bou
             return min(corners), max(corners)
         case "Max", [other]:
             return max(low, other[0]), max(high, other[1])
+        case "Min", [other]:
+            return min(low, other[0]), min(high, other[1])
         case "Clip", [floor, *rest]:
             floor = floor if node.inputs[1] else (-math.inf, -math.inf)
             ceiling = rest[0] if rest and node.inputs[2] else (math.inf, math.inf)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from .floats import RESHAPING_OPS, shaped
+from .floats import RESHAPING_OPS, bounds_of, reduced_axes, scalar_of, shaped
 from .padding import pad_widths
 from .rule import Rule, Site
 
@@ -36,11 +36,28 @@ def _reshaped(site: Site) -> ir.Value:
     return site.requantized(result) if site.quantizers and result is not site.input() else result
 
 
+def _only_value(site: Site) -> float | None:
+    """Return the constant of a Max or a Min, if its other operand never lies beyond that."""
+    for position in (0, 1) if len(site.inputs) == 2 else ():
+        bound, (low, high) = scalar_of(site.input(position)), bounds_of(site.input(1 - position))
+        if bound is not None and (high <= bound if site.node.op_type == "Max" else low >= bound):
+            return bound
+    return None
+
+
 # fmt: off
 RULES = (
     Rule("copy", f"{_COPYING} {_OF_ANY_NUMBER}", "QNN drops it, and a change of scale around it too",
          _copies, lambda site: site.input(), is_fusion=True),
     Rule("reduction of one element", _REDUCING, "QNN computes other values where there is nothing to reduce",
          lambda site: math.prod(site.shape()) == math.prod(site.output_shape), _reshaped, is_fusion=True),
+    Rule("reduction over no axes", "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare",
+         "the converter reduces over all of them", lambda site: reduced_axes(site) == ()),
+    Rule("Mul by zero", "Mul", "QNN crashes on it after a Transpose of five axes",
+         lambda site: len(site.output_shape) > 4 and (0, 0) in map(bounds_of, site.inputs),
+         lambda site: site.constant(np.zeros(site.output_shape), site.output_dtype)),
+    Rule("bounds that cross", "Max Min", "QNN merges them into one Clip, which then fails",
+         lambda site: _only_value(site) is not None,
+         lambda site: site.constant(np.full(site.output_shape, _only_value(site)), site.output_dtype)),
 )
 # fmt: on
