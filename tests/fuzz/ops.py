@@ -43,7 +43,9 @@ def activation(d, x, value):
 @step(5, "f")
 def function(d, x, value):
     ops = "Exp Log Sqrt Reciprocal Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Erf Floor Ceil Round"
-    return d.node(d.choice(ops.split()), x)
+    op = d.choice(ops.split())
+    require(op != "Tan" or _largest(value) < 1.5)  # Beside a pole, rounding explains any value.
+    return d.node(op, x)
 
 
 @step(3)
@@ -192,6 +194,7 @@ def layer_norm(d, x, value):
 def channel_norm(d, x, value):
     op, channels = d.choice(("Batch", "Instance", "Group")), value.shape[1]
     require(op != "Group" or d.opset >= 21)
+    require(op != "Instance" or math.prod(value.shape[2:]) > 1)  # For one element, the CPU provider is itself off.
     parameters = [d.array((channels,), value.dtype, 1) for _ in range(3 if op == "Batch" else 2)]
     parameters += [np.abs(parameters[0]) + 0.25] if op == "Batch" else []
     groups = d.choice([count for count in range(1, channels + 1) if channels % count == 0])
