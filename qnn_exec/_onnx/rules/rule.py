@@ -158,7 +158,10 @@ class Site:
     def _quantized_like(self, value: ir.Value, quantizing: "Site | None") -> ir.Value:
         if not quantizing or shape_of(quantizing.input(1)) not in ((), (1,)):
             return value
-        parameters, domain = quantizing.inputs[1:], quantizing.node.domain
+        dtype = quantizing.dtype() if quantizing.node.op_type == "DequantizeLinear" else quantizing.output_dtype
+        # A QuantizeLinear has its type from the zero point.
+        zero_point = quantizing.input(2) if quantizing.has(2) else self.constant(np.zeros(quantizing.shape(1)), dtype)
+        parameters, domain = (quantizing.input(1), zero_point), quantizing.node.domain
         stored = self.step("QuantizeLinear", value, *parameters, domain=domain)
         return self.step("DequantizeLinear", stored, *parameters, domain=domain)
 
