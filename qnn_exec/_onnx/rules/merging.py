@@ -149,6 +149,12 @@ def _slice(site: Site) -> list[ir.Value] | None:
     return _restored(site, [result])
 
 
+def _has_a_nested_index(site: Site) -> bool:
+    axis = site.attributes.get("axis", 0) % len(site.shape())
+    picks_bytes = axis == len(site.shape()) - 1 and (site.dtype().kind == "b" or site.is_quantized)
+    return len(site.shape(1)) > 1 and (math.prod(site.shape(1)) == 1 or picks_bytes)
+
+
 def _gather(site: Site) -> list[ir.Value] | None:
     axis, indices = site.attributes.get("axis", 0) % len(site.shape()), site.reshape(site.input(1), [-1])
     result = along_axis(site, site.input(), axis, lambda value, at: site.step("Gather", value, indices, axis=at))
@@ -193,8 +199,8 @@ RULES = (
          is_optional=True),
     Rule("many axes, transposed", "Transpose", _TOO_MANY, _has_many_axes, _transposition),
     Rule("many axes, gathered", "Gather", _TOO_MANY, lambda site: _rank(site) > 4, _gather),
-    Rule("Gather by a nested index", "Gather", "QNN gathers from other rows, if it picks one element or bools",
-         lambda site: len(site.shape(1)) > 1 and (math.prod(site.shape(1)) == 1 or site.dtype().kind == "b"), _gather),
+    Rule("Gather by a nested index", "Gather", "QNN gathers from other rows, if it picks one element or single bytes",
+         _has_a_nested_index, _gather),
     Rule("many axes, sliced", "Slice", _TOO_MANY, _has_many_axes, _slice, is_optional=True),
     Rule("many axes, tiled", "Tile", _TOO_MANY, _has_many_axes, as_gathers, is_optional=True),
     Rule("many axes, multiplied", "MatMul", _TOO_MANY, _has_many_axes, _product, is_optional=True),
