@@ -147,6 +147,13 @@ CASES = {
     "wide padding after a layer": case(
         "a = Conv(x, v)  y = Conv<pads=[4,4,3,1]>(a, w)", {"v": floats(2, 2, 1, 1), "w": floats(2, 2, 2, 2)},
         x=floats(4, 2, 16, 3)),
+    "MatMul of a batch by an input": case("a = Reshape(x, s)  y = MatMul(a, w)", {"s": [4, 1, 16, 64]},
+                                          x=floats(64, 64), w=floats(64, 7)),
+    "Pad of 16 bits with no zero point": case('d = DequantizeLinear(x, s)  y = Pad<mode="edge">(d, p)',
+                                              {"s": np.float32(1e-3), "p": [1, 2, 1, 2]}, opset=21,
+                                              x=ints(3, 5).astype(np.uint16)),
+    "quantized Gather by nested indices": quantized("r = Gather<axis=-1>(d, i)", {"i": [[0, 4]], "t": np.float32(0.03)},
+                                                    x=floats(7, 2, 6)),
 }
 # fmt: on
 

@@ -86,12 +86,12 @@ def _pads_by_less_than_nothing(site: Site) -> bool:
 
 
 def _strides_over_one_channel(site: Site) -> bool:
-    return site.shape(1)[:2] == (1, 1) and _per_axis(site, "strides", 1).max() > 2 and not site.is_quantized
+    return site.shape(1)[:2] == (1, 1) and _per_axis(site, "strides", 1).max() > 2 and not site.quantizers
 
 
 def _filters_one_column(site: Site) -> bool:
     is_column = len(site.shape()) == 4 and site.shape()[3] == 1 < site.shape(1)[3]
-    return is_column and site.shape(1)[0] == 1 and not site.is_quantized
+    return is_column and site.shape(1)[0] == 1 and not site.quantizers
 
 
 def _with_two_filters(site: Site) -> ir.Value:

@@ -116,7 +116,7 @@ def _with_explicit_pads(site: Site) -> ir.Value:
 
 # fmt: off
 RULES = (
-    Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless that centres an odd kernel on one image",
+    Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless it is centred on one image",
          _miscounts_padding, _average_by_convolution),
     Rule("AveragePool of a volume", "AveragePool", "the converter breaks count_include_pad in three dimensions",
          lambda site: len(site.shape()) > 4 and site.attributes.get("count_include_pad"),

@@ -88,7 +88,7 @@ def _multiplies_regrouped_rows(site: Site) -> bool:
 
 def _multiplies_a_batch_of_rows(site: Site) -> bool:
     is_by_a_matrix = len(site.shape()) == 4 and len(site.shape(1)) == 2 and site.dtype().kind == "f"
-    return is_by_a_matrix and site.shape()[0] > 1 == site.shape()[2]
+    return is_by_a_matrix and site.shape()[0] > 1 and 1 in site.shape()[1:3]
 
 
 def _multiply_one_matrix(site: Site) -> ir.Value:
@@ -113,7 +113,7 @@ RULES = (
     Rule("outer product", "MatMul", "QNN can read stray memory where a row has one element",
          lambda site: min(len(site.shape()), len(site.shape(1))) > 1 and site.shape()[-1] == 1 and not site.quantizers,
          lambda site: site.step("Mul", *site.inputs)),
-    Rule("MatMul of single rows", "MatMul", "QNN reads stray memory if a Reshape has made a batch of them",
+    Rule("MatMul of a batch", "MatMul", "QNN reads stray memory if a Reshape has given a batch an axis of one",
          _multiplies_a_batch_of_rows, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),

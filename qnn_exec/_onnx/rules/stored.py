@@ -126,7 +126,7 @@ RULES = (
          "the converter gives a tensor one scale, where the model gives it two", _reads_with_another_scale),
     Rule("signed over five axes", "", "QNN shifts signed integers of five axes by half their range",
          _shifts_signed_integers),
-    Rule("Cast of stored bytes", "Cast", "QNN casts signed ones as unsigned, and to int64 the values that they stand for",
+    Rule("Cast of stored bytes", "Cast", "QNN takes signed ones for unsigned, and dequantizes them for an int64",
          lambda site: (site.dtype() == np.int8 or site.output_dtype == np.int64) and _writer(site.input())),
     Rule("Cast of a dequantized value", "Cast", "QNN rounds to the nearest integer where ONNX drops the fraction",
          lambda site: site.is_quantized and site.output_dtype.kind in "iu", _cast_from_floats),
