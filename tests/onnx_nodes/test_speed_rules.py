@@ -150,7 +150,7 @@ def test_a_random_long_convolution_is_folded_and_right(seed, tmp_path):
     length, pads = stride * int(random.integers(520, 600)) + seed % stride, random.integers(0, 9, 2)
     then, opset = (GELU, 20) if seed % 2 else (SPELLED_GELU, int(random.choice((9, 11, 17))))
     case = convolution(channels, filters, length, size, stride, dilation, pads, group, then, batch, opset)
-    assert ops_after_the_rules(case, tmp_path)[-1] == "Slice" and judge(case) == ON_NPU
+    assert ops_after_the_rules(case, tmp_path)[-1] in ("Slice", "Reshape", "Identity") and judge(case) == ON_NPU
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)

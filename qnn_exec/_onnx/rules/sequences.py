@@ -67,8 +67,8 @@ def _convolve_in_rows(site: Site) -> ir.Value | None:
 def _before_unfolding(site: Site, value: ir.Value) -> ir.Value | None:
     """Return the rows that a value of the node's own shape was unfolded from."""
     cut = produced_by(value, "Slice")
-    joining = produced_by(inputs_of(cut)[0], "Reshape") if cut else None
-    if not cut or not joining or site.editor.origin_of(cut) is not site.editor.origin_of(joining):
+    joining = produced_by(inputs_of(cut)[0] if cut else value, "Reshape")  # A Slice of everything has been dropped.
+    if not joining or (cut and site.editor.origin_of(cut) is not site.editor.origin_of(joining)):
         return None  # The model's own Slice and Reshape are two nodes of the source.
     rows = inputs_of(joining)[0]
     is_folded = shape_of(value) == site.output_shape and (shape_of(rows) or ())[:3] == (*site.output_shape[:2], _ROWS)
