@@ -34,11 +34,6 @@ def _scatters_between_scales(site: Site) -> bool:
     return differs or site.attributes.get("reduction", "none") in ("add", "mul")
 
 
-def _compares_across_scales(site: Site) -> bool:
-    left, right = (one_scale(site.producer(position, "DequantizeLinear")) for position in (0, 1))
-    return bool(left and right and left[0] != right[0] and site.editor.has_floats)
-
-
 def _leaves_room_below_zero(site: Site) -> bool:
     """Whether its result's 8 bits have a zero point other than the lowest value, or than 128."""
     zero_points = (each.array(2) for each in site.quantizers)
@@ -194,8 +189,6 @@ RULES = (
          lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
     Rule("dilated Conv of 16-bit weights", "Conv", "QNN computes other sums",
          _dilates_16_bit_weights, _in_floats),
-    Rule("Equal across scales", "Equal", "QNN rounds both sides to the coarser steps first",
-         _compares_across_scales, lambda site: site.again(*(site.step("Max", side, side) for side in site.inputs))),
     Rule("quantized Reciprocal", "Reciprocal", "the converter quantizes the 1 that it divides by the input's scale",
          lambda site: site.quantizers, lambda site: site.step("Div", site.factors(np.ones(())), site.input())),
     Rule("filling of a quantized Pad", "Pad", "QNN rounds the filling to the input's steps and range",
