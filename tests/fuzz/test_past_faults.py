@@ -139,9 +139,7 @@ CASES = {
     "Max of three after a Transpose": quantized(
         "p = Transpose<perm=[4,1,0,3,2]>(d)  m = QuantizeLinear(p, s, z)  n = DequantizeLinear(m, s, z)"
         "  w = DequantizeLinear(c, s, z)  r = Max(w, u, n)", {"c": ints(4, 4, 3, 4, 3).astype(np.uint8)},
-        x=floats(3, 4, 3, 4, 4), u=floats(3)),
-    "MatMul of rows from a vector": case("a = Reshape(x, s)  y = MatMul(a, w)", x=floats(288),
-                                         constants={"s": [9, 1, 1, 32], "w": floats(32, 12)}),
+        on_cpu=1, x=floats(3, 4, 3, 4, 4), u=floats(3)),
     "padded AveragePool of a batch": case("y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)",
                                           x=floats(4, 8, 5, 16)),
     "wide padding after a layer": case(

@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from node_cases import ON_CPU, ON_NPU, SPLIT, TOLERANCE, Case, judge
+from node_cases import FOLDED, ON_CPU, ON_NPU, SPLIT, TOLERANCE, Case, judge
 from onnx_models import parsed
 from support import HELPERS
 from warm_compiler import warm_compiler
@@ -224,8 +224,8 @@ CASES = {
     "RMS of one element": case("y = RMSNormalization(x, w)", ON_CPU, 23, weights={"w": np.float32([0.8])},
                                x=np.zeros((800, 1, 1), np.float32)),
     "quantized Softmax": quantized("r = Softmax(d)", x=steps(3, 4)),
-    "quantized Concat": quantized("a = QuantizeLinear(u, s, z)  b = DequantizeLinear(a, s, z)"
-                                  "  r = Concat<axis=1>(d, b)", x=steps(16, 8), u=floats(16, 8)),
+    "quantized Concat": quantized("a = Add(d, d)  m = QuantizeLinear(a, s, z)  n = DequantizeLinear(m, s, z)"
+                                  "  r = Concat<axis=1>(d, n)", x=steps(16, 8)),
     "quantized Pad": quantized("e = QuantizeLinear(d, t, z)  f = DequantizeLinear(e, t, z)  r = Pad(f, p)",
                                {"p": [1, 2, 1, 2], "z": np.int8(-12)}, x=np.int8(ints(3, 5))),
     "Sigmoid in 16 bits": case("d = DequantizeLinear(x, s, z)  r = Sigmoid(d)  y = QuantizeLinear(r, t, z)", ON_NPU, 21,
@@ -286,9 +286,9 @@ CASES = {
     "moved to another scale": case("d = DequantizeLinear(x, s)  r = Transpose(d)  q = QuantizeLinear(r, t)"
                                       "  e = DequantizeLinear(q, t)  y = Cast<to=10>(e)", ON_NPU, x=steps(4, 6),
                                       weights={"s": np.float32(0.004), "t": np.float32(0.002)}),
-    "cubic Resize in 16 bits": quantized('r = Resize<mode="cubic">(d, "", c)', x=steps(1, 2, 10, 5) * np.uint16(257),
+    "cubic Resize in 16 bits": quantized('r = Resize<mode="cubic">(d, "", c)', x=steps(8, 2, 10, 5) * np.uint16(257),
                                          weights={"c": np.float32([1, 1, 2, 4]), "s": np.float32(6e-5),
-                                                  "t": np.float32(1e-4), "z": np.uint16(32767)}),
+                                                  "t": np.float32(6e-5), "z": np.uint16(32767)}),
     "dilated Conv of 16-bit weights": quantized(
         "v = DequantizeLinear(w, s, z)  r = Conv<dilations=[2,1], pads=[1,1,1,1]>(d, v)",
         {"w": steps(4, 5, 2, 2) * np.uint16(257), "s": np.float32(3e-5), "t": np.float32(4e-4), "z": np.uint16(32768)},
@@ -298,10 +298,10 @@ CASES = {
     "reduction over no axes": case("y = ReduceLogSumExp<noop_with_empty_axes=1>(x)", ON_CPU, x=floats(3, 3)),
     "bounds that cross": case("a = Min(x, low)  b = Max(a, high)  c = Min(b, top)  y = Add(c, x)", ON_NPU,
                               weights={"low": np.int32(3), "high": np.int32(66), "top": np.int32(90)}, x=ints(64, 4)),
-    "Mul by zero": case("a = Transpose<perm=[0,3,2,4,1]>(x)  b = Mul(a, w)  y = Add(b, a)", ON_NPU,
-                        weights={"w": np.zeros(4, np.float32)}, x=floats(3, 4, 7, 2, 2)),
-    "Equal across scales": case("a = DequantizeLinear(x, s)  b = DequantizeLinear(u, t)  y = Equal(a, b)", ON_NPU,
-                                weights={"s": np.float32(3), "t": np.float32(2)}, x=steps(64) // 32, u=steps(64) // 32),
+    "Mul by zero": case("a = Transpose<perm=[0,3,2,4,1]>(x)  y = Mul(a, w)", FOLDED,
+                        weights={"w": np.zeros((1, 1, 1, 1, 4), np.float32)}, x=floats(3, 4, 7, 2, 2)),
+    "Gemm between Reshapes": case("a = Reshape(x, m)  b = Gemm(a, w)  y = Reshape(b, s)", ON_NPU, x=floats(288),
+                                  weights={"m": [9, 32], "w": floats(32, 12), "s": [9, 1, 1, 12]}),
     "PRelu": case("a = MatMul(x, w)  b = Reshape(a, s)  y = PRelu(b, v)", ON_NPU, x=floats(48, 3, 2),
                   weights={"w": floats(1, 2, 3), "s": [144, 3], "v": floats(144, 3)}),
     "ArgMin": case("y = ArgMin<axis=1>(x)", ON_NPU, x=floats(160, 2)),

@@ -44,7 +44,7 @@ def _spans(site: Site) -> NDArray[np.int64]:
 
 def _needed_padding(site: Site) -> NDArray[np.int64]:
     last_start = np.subtract(site.output_shape[2:], 1) * _per_axis(site, "strides", 1)
-    return np.subtract(last_start + _spans(site), site.shape()[2:])
+    return np.asarray(last_start + _spans(site) - site.shape()[2:], np.int64)
 
 
 def _pads_past_the_kernel(site: Site) -> bool:

@@ -96,6 +96,14 @@ def _multiply_one_matrix(site: Site) -> ir.Value:
     return site.reshape(site.quantized_as_output(site.step("Gemm", rows, site.input(1))), site.output_shape)
 
 
+def _multiplies_rows_of_a_vector(site: Site) -> bool:
+    source = site
+    while earlier := source.producer(0, "Flatten", "Reshape", "Squeeze", "Unsqueeze"):
+        source = earlier
+    is_reshaped = any(node.op_type == "Reshape" for node in site.output.consumers())
+    return is_reshaped and len(source.shape()) == 1 and site.shape()[0] > 1
+
+
 # fmt: off
 RULES = (
     Rule("int64 over five axes", "", "QNN cannot read or write five axes of 64-bit integers",
@@ -117,5 +125,8 @@ RULES = (
          _multiplies_a_batch_of_rows, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),
+    Rule("Gemm between Reshapes", "Gemm", "QNN reads stray memory if the rows were cut from a vector",
+         _multiplies_rows_of_a_vector,
+         lambda site: site.again(site.step("Max", site.input(), site.input()), *site.inputs[1:])),
 )
 # fmt: on
