@@ -44,8 +44,7 @@ class QuantizeOnnx(jobs.Job[Path]):
 
     def run(self, folder: jobs.JobFolder) -> Path:
         folder.report(f"preparing {self.source.label}")
-        path, count = folder.input(self.source.file), self.count - len(self.held_out)
-        return quantizer.quantize(path, self.source, self.soc, self._feeds(folder), count)
+        return quantizer.quantize(folder.input(self.source.file), self.source, self.soc, self._feeds(folder))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,11 +2,9 @@
 
 import json
 import logging
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -22,6 +20,7 @@ from .files import OnnxFile
 from .graphs import dtype_of, inputs_of, name_of
 
 _CPU_NODES = "qnn_exec_cpu_nodes"
+_SET_ASIDE = "qnn_exec"  # a domain
 _FIRST_WITH_CHANNELS = 13  # the opset
 _FIRST_WITH_16_BIT_PRODUCTS = 73  # the HTP
 
@@ -29,20 +28,13 @@ Overrides = dict[str, list[dict[str, Any]]]
 
 
 class _Reader:
-    """Hands the calibrator one sample at a time, so that it keeps only each tensor's range."""
+    """Hands the calibrator one sample."""
 
-    def __init__(self, feeds: Iterator[Mapping[str, Any]], count: int) -> None:
-        self._feeds, self._count, self._left = feeds, count, 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def set_range(self, start_index: int, end_index: int) -> None:
-        self._left = end_index - start_index
+    def __init__(self, feed: Mapping[str, Any]) -> None:
+        self._left = [feed]
 
     def get_next(self) -> Mapping[str, Any] | None:
-        self._left -= 1
-        return next(self._feeds) if self._left >= 0 else None
+        return self._left.pop() if self._left else None
 
 
 def _overrides(graph: ir.Graph, is_wide: bool, soc: int) -> Overrides:
@@ -69,9 +61,54 @@ def _overrides(graph: ir.Graph, is_wide: bool, soc: int) -> Overrides:
     return overrides
 
 
-def quantize(path: Path, source: Source, soc: int, feeds: Iterator[Mapping[str, Any]], count: int) -> Path:
-    """Apply the rules to the model at `path`, and calibrate it on so many feeds. Return the quantized model's file."""
-    from onnxruntime import quantization
+def _with_newer_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model at the first opset that has a scale for each channel."""
+    # ONNX refuses an op of its own domain that only onnxruntime knows, but passes over other domains.
+    model.opset_import.add(domain=_SET_ASIDE, version=1)
+    for node in (node for node in model.graph.node if not node.domain and not onnx.defs.has(node.op_type)):
+        node.domain = _SET_ASIDE
+    model = onnx.version_converter.convert_version(model, _FIRST_WITH_CHANNELS)
+    model.opset_import.remove(onnx.helper.make_opsetid(_SET_ASIDE, 1))
+    for node in (node for node in model.graph.node if node.domain == _SET_ASIDE):
+        node.domain = ""
+    return model
+
+
+def _calibrate(model: Path, config: Any, feeds: Iterable[Mapping[str, Any]]) -> Any:
+    """Return each tensor's least and greatest value on the feeds."""
+    from onnxruntime.quantization import create_calibrator
+
+    augmented, is_external = model.with_name("qnn-exec-calibrating.onnx"), config.use_external_data_format
+    calibrator = create_calibrator(model, config.op_types_to_quantize, augmented, use_external_data_format=is_external)
+    for feed in feeds:  # It would keep each sample's results until its reader ends.
+        calibrator.collect_data(_Reader(feed))
+    return calibrator.compute_data()
+
+
+def _quantize(model: Path, config: Any, ranges: Any, result: Path) -> None:
+    """Quantize by these ranges. `quantize_static` would change the opset too, which fails on the rules' norms."""
+    from onnxruntime.quantization import QDQQuantizer
+    from onnxruntime.quantization.quant_utils import load_model_with_shape_infer
+
+    quantizer = QDQQuantizer(
+        load_model_with_shape_infer(model),
+        per_channel=config.per_channel,
+        reduce_range=config.reduce_range,
+        weight_qType=config.weight_type,
+        activation_qType=config.activation_type,
+        tensors_range=ranges,
+        nodes_to_quantize=config.nodes_to_quantize,
+        nodes_to_exclude=config.nodes_to_exclude,
+        op_types_to_quantize=config.op_types_to_quantize,
+        extra_options=config.extra_options,
+    )
+    quantizer.quantize_model()
+    quantizer.model.save_model_to_file(result, config.use_external_data_format)
+
+
+def quantize(path: Path, source: Source, soc: int, feeds: Iterable[Mapping[str, Any]]) -> Path:
+    """Apply the rules to the model at `path`, and calibrate it on the feeds. Return the quantized model's file."""
+    from onnxruntime.quantization import QuantType
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
     editor = prepare(path, source.label, source.options)
@@ -82,27 +119,24 @@ def quantize(path: Path, source: Source, soc: int, feeds: Iterator[Mapping[str, 
     plain, quantized = (path.with_name(f"qnn-exec-{kind}.onnx") for kind in ("float", "quantized"))
     files.write_with_external_data(editor.model, plain)
     if editor.graph.opset_imports[""] < _FIRST_WITH_CHANNELS:
-        old = onnx.load(plain, load_external_data=False)
-        onnx.save(onnx.version_converter.convert_version(old, _FIRST_WITH_CHANNELS), plain)
-    is_wide, types = source.options.quantize == "w8a16", quantization.QuantType
+        onnx.save(_with_newer_opset(onnx.load(plain, load_external_data=False)), plain)
+    is_wide = source.options.quantize == "w8a16"
     logging.getLogger().setLevel(logging.ERROR)  # It advises on steps that the rules have taken.
     try:
-        # The job's folder is removed even if the worker is killed.
-        with mock.patch.object(tempfile, "tempdir", str(path.parent)):
-            config = get_qnn_qdq_config(
-                plain,
-                _Reader(feeds, count),
-                activation_type=types.QUInt16 if is_wide else types.QUInt8,
-                weight_type=types.QInt8,
-                per_channel=True,
-                init_overrides=_overrides(editor.graph, is_wide, soc),
-                add_qtype_converts=False,
-                stride=1,
-                nodes_to_exclude=list(editor.cpu_reasons),
-            )
-            # Or a Transpose of an input, and a Where between two constants, would stay in floats.
-            config.extra_options["ForceQuantizeNoInputCheck"] = True
-            quantization.quantize(plain, quantized, config)
+        config = get_qnn_qdq_config(
+            plain,
+            calibration_data_reader=None,
+            activation_type=QuantType.QUInt16 if is_wide else QuantType.QUInt8,
+            weight_type=QuantType.QInt8,
+            per_channel=True,
+            init_overrides=_overrides(editor.graph, is_wide, soc),
+            add_qtype_converts=False,
+            nodes_to_exclude=list(editor.cpu_reasons),
+        )
+        # Or a Transpose of an input, and a Where between two constants, would stay in floats.
+        config.extra_options["ForceQuantizeNoInputCheck"] = True
+        ranges = _calibrate(plain, config, feeds)
+        _quantize(plain, config, ranges, quantized)
     except Exception as error:  # onnxruntime's own exceptions have no common base.
         raise ValueError(f"onnxruntime cannot quantize {source.label} on its samples: {reason_in(error)}") from error
     model = files.read(Blob.open(quantized, source.label)).model

@@ -142,6 +142,23 @@ def test_torchs_attention_with_a_mask_runs_on_a_board():
         qe.compile_torch(block, samples[0], BOARD, cpu_fallback=False)
 
 
+def assert_wholly_on_the_npu_and_right(nodes, opset=19, scheme="w8a16", **constants):
+    """The nodes make `y` from `h`, whose values reach about 4."""
+    weights = {name: np.float32(value) for name, value in constants.items()}
+    model = parsed(f"g (float[1,8,32] x) => (y) {{ h = MatMul(x, w)   {nodes} }}", opset, w=noise(32, 32), **weights)
+    *samples, unseen = feeds(11, (1, 8, 32))
+    graph = qe.compile_onnx(model, BOARD, quantize=scheme, samples=samples).graph()
+    assert [part.device for part in graph.parts] == ["npu"]
+    assert cosine(graph.run(unseen)["y"], reference(model, unseen)["y"]) > 0.999
+
+
+@pytest.mark.parametrize("opset", [11, 14])
+@pytest.mark.parametrize("centering", ["m = ReduceMean<axes=[-1]>(h)   c = Sub(h, m)", "c = Neg(h)"])
+def test_a_spelled_out_norm_of_an_opset_that_has_no_op_for_it(centering, opset):
+    nodes = "p = Pow(c, two)   v = ReduceMean<axes=[-1]>(p)   e = Add(v, epsilon)   s = Sqrt(e)   y = Div(c, s)"
+    assert_wholly_on_the_npu_and_right(f"{centering}   {nodes}", opset, two=2, epsilon=1e-5)
+
+
 def test_a_float_model_gets_its_advice_before_any_compile(started):
     with pytest.raises(qe.QnnError, match=r"'conv' \(Conv\).*QCS6490.*quantize=\"w8a16\""):
         qe.compile_onnx(NET, BOARD, {"N": 1})
