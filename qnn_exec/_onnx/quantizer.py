@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,22 @@ def _with_newer_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def _with_whole_gelus(path: Path, on_cpu: Collection[str]) -> Path:
+    """Fuse each spelled-out GELU. QNN has no Erf, and its converter misses the pattern among quantizing nodes."""
+    from onnxruntime.quantization.fusions import FusionGelu
+    from onnxruntime.quantization.onnx_model import ONNXModel
+
+    model = ONNXModel(onnx.load(path))
+    hidden = [(node, node.op_type) for node in model.nodes() if node.name in on_cpu]
+    for node, _ in hidden:
+        node.op_type = ""
+    FusionGelu(model).apply()
+    for node, op in hidden:
+        node.op_type = op
+    model.save_model_to_file(fused := path.with_name("qnn-exec-fused.onnx"), use_external_data_format=True)
+    return fused
+
+
 def _calibrate(model: Path, config: Any, feeds: Iterable[Mapping[str, Any]]) -> Any:
     """Return each tensor's least and greatest value on the feeds."""
     from onnxruntime.quantization import create_calibrator
@@ -120,6 +136,8 @@ def quantize(path: Path, source: Source, soc: int, feeds: Iterable[Mapping[str, 
     files.write_with_external_data(editor.model, plain)
     if editor.graph.opset_imports[""] < _FIRST_WITH_CHANNELS:
         onnx.save(_with_newer_opset(onnx.load(plain, load_external_data=False)), plain)
+    if any(node.op_type == "Erf" for node in editor.graph):
+        plain = _with_whole_gelus(plain, editor.cpu_reasons)
     is_wide = source.options.quantize == "w8a16"
     logging.getLogger().setLevel(logging.ERROR)  # It advises on steps that the rules have taken.
     try:

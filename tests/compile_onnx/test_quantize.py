@@ -159,6 +159,21 @@ def test_a_spelled_out_norm_of_an_opset_that_has_no_op_for_it(centering, opset):
     assert_wholly_on_the_npu_and_right(f"{centering}   {nodes}", opset, two=2, epsilon=1e-5)
 
 
+GELU = "d = Div(h, root)   [erf] e = Erf(d)   a = Add(e, one)   m = Mul(h, a)   y = Mul(m, half)"
+
+
+@pytest.mark.parametrize(("opset", "scheme"), [(11, "w8a16"), (19, "w8a8")])
+def test_a_spelled_out_gelu(opset, scheme):
+    assert_wholly_on_the_npu_and_right(GELU, opset, scheme, root=2**0.5, one=1, half=0.5)
+
+
+def test_a_gelu_stays_apart_if_one_of_its_nodes_is_chosen_for_the_cpu():
+    constants = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+    model = parsed(f"g (float[1,64] x) => (y) {{ h = Add(x, x)   {GELU} }}", **constants)
+    graph = qe.compile_onnx(model, BOARD, quantize="w8a16", samples=feeds(6, (1, 64)), cpu_nodes=["erf"]).graph()
+    assert [part.device for part in graph.parts if "erf" in part.nodes] == ["cpu"]
+
+
 def test_a_float_model_gets_its_advice_before_any_compile(started):
     with pytest.raises(qe.QnnError, match=r"'conv' \(Conv\).*QCS6490.*quantize=\"w8a16\""):
         qe.compile_onnx(NET, BOARD, {"N": 1})
