@@ -14,10 +14,11 @@ from .._qnn import socs
 from .._storage.blob import Blob
 from . import files
 from .converter import CHOSEN, Source, prepare
-from .editor import array_of
+from .editor import Editor, array_of
 from .evaluator import reason_in
 from .files import OnnxFile
 from .graphs import dtype_of, inputs_of, name_of
+from .rules.rule import Rule, Site
 
 _CPU_NODES = "qnn_exec_cpu_nodes"
 _SET_ASIDE = "qnn_exec"  # a domain
@@ -90,6 +91,24 @@ def _with_whole_gelus(path: Path, on_cpu: Collection[str]) -> Path:
     return fused
 
 
+def _is_more_than_a_range(clip: Site) -> bool:
+    """Whether a Clip does what saturating cannot: the integers' range is fixed, and it always includes zero."""
+    bounds = ((clip.array(position), sign) for position, sign in ((1, 1), (2, -1)) if clip.has(position))
+    return clip.dtype().kind == "f" and any(bound is None or sign * bound.item() > 0 for bound, sign in bounds)
+
+
+def _by_max_and_min(clip: Site) -> ir.Value:
+    raised = clip.step("Max", clip.input(), clip.input(1)) if clip.has(1) else clip.input()
+    return clip.step("Min", raised, clip.input(2)) if clip.has(2) else raised
+
+
+def _spell_out_clips(editor: Editor) -> None:
+    rule = Rule("Clip", "Clip", "the quantizer drops it", _is_more_than_a_range, _by_max_and_min)
+    for node in editor.graph:
+        if rule.is_for(node) and node.name not in editor.cpu_reasons and rule.applies(site := Site(editor, node)):
+            site.rewrite(rule)
+
+
 def _calibrate(model: Path, config: Any, feeds: Iterable[Mapping[str, Any]]) -> Any:
     """Return each tensor's least and greatest value on the feeds."""
     from onnxruntime.quantization import create_calibrator
@@ -128,6 +147,7 @@ def quantize(path: Path, source: Source, soc: int, feeds: Iterable[Mapping[str, 
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
     editor = prepare(path, source.label, source.options)
+    _spell_out_clips(editor)
     for node in (node for node in editor.graph if node.op_type in ("Relu", "Clip")):
         # The quantizer takes these only as the end of a quantized node.
         if (before := inputs_of(node)[0].producer()) and before.name in editor.cpu_reasons:

@@ -174,6 +174,11 @@ def test_a_gelu_stays_apart_if_one_of_its_nodes_is_chosen_for_the_cpu():
     assert [part.device for part in graph.parts if "erf" in part.nodes] == ["cpu"]
 
 
+@pytest.mark.parametrize(("low", "high"), [(0.5, 2), (-2, -0.5), (0, 1)])
+def test_a_clip_keeps_both_its_bounds(low, high):
+    assert_wholly_on_the_npu_and_right("r = Relu(h)   k = Add(r, h)   y = Clip(k, low, high)", low=low, high=high)
+
+
 def test_a_float_model_gets_its_advice_before_any_compile(started):
     with pytest.raises(qe.QnnError, match=r"'conv' \(Conv\).*QCS6490.*quantize=\"w8a16\""):
         qe.compile_onnx(NET, BOARD, {"N": 1})
