@@ -24,6 +24,14 @@ _CPU_NODES = "qnn_exec_cpu_nodes"
 _SET_ASIDE = "qnn_exec"  # a domain
 _FIRST_WITH_CHANNELS = 13  # the opset
 _FIRST_WITH_16_BIT_PRODUCTS = 73  # the HTP
+# Unseen inputs go past the samples' range, and clipped logits tie. With this factor, a mask's 1 is still a whole step.
+_HEADROOM = 1.5
+# These need no headroom. A Clip must have none, since its range takes its place.
+_BOUNDED = {"Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh"}
+_PASSING_ON = {
+    "ArgMax", "ArgMin", "AveragePool", "Flatten", "Gather", "Identity", "LogSoftmax", "MaxPool", "Relu", "Reshape",
+    "Resize", "Sigmoid", "Slice", "Softmax", "Split", "Squeeze", "TopK", "Transpose", "Unsqueeze",
+}  # fmt: skip
 
 Overrides = dict[str, list[dict[str, Any]]]
 
@@ -120,6 +128,30 @@ def _calibrate(model: Path, config: Any, feeds: Iterable[Mapping[str, Any]]) -> 
     return calibrator.compute_data()
 
 
+def _behind_the_outputs(graph: ir.Graph) -> set[str]:
+    """Return the outputs, and the tensors that they take their range or their order from."""
+    names = set[str]()
+    for value in graph.outputs:
+        names.add(name_of(value))
+        while (node := value.producer()) and node.op_type in _PASSING_ON:
+            names.add(name_of(value := inputs_of(node)[0]))
+    return names
+
+
+def _add_headroom(ranges: Any, graph: ir.Graph, config: Any, is_wide: bool) -> None:
+    """Widen the ranges that can spare the precision: all those of 16 bits, and of 8 bits the outputs'."""
+    from onnxruntime.quantization import TensorData
+
+    overrides: Overrides = config.extra_options["TensorQuantOverrides"]
+    bounded = {name_of(node.outputs[0]) for node in graph if node.op_type in _BOUNDED}
+    for name in (set(ranges) if is_wide else _behind_the_outputs(graph).intersection(ranges)) - bounded:
+        low, high = ranges[name].range_value
+        if narrow := overrides.get(name, [{}])[0].get("convert"):
+            narrow.update(rmin=low, rmax=high)
+        if np.max(np.abs([low, high])) < np.finfo(low.dtype).max / _HEADROOM:
+            ranges[name] = TensorData(lowest=low * _HEADROOM, highest=high * _HEADROOM)
+
+
 def _quantize(model: Path, config: Any, ranges: Any, result: Path) -> None:
     """Quantize by these ranges. `quantize_static` would change the opset too, which fails on the rules' norms."""
     from onnxruntime.quantization import QDQQuantizer
@@ -174,6 +206,7 @@ def quantize(path: Path, source: Source, soc: int, feeds: Iterable[Mapping[str, 
         # Or a Transpose of an input, and a Where between two constants, would stay in floats.
         config.extra_options["ForceQuantizeNoInputCheck"] = True
         ranges = _calibrate(plain, config, feeds)
+        _add_headroom(ranges, editor.graph, config, is_wide)
         _quantize(plain, config, ranges, quantized)
     except Exception as error:  # onnxruntime's own exceptions have no common base.
         raise ValueError(f"onnxruntime cannot quantize {source.label} on its samples: {reason_in(error)}") from error

@@ -80,7 +80,7 @@ def test_poor_agreement_names_the_tensor_that_loses_most():
 def test_the_samples_that_judge_it_are_not_calibrated_on():
     model, samples = parsed("g (float[1,64] x) => (y) { y = Add(x, x) }"), list(feeds(5, (1, 64)))
     samples[4] = {"x": np.sign(samples[4]["x"]) * 10}
-    with pytest.warns(RuntimeWarning, match=r"agrees poorly .* 10% of the size"):
+    with pytest.warns(RuntimeWarning, match=r"agrees poorly .* 15% of the size"):
         qe.compile_onnx(model, BOARD, quantize="w8a16", samples=samples)
     with pytest.warns(RuntimeWarning, match="calibrated on one sample"):
         qe.compile_onnx(model, BOARD, quantize="w8a16", samples=samples[4:])
@@ -177,6 +177,19 @@ def test_a_gelu_stays_apart_if_one_of_its_nodes_is_chosen_for_the_cpu():
 @pytest.mark.parametrize(("low", "high"), [(0.5, 2), (-2, -0.5), (0, 1)])
 def test_a_clip_keeps_both_its_bounds(low, high):
     assert_wholly_on_the_npu_and_right("r = Relu(h)   k = Add(r, h)   y = Clip(k, low, high)", low=low, high=high)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "ending"),
+    [("w8a16", "y = Add(h, h)"), ("w8a8", "y = Flatten(h)"), ("w8a8", "y = Softmax(h)")],
+)
+def test_scores_a_little_past_the_samples_keep_their_order(scheme, ending):
+    model = parsed(f"g (float[1,8] x) => (y) {{ h = MatMul(x, w)   {ending} }}", w=np.tri(8, dtype=np.float32))
+    samples = [{"x": sign * np.eye(8, dtype=np.float32)[-1:]} for sign in (1, -1, 1)]
+    graph = qe.compile_onnx(model, BOARD, quantize=scheme, samples=samples).graph()
+    unseen = {"x": np.float32([[-0.2, 0.2, 0.2, 0, 0, 0, 0, 1]])}  # h starts 1.2, 1.4, 1.2, and the samples' ends at 1.
+    found = graph.run(unseen)["y"].ravel()
+    assert found[1] > max(found[0], found[2]) and min(found[0], found[2]) > found[3]
 
 
 def test_a_float_model_gets_its_advice_before_any_compile(started):
