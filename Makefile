@@ -21,7 +21,7 @@ test-media: $(VENV)/gi
 	$(PY) -m pytest -q tests/media
 
 test-slow: $(VENV)/developing
-	$(PY) -m pytest -q -rP tests/slow
+	$(PY) -m pytest -q -rP --show-capture=stdout tests/slow
 
 test-onnx: $(VENV)/developing
 	$(PY) tests/onnx_nodes/survey.py
