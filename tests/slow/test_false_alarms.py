@@ -1,4 +1,4 @@
-"""The check has nothing to say about stock models that are right. DistilBERT and ResNet are in tests/models/."""
+"""The check has nothing to say about stock models that are right. Quantized ones are in test_quantized_models.py."""
 
 import runpy
 import warnings
@@ -44,13 +44,20 @@ def vit(folder):
     return transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), photo(224)
 
 
-@pytest.mark.parametrize("load", [whisper, wav2vec2, detr, vit])
+def distilbert(folder, name="distilbert/distilbert-base-uncased-finetuned-sst-2-english"):
+    texts = ["A moving and funny film that I loved.", "Dull."]
+    encoded = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    return model, encoded.input_ids, encoded.attention_mask
+
+
+@pytest.mark.parametrize("load", [whisper, wav2vec2, detr, vit, distilbert])
 def test_a_stock_model_passes_with_one_compile_and_one_trial(load, tmp_path, monkeypatch):
-    model, example = load(tmp_path)
+    model, *examples = load(tmp_path)
     started, finished = [], jobs._finished
     monkeypatch.setattr(jobs, "_finished", lambda job, files: started.append(job) or finished(job, files))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        qe.compile_torch(model, (example,), cache=False).close()
+        qe.compile_torch(model, tuple(examples), cache=False).close()
     said = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     assert [message for message in said if not message.startswith("The CPU runs")] == []
     assert [type(job).__name__ for job in started] == ["CompileOnnx", "Trial"]
