@@ -216,12 +216,12 @@ def test_a_mistake_is_named(options, message):
 
 def test_the_command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    onnx.save(NET, "m.onnx")
+    onnx.save(uneven(1), "m.onnx")
     os.mkdir("frames")
     for number, feed in enumerate(feeds(6)):
         np.save(f"frames/{number}.npy", feed["x"]) if number % 2 else np.savez(f"frames/{number}.npz", **feed)
     command = ["compile", "m.onnx", "-o", "m.bin", "--soc", BOARD, "--quantize", "w8a16", "--samples", "frames"]
-    assert main(command) == 0 and "y: cosine 0.99" in capsys.readouterr().out
+    assert main(command) == 0 and float(capsys.readouterr().out.partition("y: cosine ")[2].split()[0]) > 0.99
     assert main([*command, "--json"]) == 0 and json.loads(capsys.readouterr().out)["agreement"]["y"] > 0.99
     assert main([*command, "m.onnx"]) == 1 and "m.onnx is not an .npz" in capsys.readouterr().err
     assert main(command[:-2]) == 1 and "needs samples" in capsys.readouterr().err
