@@ -140,7 +140,7 @@ def _behind_the_outputs(graph: ir.Graph) -> set[str]:
 
 def _add_headroom(ranges: Any, graph: ir.Graph, config: Any, is_wide: bool) -> None:
     """Widen the ranges that can spare the precision: all those of 16 bits, and of 8 bits the outputs'."""
-    from onnxruntime.quantization import TensorData
+    from onnxruntime.quantization.calibrate import TensorData
 
     overrides: Overrides = config.extra_options["TensorQuantOverrides"]
     bounded = {name_of(node.outputs[0]) for node in graph if node.op_type in _BOUNDED}
