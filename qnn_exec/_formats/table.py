@@ -12,7 +12,8 @@ from .._model.plan import GraphPlan, Model, plans_of, with_costs
 from .._qnn import socs
 from .._storage.blob import Blob
 from .._storage.kinds import Kind, describe_foreign, kind_of, starts_like_a_binary
-from . import bare_costs, dlc, executorch, litert, onnx, program
+from . import dlc, executorch, litert, onnx, program
+from .bare_costs import Recalled
 from .descriptions import describe_model
 
 # Only libQnnSystem can tell a context binary for sure, but it must be given the whole file.
@@ -22,7 +23,7 @@ _MOST_READ_ON_TRUST = 64 << 20
 def _open_binary(file: Blob, request: Request) -> Model:
     if file.nbytes > _MOST_READ_ON_TRUST and not starts_like_a_binary(file):
         raise ValueError(f"{file.label} ({file.nbytes} bytes) is not a QNN context binary, nor any other known model")
-    return Model((file,), lambda infos: [with_costs(p, [bare_costs.recall(file, infos[0])]) for p in plans_of(infos)])
+    return Model((file,), lambda infos: [with_costs(p, [Recalled(file, infos[0])]) for p in plans_of(infos)])
 
 
 class Format(NamedTuple):

@@ -29,7 +29,12 @@ class NpuPart:
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     nodes: tuple[str, ...] = ()
-    cost: PartCost | None = None
+    # By graph. A bare binary's are looked up only when they are read.
+    costs: Mapping[str, PartCost] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def cost(self) -> PartCost | None:
+        return self.costs.get(self.graph)
 
     def ports(self, info: BinaryInfo) -> list[tuple[str, Port]]:
         """Each port, in the binary's order, with its tensor's name."""
@@ -129,7 +134,7 @@ def plan_of(graph: GraphInfo, binary: int = 0) -> GraphPlan:
 
 def with_costs(plan: GraphPlan, costs: Sequence[Mapping[str, PartCost]]) -> GraphPlan:
     parts = (
-        dataclasses.replace(part, cost=costs[part.binary].get(part.graph)) if isinstance(part, NpuPart) else part
+        dataclasses.replace(part, costs=costs[part.binary]) if isinstance(part, NpuPart) else part
         for part in plan.parts
     )
     return dataclasses.replace(plan, parts=tuple(parts))

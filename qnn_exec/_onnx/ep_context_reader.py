@@ -157,9 +157,8 @@ class _Planner:
         for tensors, ports in ((inputs, graph.inputs), (outputs, graph.outputs)):
             for port in ports:
                 self._take_port(tensors[port.spec.name], port)
-        return NpuPart(
-            binary, graph.name, inputs, outputs, self._labels([node]), self._metadata.costs.get(name_of(node))
-        )
+        costs = {graph.name: cost} if (cost := self._metadata.costs.get(name_of(node))) else {}
+        return NpuPart(binary, graph.name, inputs, outputs, self._labels([node]), costs)
 
     def _spec(self, value: ir.Value) -> TensorSpec:
         """Return a value's spec. Inference serves a file that does not declare the values between its CPU nodes."""

@@ -50,7 +50,7 @@ class Runner:
         # For each tensor that the NPU reads or writes: why it goes by address, or "" if it is registered.
         self.reasons: dict[str, str] = {}
         self._has_addresses = False
-        self._traffic = traffic_rows(plan, model.infos, state_bytes)
+        self._traffic = functools.cache(functools.partial(traffic_rows, plan, model.infos, state_bytes))
         self.calls: list[_core.NpuCall | CpuCall] = []
         # Each NPU call with its binary, and the tensor's name and type at each port.
         self.on_npu: dict[_core.NpuCall, tuple[LoadedBinary, list[tuple[str, TensorType]]]] = {}
@@ -200,7 +200,7 @@ class Runner:
         rows = (
             *((name, nbytes, events.BY_ADDRESS if why else events.REGISTERED, why) for name, nbytes, why in tensors),
             *((name, specs[name].nbytes, events.ADVICE, reasons.FLOAT_EDGE) for name in sorted(self.plan.float_edges)),
-            *self._traffic,
+            *self._traffic(),
         )
         graph, backend, tracer = self.plan.name, self.model.description, self.model.tracer
 

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from child import run_child
 from graphs import noise
 from onnx_models import parsed, quantized_dense
 from support import SAMPLES
@@ -66,6 +67,18 @@ def test_parts_add_up_and_survive_the_cache_and_saving(tmp_path):
     compiled().save(tmp_path / "split.onnx")
     forget(tmp_path)
     assert qe.load(tmp_path / "split.onnx").graph().cost == qe.estimate(tmp_path / "split.onnx") == cost
+
+
+@pytest.mark.needs("estimator")
+def test_loading_and_running_a_bare_binary_leaves_out_openssl(tmp_path):
+    qe.compile_onnx(LAYER).save(tmp_path / "layer.bin")
+    assert run_child(modules_after_a_run, tmp_path / "layer.bin").stdout.split() == ["False", "True"]
+
+
+def modules_after_a_run(path):
+    graph = qe.load(path).graph()
+    graph.run({"x": np.zeros((64, 512), np.float32)})
+    print("_hashlib" in sys.modules, graph.cost.read_bytes is not None)
 
 
 @pytest.mark.needs("estimator")
