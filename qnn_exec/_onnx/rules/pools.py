@@ -59,7 +59,8 @@ class Pool:
 
 def _miscounts_padding(site: Site) -> bool:
     pool = Pool(site.node)
-    counts_it_wrongly = len(pool.kernel) != 2 if site.attributes.get("count_include_pad") else site.shape()[0] > 1
+    is_square = len(pool.kernel) == 2 and len(set(pool.kernel)) == 1
+    counts_it_wrongly = not is_square if site.attributes.get("count_include_pad") else site.shape()[0] > 1
     return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred)
 
 
