@@ -5,7 +5,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ..graphs import inputs_of, shape_of
-from .indexing import as_gathers, gather_along_axes
+from .indexing import as_gathers, gather_along_axes, sliced
 from .ranks import along_axis
 from .rule import Rule, Site
 
@@ -32,12 +32,12 @@ def constant_widths(pad: Site) -> NDArray[np.int64] | None:
     return pad_widths(pad) if pad.attributes.get("mode", "constant") == "constant" else None
 
 
-def _with_widths(site: Site, pads: NDArray[np.int64] | None) -> ir.Value | None:
+def _with_widths(site: Site, pads: NDArray[np.int64] | None, source: ir.Value | None = None) -> ir.Value | None:
     if pads is None:
         return None
     if site.has(1):
-        return site.again(site.input(), site.constant(pads.ravel()), *site.inputs[2:3])
-    return site.again(pads=pads.ravel().tolist())
+        return site.again(source or site.input(), site.constant(pads.ravel()), *site.inputs[2:3])
+    return site.again(source or site.input(), pads=pads.ravel().tolist())
 
 
 def _innermost_axes(site: Site) -> set[int]:
@@ -77,6 +77,19 @@ def _prepend_and_rotate(site: Site) -> ir.Value:
     return gather_along_axes(site, site.again(filling, first), order)
 
 
+def _crops(site: Site) -> bool:
+    return (widths := constant_widths(site)) is not None and bool(widths.min() < 0)
+
+
+def _crop_first(site: Site) -> ir.Value | None:
+    widths = np.asarray(pad_widths(site))
+    cut = zip(*np.minimum(widths, 0), site.shape(), strict=True)
+    kept = {axis: slice(-before, extent + after, 1) for axis, (before, after, extent) in enumerate(cut)}
+    if any(each.start >= each.stop for each in kept.values()):
+        return None
+    return _with_widths(site, np.maximum(widths, 0), site.requantized(sliced(site, site.input(), kept)))
+
+
 def _fills_a_volume(site: Site) -> bool:
     return len(site.shape()) > 4 and site.dtype() == np.float16 and site.has(2) and constant_widths(site) is not None
 
@@ -102,6 +115,8 @@ def _copies_wrongly(site: Site) -> bool:
 RULES = (
     Rule("Pad with axes", "Pad", "onnxruntime breaks a Pad with axes when it moves a Transpose past it",
          lambda site: site.has(3), lambda site: _with_widths(site, pad_widths(site))),
+    Rule("Pad that crops", "Pad", "QNN drops it if it adds as much as it cuts",
+         _crops, _crop_first),
     Rule("filling of a volume", "Pad", "QNN misreads a float16 constant where it pads five axes",
          _fills_a_volume, _pad_axis_by_axis),
     Rule("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the innermost axis",
