@@ -163,10 +163,9 @@ def _gather(site: Site) -> list[ir.Value] | None:
 
 def _product(site: Site) -> list[ir.Value] | None:
     """Merge the axes of the batch."""
-    if min(len(site.shape()), len(site.shape(1))) < 2:
-        return None
-    rank = len(site.output_shape)
-    shapes = [(1,) * (rank - len(site.shape(position))) + site.shape(position) for position in (0, 1)]
+    left, right = site.shape(), site.shape(1) if len(site.shape(1)) > 1 else (*site.shape(1), 1)
+    rank = max(len(left), len(right))
+    shapes = [(1,) * (rank - len(shape)) + shape for shape in (left, right)]
     if len(runs := _runs([shape[:-2] for shape in shapes])) > 2:
         return None
     runs += [[rank - 2], [rank - 1]]
