@@ -46,6 +46,18 @@ def _softplus_by_polynomial(site: Site) -> ir.Value:
     return site.step("Sub", site.step("Relu", site.input()), bend)
 
 
+def _is_unusual_hard_sigmoid(site: Site) -> bool:
+    """Whether it is anything but MobileNet's, which QNN gets right after a plain layer."""
+    is_of_hard_swish = np.allclose([site.attributes.get("alpha", 0.2), site.attributes.get("beta", 0.5)], [1 / 6, 0.5])
+    return in_half(site) and bool(not is_of_hard_swish or site.producer(0, "ConvTranspose", "Reshape", "Transpose"))
+
+
+def _hard_sigmoid_spelled_out(site: Site) -> ir.Value:
+    alpha, beta = site.attributes.get("alpha", 0.2), site.attributes.get("beta", 0.5)
+    source = site.step("Max", site.input(), site.input())  # So that QNN merges nothing into the layer before.
+    return clipped(site, site.step("Add", times(site, source, alpha), number(site, beta)), 0, 1)
+
+
 def _has_a_slope_for_each_element(site: Site) -> bool:
     return in_half(site) and sum(extent > 1 for extent in site.shape(1)) > 1
 
@@ -124,6 +136,8 @@ RULES = (
     _clip_first("Atan", "QNN's result overflows for arguments beyond 32768", _LARGEST_TANGENT),
     Rule("HardSwish in two", "Mul", "the converter makes x * HardSigmoid(x) into x * HardSwish(x)",
          lambda site: site.producer(1, "HardSigmoid"), lambda site: site.again(*reversed(site.inputs))),
+    Rule("HardSigmoid", "HardSigmoid", "the converter's own steps for it go wrong after some layers",
+         _is_unusual_hard_sigmoid, _hard_sigmoid_spelled_out),
     Rule("PRelu", "PRelu", "QNN merges it into the layer before it, with one slope for each channel",
          _has_a_slope_for_each_element, _prelu_spelled_out),
     Rule("Softplus", "Softplus", "QNN's approximation is up to 9% off",
