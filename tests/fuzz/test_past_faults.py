@@ -152,6 +152,9 @@ CASES = {
                                               x=ints(3, 5).astype(np.uint16)),
     "quantized Gather by nested indices": quantized("r = Gather<axis=-1>(d, i)", {"i": [[0, 4]], "t": np.float32(0.03)},
                                                     x=floats(7, 2, 6)),
+    "AveragePool of a row with its padding": case(
+        "y = AveragePool<count_include_pad=1, kernel_shape=[1,5], pads=[0,2,0,2]>(x)", x=floats(4, 3, 16, 33)),
+    "vector times five axes": case("y = MatMul(v, x)", {"v": floats(2)}, x=floats(24, 1, 1, 2, 1)),
 }
 # fmt: on
 

@@ -1,5 +1,6 @@
 """Rules for powers and quotients of floats. QNN computes a power from a logarithm, and a quotient from a reciprocal."""
 
+import functools
 import math
 
 import numpy as np
@@ -115,7 +116,8 @@ def _scale_both_sides(site: Site) -> ir.Value:
 
 def _divide_before_adding(site: Site) -> ir.Value:
     count = len(site.inputs)
-    return site.step("Sum", *(times(site, site.input(position), 1 / count) for position in range(count)))
+    shares = (times(site, site.input(position), 1 / count) for position in range(count))
+    return functools.reduce(functools.partial(site.step, "Add"), shares)
 
 
 # fmt: off

@@ -93,7 +93,10 @@ def _multiplies_a_batch_of_rows(site: Site) -> bool:
 
 def _multiply_one_matrix(site: Site) -> ir.Value:
     rows = site.requantized(site.reshape(site.input(), [-1, site.shape()[-1]]))
-    return site.reshape(site.quantized_as_output(site.step("Gemm", rows, site.input(1))), site.output_shape)
+    product = site.step("Gemm", rows, site.input(1))
+    # The converter would merge the Reshapes with the Gemm again.
+    product = site.quantized_as_output(product) if site.quantizers else site.step("Max", product, product)
+    return site.reshape(product, site.output_shape)
 
 
 def _multiplies_rows_of_a_vector(site: Site) -> bool:
@@ -102,6 +105,17 @@ def _multiplies_rows_of_a_vector(site: Site) -> bool:
         source = earlier
     is_reshaped = any(node.op_type == "Reshape" for node in site.output.consumers())
     return is_reshaped and len(source.shape()) == 1 and site.shape()[0] > 1
+
+
+def _widened_products(site: Site) -> list[int]:
+    """Find the inputs of an Add that are a product's one column, which it broadcasts to several."""
+    columns = (position for position in (0, 1) if site.shape(position)[-1:] == (1,) != site.output_shape[-1:])
+    return [position for position in columns if site.producer(position, "MatMul")]
+
+
+def _keep_products_apart(site: Site) -> ir.Value:
+    apart = _widened_products(site)
+    return site.again(*(site.step("Max", v, v) if at in apart else v for at, v in enumerate(site.inputs)))
 
 
 # fmt: off
@@ -125,8 +139,10 @@ RULES = (
          _multiplies_a_batch_of_rows, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),
+    Rule("Add to a column", "Add", "QNN takes the other operand for the product's bias, and fails at the run",
+         _widened_products, _keep_products_apart),
     Rule("Gemm between Reshapes", "Gemm", "QNN reads stray memory if the rows were cut from a vector",
          _multiplies_rows_of_a_vector,
-         lambda site: site.again(site.step("Max", site.input(), site.input()), *site.inputs[1:])),
+         lambda site: site.again(site.requantized(site.step("Max", site.input(), site.input())), *site.inputs[1:])),
 )
 # fmt: on
