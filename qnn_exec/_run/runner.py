@@ -200,12 +200,12 @@ class Runner:
         rows = (
             *((name, nbytes, events.BY_ADDRESS if why else events.REGISTERED, why) for name, nbytes, why in tensors),
             *((name, specs[name].nbytes, events.ADVICE, reasons.FLOAT_EDGE) for name in sorted(self.plan.float_edges)),
-            *self._traffic(),
         )
         graph, backend, tracer = self.plan.name, self.model.description, self.model.tracer
+        traffic = self._traffic  # Not called yet: it may have to look the costs up.
 
         def report(start_ns: int, duration_ns: int) -> None:
-            events.emit_run(start_ns, duration_ns, graph, backend, rows, tracer)
+            events.emit_run(start_ns, duration_ns, graph, backend, (*rows, *traffic()), tracer)
             for event in others:
                 events.emit(event, tracer)
 
