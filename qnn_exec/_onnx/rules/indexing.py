@@ -129,6 +129,13 @@ def _needs_plain_indices(site: Site) -> bool:
     return is_integers and bool(np.any(indices < 0))
 
 
+def _repeat_the_only_one(site: Site) -> ir.Value:
+    rows = math.prod(site.shape()[: site.attributes.get("axis", 0)])
+    source = site.requantized(site.reshape(site.input(), [rows, 1, -1]))
+    repeated = site.step("Tile", source, site.constant([1, math.prod(site.shape(1)), 1]))
+    return site.reshape(site.requantized(repeated), site.output_shape)
+
+
 def _gathers_many_short_rows(site: Site) -> bool:
     dequantize = site.producer(0, "DequantizeLinear")
     stored = dequantize.dtype() if dequantize else site.dtype()
@@ -231,6 +238,8 @@ RULES = (
     Rule("NonZero", "NonZero NonMaxSuppression", "QNN pads the result to the largest size that it could have"),
     Rule("Gather of int64", "Gather GatherElements", "the converter leaves the result in 32 bits, or rounds it",
          lambda site: site.dtype() == np.int64, _gather_in_int32),
+    Rule("Gather from one", "Gather", "QNN picks from other rows of a quantized axis of one element",
+         lambda site: site.is_quantized and site.shape()[site.attributes.get("axis", 0)] == 1, _repeat_the_only_one),
     Rule("Gather of short rows", "Gather", "QNN picks other rows if it gathers many of 8, 16 or 32 bytes",
          _gathers_many_short_rows, _gather_single_elements),
     Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",

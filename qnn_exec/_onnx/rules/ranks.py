@@ -86,6 +86,11 @@ def _multiplies_regrouped_rows(site: Site) -> bool:
     return bool(is_plain and after and before and before.shape()[-1:] != site.shape()[-1:])
 
 
+def _is_outer_product(site: Site) -> bool:
+    is_outer = min(len(site.shape()), len(site.shape(1))) > 1 and site.shape()[-1] == 1
+    return is_outer and (not site.quantizers or len(site.output_shape) > 4)
+
+
 def _multiplies_a_batch_of_rows(site: Site) -> bool:
     is_by_a_matrix = len(site.shape()) == 4 and len(site.shape(1)) == 2 and site.dtype().kind == "f"
     return is_by_a_matrix and site.shape()[0] > 1 and 1 in site.shape()[1:3]
@@ -133,8 +138,7 @@ RULES = (
     Rule("MatMul", "MatMul", "the converter crashes when it broadcasts over five axes",
          _broadcasts_matrices_over_five_axes, _over_four_axes),
     Rule("outer product", "MatMul", "QNN can read stray memory where a row has one element",
-         lambda site: min(len(site.shape()), len(site.shape(1))) > 1 and site.shape()[-1] == 1 and not site.quantizers,
-         lambda site: site.step("Mul", *site.inputs)),
+         _is_outer_product, lambda site: site.step("Mul", *site.inputs)),
     Rule("MatMul of a batch", "MatMul", "QNN reads stray memory if a Reshape has given a batch an axis of one",
          _multiplies_a_batch_of_rows, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
