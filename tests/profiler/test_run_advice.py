@@ -60,6 +60,7 @@ def names(sim, adder_file):
 
 
 ORDINARY, DTYPE, LAYOUT = {"ordinary memory"}, {"dtype"}, {"layout"}
+CALL_OVER_THREE_LINES = "result = graph.run(", "    {'a': (frame / 255).astype(np.float32), 'b': s},", ")"
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ ORDINARY, DTYPE, LAYOUT = {"ordinary memory"}, {"dtype"}, {"layout"}
         (ORDINARY, ["result = graph.run({'a': a * b, 'b': s})"]),
         (ORDINARY, ["x = np.exp(a)", "result = graph.run(inputs={'a': x, 'b': x})"]),
         (ORDINARY, ["x = np.zeros(64, 'float32')", "x += a", "result = graph.run({'a': x, 'b': s})"]),
-        (ORDINARY, ["result = graph.run(\n    {'a': (frame / 255).astype(np.float32), 'b': s},\n)"]),
+        (ORDINARY, ["\n".join(CALL_OVER_THREE_LINES)]),
         (ORDINARY, ["result = graph.run({'a': s, 'b': s}, {'y': a})"]),
         (DTYPE, ["x = frame / 255", "result = graph.run({'a': x, 'b': s})"]),
         (DTYPE, ["result = graph.run({'a': s, 'b': s}, out={'y': wide})"]),
