@@ -36,7 +36,8 @@ def _stays_a_volume(site: Site) -> bool:
         return False
     volumes = [value for value in inputs_of(site.node) if len(shape_of(value) or ()) == 5]
     is_among_layers = any(value.producer() and not produced_by(value, *RESHAPING_OPS) for value in volumes)
-    op = site.node.op_type
+    if (op := site.node.op_type) in ("Ceil", "Floor", "Round", "Sign"):  # The converter refuses five axes of these.
+        return False
     return op == "Transpose" or (is_among_layers and op in (*_ELEMENTWISE.split(), "Concat", "Slice", "Split"))
 
 
