@@ -164,6 +164,12 @@ def _concatenate_matrices(site: Site) -> ir.Value:
     return site.reshape(site.again(*matrices, axis=1), site.output_shape)
 
 
+def _as_slices(site: Site) -> list[ir.Value]:
+    axis = site.attributes.get("axis", 0) % len(site.shape())
+    ends = itertools.accumulate(((shape_of(value) or ())[axis] for value in site.node.outputs), initial=0)
+    return [sliced(site, site.input(), {axis: slice(*bounds, 1)}) for bounds in itertools.pairwise(ends)]
+
+
 def _pieces(site: Site, axis: int) -> Iterator[tuple[int, ir.Value]]:
     """Cut the first input along an axis into pieces that QNN can search, and yield each with its first index."""
     extent = site.shape()[axis]
@@ -244,6 +250,8 @@ RULES = (
          _gathers_many_short_rows, _gather_single_elements),
     Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",
          _concatenates_columns_of_integers, _concatenate_matrices),
+    Rule("Split of a column", "Split", "QNN takes other elements after a Reshape, if the last axis has one",
+         lambda site: site.shape()[-1] == 1 and site.producer(0, "Reshape"), _as_slices),
     Rule("GatherND", "GatherND", "QNN picks other elements along an axis of one, and from integers with five axes",
          rewrite=_gather_rows),
     Rule("OneHot", "OneHot", "QNN skips indices that count from the end",
