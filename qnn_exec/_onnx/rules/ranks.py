@@ -109,7 +109,7 @@ def _multiplies_rows_of_a_vector(site: Site) -> bool:
     while earlier := source.producer(0, "Flatten", "Reshape", "Squeeze", "Unsqueeze"):
         source = earlier
     is_reshaped = any(node.op_type == "Reshape" for node in site.output.consumers())
-    return is_reshaped and len(source.shape()) == 1 and site.shape()[0] > 1
+    return is_reshaped and 1 in (len(source.shape()), len(site.shape())) and site.dtype().kind == "f"
 
 
 def _widened_products(site: Site) -> list[int]:
@@ -145,7 +145,7 @@ RULES = (
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),
     Rule("Add to a column", "Add", "QNN takes the other operand for the product's bias, and fails at the run",
          _widened_products, _keep_products_apart),
-    Rule("Gemm between Reshapes", "Gemm", "QNN reads stray memory if the rows were cut from a vector",
+    Rule("Gemm between Reshapes", "Gemm MatMul", "QNN reads stray memory if the rows were cut from a vector",
          _multiplies_rows_of_a_vector,
          lambda site: site.again(site.requantized(site.step("Max", site.input(), site.input())), *site.inputs[1:])),
 )
