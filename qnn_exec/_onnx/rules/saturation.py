@@ -58,7 +58,8 @@ def _clips_one_side(site: Site) -> tuple[float, float] | None:
 def _moves_to_another_scale(site: Site) -> bool:
     data = one_scale(site.producer(0, "DequantizeLinear"))
     result = one_scale(site.quantizers[0]) if site.quantizers and len(site.node.outputs) == 1 else None
-    return bool(data and result and data != result)
+    adds_values = site.node.op_type == "Pad" and site.attributes.get("mode", "constant") == "constant"
+    return bool(data and result and data != result and not adds_values)
 
 
 def _unsaturated_inputs(site: Site) -> list[int]:
@@ -168,7 +169,7 @@ RULES = (
          lambda site: site.quantizers, _without_zeros, is_fusion=True),
     Rule("quantized Clip", "Clip", "QNN drops it after a layer if the result's range makes one bound needless",
          _clips_one_side, lambda site: clipped(site, site.input(), *_clips_one_side(site) or ())),
-    Rule("moved to another scale", " ".join(_MOVING),
+    Rule("moved to another scale", " ".join((*_MOVING, "Pad")),
          "QNN can skip the change of scale, and its saturation too",
          _moves_to_another_scale, lambda site: site.requantized(site.again())),
     Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
