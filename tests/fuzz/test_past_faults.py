@@ -155,6 +155,10 @@ CASES = {
     "AveragePool of a row with its padding": case(
         "y = AveragePool<count_include_pad=1, kernel_shape=[1,5], pads=[0,2,0,2]>(x)", x=floats(4, 3, 16, 33)),
     "vector times five axes": case("y = MatMul(v, x)", {"v": floats(2)}, x=floats(24, 1, 1, 2, 1)),
+    "Floor of five axes": case("a = Transpose<perm=[2,4,0,1,3]>(x)  y = Floor(a)", x=np.float32(ints(2, 4, 3, 1, 7))),
+    "Softmax of tiny steps": quantized(
+        "r = Softmax(d)", {"s": np.float32(2e-7), "t": np.float32(8e-6), "z": np.uint16(0)},
+        opset=21, x=np.abs(floats(48, 2)) / 200),
 }
 # fmt: on
 

@@ -34,6 +34,11 @@ def _scatters_between_scales(site: Site) -> bool:
     return differs or site.attributes.get("reduction", "none") in ("add", "mul")
 
 
+def _compares_across_scales(site: Site) -> bool:
+    left, right = (one_scale(site.producer(position, "DequantizeLinear")) for position in (0, 1))
+    return bool(left and right and not 1 / 2 < left[0] / right[0] < 2 and site.editor.has_floats)
+
+
 def _leaves_room_below_zero(site: Site) -> bool:
     """Whether its result's 8 bits have a zero point other than the lowest value, or than 128."""
     zero_points = (each.array(2) for each in site.quantizers)
@@ -76,19 +81,19 @@ def _pad_without_the_scale(site: Site) -> ir.Value | None:
 
 
 def _has_fine_steps(site: Site) -> bool:
-    """Whether its result's range ends below 1."""
+    """Whether its result's range ends below 1, or its input's steps are too fine."""
+    data = one_scale(site.producer(0, "DequantizeLinear"))
     result = one_scale(site.quantizers[0]) if site.quantizers else None
-    return bool(result and range_of(*result)[1] < 0.99)
+    return bool(data and result and (range_of(*result)[1] < 0.99 or data[0] < _FINEST_SOFTMAX_STEP))
 
 
 def _softmax_in_16_bits(site: Site) -> ir.Value | None:
     if not (data := one_scale(site.producer(0, "DequantizeLinear"))):
         return None
     scale, steps_below_zero = data[0], int(unsigned(data[1]))
-    finer = int(np.clip(scale // _FINEST_SOFTMAX_STEP, 1, 256 if data[1].itemsize == 1 else 1))
-    wide = site.input()
-    if data[1].dtype != np.uint16:
-        wide = site.quantized(wide, scale / finer, np.uint16(steps_below_zero * finer))
+    step, wide = max(scale / (256 if data[1].itemsize == 1 else 1), _FINEST_SOFTMAX_STEP), site.input()
+    if data[1].dtype != np.uint16 or step != scale:
+        wide = site.quantized(wide, step, np.uint16(round(steps_below_zero * scale / step)))
     return site.quantized(site.again(wide), 2.0**-16, np.uint16(0))
 
 
@@ -189,6 +194,12 @@ RULES = (
          lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
     Rule("dilated Conv of 16-bit weights", "Conv", "QNN computes other sums",
          _dilates_16_bit_weights, _in_floats),
+    Rule("comparison across scales", "Equal Greater GreaterOrEqual Less LessOrEqual",
+         "QNN rounds both sides to the coarser steps first",
+         _compares_across_scales, lambda site: site.again(*(site.step("Max", side, side) for side in site.inputs))),
+    Rule("Cast to many scales", "QuantizeLinear", "the converter merges it with the Cast, and drops the scales",
+         lambda site: site.producer(0, "Cast") and math.prod(site.shape(1)) > 1,
+         lambda site: site.again(site.step("Max", site.input(), site.input()), *site.inputs[1:])),
     Rule("quantized Reciprocal", "Reciprocal", "the converter quantizes the 1 that it divides by the input's scale",
          lambda site: site.quantizers, lambda site: site.step("Div", site.factors(np.ones(())), site.input())),
     Rule("filling of a quantized Pad", "Pad", "QNN rounds the filling to the input's steps and range",
