@@ -92,7 +92,11 @@ def _softmax_axes(site: Site) -> range:
 
 
 def _certainty(site: Site) -> ir.Value:
-    return site.constant(np.full(site.shape(), site.node.op_type == "Softmax"), site.dtype())
+    result = float(site.node.op_type == "Softmax")
+    if site.is_quantized:
+        return site.constant(np.full(site.shape(), result), site.dtype())
+    # QNN has faults of its own where a layer's data is a constant.
+    return site.step("Add", site.step("Sub", site.input(), site.input()), number(site, result))
 
 
 def _log_sum_exp(site: Site, rows: Rows) -> tuple[ir.Value, ir.Value, ir.Value]:
