@@ -61,6 +61,9 @@ def _miscounts_padding(site: Site) -> bool:
     pool = Pool(site.node)
     is_square = len(pool.kernel) == 2 and len(set(pool.kernel)) == 1
     counts_it_wrongly = not is_square if site.attributes.get("count_include_pad") else site.shape()[0] > 1
+    # A batch of images with one channel goes wrong even without padding.
+    if site.shape()[0] > 1 == site.shape()[1] and not site.is_quantized:
+        return True
     return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred)
 
 
