@@ -292,7 +292,9 @@ def _running_sums(site: Site, rows: ir.Value, is_exclusive: bool) -> ir.Value:
 def _running_sum_by_product(site: Site) -> ir.Value:
     rows = Rows(site, site.input(), [int(scalar_of(site.input(1)) or 0) % len(site.shape())])
     matrix = shaped(site, rows.value, (math.prod(site.shape()) // rows.length, rows.length))
-    return rows.restore(_running_sums(site, matrix, bool(site.attributes.get("exclusive"))))
+    sums = _running_sums(site, matrix, bool(site.attributes.get("exclusive")))
+    # QNN can crash if it merges the product with the Reshapes and Transposes around it.
+    return rows.restore(site.step("Max", sums, sums))
 
 
 def _normalizes_single_elements(site: Site) -> bool:
