@@ -159,6 +159,10 @@ CASES = {
     "Softmax of tiny steps": quantized(
         "r = Softmax(d)", {"s": np.float32(2e-7), "t": np.float32(8e-6), "z": np.uint16(0)},
         opset=21, x=np.abs(floats(48, 2)) / 200),
+    "Pad with axes": case('a = Transpose<perm=[2,0,1]>(x)  b = Pad(a, p, "", c)  y = Transpose<perm=[1,2,0]>(b)',
+                          {"p": [1, 2], "c": [1]}, x=floats(2, 3, 4)),
+    "AveragePool of a grey batch": case("y = AveragePool<kernel_shape=[2,2]>(x)", x=floats(3, 1, 33, 7)),
+    "reversed CumSum of five axes": case("y = CumSum<reverse=1>(x, a)", {"a": np.int64(2)}, x=floats(2, 8, 3, 9, 3)),
 }
 # fmt: on
 

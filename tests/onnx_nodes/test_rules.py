@@ -165,8 +165,6 @@ CASES = {
     "Transpose of integers": case("y = Transpose(x)", ON_NPU, x=ints(2, 3, 5) + 2**25),
     "Scatter of bytes": case('y = ScatterElements<reduction="add">(x, i, u)', ON_NPU,
                              x=np.uint8([200, 1]), i=np.int64([0]), u=np.uint8([100])),
-    "Pad with axes": case('a = Transpose<perm=[2,0,1]>(x)  b = Pad(a, p, "", c)  y = Transpose<perm=[1,2,0]>(b)',
-                          ON_NPU, weights={"p": [1, 2], "c": [1]}, x=floats(2, 3, 4)),
     "Concat as a Pad": case("a = Relu(x)  y = Concat<axis=3>(a, c)", ON_NPU,
                             weights={"c": np.zeros((2, 8, 12, 2), np.float32)}, x=floats(2, 8, 12, 16)),
     "MaxPool of columns": pool("MaxPool", "kernel_shape=[3,1], strides=[2,2]"),

@@ -114,7 +114,7 @@ def _copies_wrongly(site: Site) -> bool:
 # fmt: off
 RULES = (
     Rule("Pad with axes", "Pad", "onnxruntime breaks a Pad with axes when it moves a Transpose past it",
-         lambda site: site.has(3), lambda site: _with_widths(site, pad_widths(site))),
+         lambda site: site.has(3), lambda site: _with_widths(site, pad_widths(site)), is_fusion=True),
     Rule("Pad that crops", "Pad", "QNN drops it if it adds as much as it cuts",
          _crops, _crop_first),
     Rule("filling of a volume", "Pad", "QNN misreads a float16 constant where it pads five axes",
