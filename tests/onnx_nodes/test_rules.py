@@ -274,8 +274,8 @@ CASES = {
                            x=floats(1, 4, 64)),
     "Conv with strides of 4": case("y = Conv<pads=[0,2,0,0], strides=[4,4]>(x, w)", ON_NPU,
                                    weights={"w": floats(2, 3, 3, 3)}, x=floats(1, 3, 13, 7)),
-    "AveragePool of a volume": case("y = AveragePool<count_include_pad=1, kernel_shape=[3,3,3]>(x)", ON_NPU,
-                                    x=floats(2, 1, 6, 17, 4)),
+    "AveragePool of a volume": case("y = AveragePool<count_include_pad=1, kernel_shape=[1,1,1], strides=[3,3,3]>(x)",
+                                    ON_NPU, x=floats(2, 4, 3, 6, 2)),
     "MatMul of a batch": case("a = Unsqueeze(x, axes)  y = MatMul(a, w)", ON_NPU, weights={"axes": [2]},
                                      x=floats(3, 1, 3), w=floats(3, 16)),
     "quantized Clip": quantized("a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
