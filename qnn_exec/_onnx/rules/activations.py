@@ -93,7 +93,8 @@ def _softmax_axes(site: Site) -> range:
 
 def _certainty(site: Site) -> ir.Value:
     result = float(site.node.op_type == "Softmax")
-    if site.is_quantized:
+    # An IsNaN can stay on the NPU only after a Softmax, so it must be folded away.
+    if site.is_quantized or any(node.op_type == "IsNaN" for node in site.output.consumers()):
         return site.constant(np.full(site.shape(), result), site.dtype())
     # QNN has faults of its own where a layer's data is a constant.
     return site.step("Add", site.step("Sub", site.input(), site.input()), number(site, result))
