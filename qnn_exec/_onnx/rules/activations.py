@@ -54,7 +54,7 @@ def _is_unusual_hard_sigmoid(site: Site) -> bool:
 
 def _hard_sigmoid_spelled_out(site: Site) -> ir.Value:
     alpha, beta = site.attributes.get("alpha", 0.2), site.attributes.get("beta", 0.5)
-    source = site.step("Max", site.input(), site.input())  # So that QNN merges nothing into the layer before.
+    source = site.barrier(site.input())  # So that QNN merges nothing into the layer before.
     return clipped(site, site.step("Add", times(site, source, alpha), number(site, beta)), 0, 1)
 
 

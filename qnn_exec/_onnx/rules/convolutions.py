@@ -76,7 +76,7 @@ def _convolve_padded(site: Site) -> ir.Value | None:
         return None
     source = padded(site, [0, 0, *before, 0, 0, *after], "constant")
     if in_half(site):  # QNN would merge the Pad with the Conv again.
-        source = site.step("Max", source, source)
+        source = site.barrier(source)
     return site.again(source, *site.inputs[1:], auto_pad=None, pads=None)
 
 

@@ -294,7 +294,7 @@ def _running_sum_by_product(site: Site) -> ir.Value:
     matrix = shaped(site, rows.value, (math.prod(site.shape()) // rows.length, rows.length))
     sums = _running_sums(site, matrix, bool(site.attributes.get("exclusive")))
     # QNN can crash if it merges the product with the Reshapes and Transposes around it.
-    return rows.restore(site.step("Max", sums, sums))
+    return rows.restore(site.barrier(sums))
 
 
 def _normalizes_single_elements(site: Site) -> bool:

@@ -77,7 +77,7 @@ def _average_by_convolution(site: Site) -> ir.Value | None:
     geometry = {"group": channels, "strides": pool.strides, "pads": [*pool.before, *pool.after]}
     # The factors would also magnify the rounding to steps.
     if site.is_quantized and site.editor.has_floats and (factors.max() > 2 or not site.quantizers):
-        result = site.step("Conv", site.step("Max", source, source), site.constant(shares, site.dtype()), **geometry)
+        result = site.step("Conv", site.barrier(source), site.constant(shares, site.dtype()), **geometry)
         return site.step("Mul", result, site.constant(factors[None, None], site.dtype()))
     result = site.step("Conv", source, site.factors(shares), **geometry)
     if np.all(factors == 1):

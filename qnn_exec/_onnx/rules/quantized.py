@@ -22,8 +22,7 @@ def _parameters(quantizing: Site) -> list[object]:
 
 def _in_floats(site: Site) -> ir.Value:
     """Put a step that changes nothing before the QuantizeLinear, so that the converter sees no quantized op."""
-    result = site.again()
-    return site.step("Max", result, result)
+    return site.barrier(site.again())
 
 
 def _scatters_between_scales(site: Site) -> bool:
@@ -77,7 +76,7 @@ def _lacks_the_filling(site: Site) -> bool:
 def _pad_without_the_scale(site: Site) -> ir.Value | None:
     if site.quantizers:
         return _pad_unsigned_integers(site)
-    return site.again(site.step("Max", site.input(), site.input()), *site.inputs[1:])
+    return site.again(site.barrier(site.input()), *site.inputs[1:])
 
 
 def _has_fine_steps(site: Site) -> bool:
@@ -196,10 +195,10 @@ RULES = (
          _dilates_16_bit_weights, _in_floats),
     Rule("comparison across scales", "Equal Greater GreaterOrEqual Less LessOrEqual",
          "QNN rounds both sides to the coarser steps first",
-         _compares_across_scales, lambda site: site.again(*(site.step("Max", side, side) for side in site.inputs))),
+         _compares_across_scales, lambda site: site.again(*(site.barrier(site.input(at)) for at in (0, 1)))),
     Rule("Cast to many scales", "QuantizeLinear", "the converter merges it with the Cast, and drops the scales",
          lambda site: site.producer(0, "Cast") and math.prod(site.shape(1)) > 1,
-         lambda site: site.again(site.step("Max", site.input(), site.input()), *site.inputs[1:])),
+         lambda site: site.again(site.barrier(site.input()), *site.inputs[1:])),
     Rule("quantized Reciprocal", "Reciprocal", "the converter quantizes the 1 that it divides by the input's scale",
          lambda site: site.quantizers, lambda site: site.step("Div", site.factors(np.ones(())), site.input())),
     Rule("filling of a quantized Pad", "Pad", "QNN rounds the filling to the input's steps and range",

@@ -100,7 +100,7 @@ def _multiply_one_matrix(site: Site) -> ir.Value:
     rows = site.requantized(site.reshape(site.input(), [-1, site.shape()[-1]]))
     product = site.step("Gemm", rows, site.input(1))
     # The converter would merge the Reshapes with the Gemm again.
-    product = site.quantized_as_output(product) if site.quantizers else site.step("Max", product, product)
+    product = site.quantized_as_output(product) if site.quantizers else site.barrier(product)
     return site.reshape(product, site.output_shape)
 
 
@@ -120,7 +120,7 @@ def _widened_products(site: Site) -> list[int]:
 
 def _keep_products_apart(site: Site) -> ir.Value:
     apart = _widened_products(site)
-    return site.again(*(site.step("Max", v, v) if at in apart else v for at, v in enumerate(site.inputs)))
+    return site.again(*(site.barrier(site.input(at)) if at in apart else v for at, v in enumerate(site.inputs)))
 
 
 # fmt: off
@@ -147,6 +147,6 @@ RULES = (
          _widened_products, _keep_products_apart),
     Rule("Gemm between Reshapes", "Gemm MatMul", "QNN reads stray memory if the rows were cut from a vector",
          _multiplies_rows_of_a_vector,
-         lambda site: site.again(site.requantized(site.step("Max", site.input(), site.input())), *site.inputs[1:])),
+         lambda site: site.again(site.requantized(site.barrier(site.input())), *site.inputs[1:])),
 )
 # fmt: on

@@ -128,6 +128,10 @@ class Site:
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         return self.step("Reshape", value, self.constant(shape))
 
+    def barrier(self, value: ir.Value) -> ir.Value:
+        """Add a step that changes nothing, across which neither QNN nor its converter merges nodes."""
+        return self.step("Max", value, value)
+
     def factors(self, values: NDArray[Any]) -> ir.Value:
         """Add positive constants to multiply the first input by, quantized if that input is."""
         if not (dequantize := self.producer(0, "DequantizeLinear")):

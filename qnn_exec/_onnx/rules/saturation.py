@@ -92,7 +92,7 @@ def _requantize_inputs(site: Site) -> ir.Value | None:
         dequantize = site.producer(position, "DequantizeLinear")
         quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
         if quantize and quantize.producer(0, "Add"):  # QNN would merge the two.
-            value = site.step("Max", value, value)
+            value = site.barrier(value)
         inputs[position] = site.quantized(value, *result)
     return site.again(*inputs)
 

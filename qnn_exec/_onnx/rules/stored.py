@@ -99,10 +99,6 @@ def _shifted(site: Site, signed: NDArray[Any] | None) -> ir.Value:
     return site.constant(signed.astype(np.int32) - np.iinfo(signed.dtype).min, f"u{signed.itemsize}")
 
 
-def _cast_from_floats(site: Site) -> ir.Value:
-    return site.again(site.step("Max", site.input(), site.input()))
-
-
 def _as_quantized_conv(site: Site) -> ir.Value | None:
     """Spell it as a Conv between quantizations, so that the rules for those see it."""
     data_scale, weight_scale = site.array(1), site.array(4)
@@ -129,7 +125,8 @@ RULES = (
     Rule("Cast of stored bytes", "Cast", "QNN takes signed ones for unsigned, and dequantizes them for an int64",
          lambda site: (site.dtype() == np.int8 or site.output_dtype == np.int64) and _writer(site.input())),
     Rule("Cast of a dequantized value", "Cast", "QNN rounds to the nearest integer where ONNX drops the fraction",
-         lambda site: site.is_quantized and site.output_dtype.kind in "iu", _cast_from_floats),
+         lambda site: site.is_quantized and site.output_dtype.kind in "iu",
+         lambda site: site.again(site.barrier(site.input()))),
     Rule("quantized in blocks", "QuantizeLinear", "onnxruntime would move a Transpose past it, and not its scales",
          lambda site: site.attributes.get("block_size")),
     Rule("QLinearConv", "QLinearConv", "QNN has the same faults as for a Conv",
