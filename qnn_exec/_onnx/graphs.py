@@ -11,6 +11,8 @@ from onnx_ir.passes.common import InlinePass
 
 from . import serde
 
+LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 EP_CONTEXT = "EPContext"
 

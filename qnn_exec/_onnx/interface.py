@@ -13,7 +13,7 @@ from sharedmem import runtime
 
 from . import graphs, serde
 from .files import OnnxFile
-from .graphs import name_of
+from .graphs import LAYERS, name_of
 
 # A size, a symbolic name, or None if it is unknown.
 Dimension = int | str | None
@@ -99,7 +99,7 @@ def float_layers(file: OnnxFile) -> list[tuple[set[str], str]]:
     graph = file.model.graph
     if graphs.is_quantized(file.model):
         return []
-    layers = (node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"))
+    layers = (node for node in graph if node.op_type in LAYERS)
     return [
         ({graphs.short_name(node), graphs.label(node)}, graphs.mention(node))
         for node in layers

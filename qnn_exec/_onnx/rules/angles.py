@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..graphs import dtype_of, inputs_of, produced_by, shape_of
-from .floats import PICKING_OPS, RESHAPING_OPS, in_half, number, shaped, times
+from ..graphs import RESHAPING_OPS, dtype_of, inputs_of, produced_by, shape_of
+from .floats import PICKING_OPS, in_half, number, shaped, times
 from .rule import Rule, Site
 
 # Angles are counted in steps of 1/4096 radian, of which a turn has 25735.9.

@@ -8,13 +8,23 @@ import onnx_ir as ir
 
 from ..editor import array_of
 from ..evaluator import is_small
-from ..graphs import produced_by, shape_of
+from ..graphs import LAYERS, RESHAPING_OPS, produced_by, shape_of
 from .ranks import reduced
 from .rule import Site
 
-RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # These only pick from their first input.
 PICKING_OPS = (*RESHAPING_OPS, "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")
+# Other ops are computed in floats even between quantization steps: the converter lacks them, or they are rare.
+IN_INTEGERS = {
+    *LAYERS, *PICKING_OPS, "Abs", "Add", "ArgMax", "ArgMin", "AveragePool", "BatchNormalization", "Clip", "Concat",
+    "Cos", "CumSum", "DepthToSpace", "Div", "Einsum", "Elu", "Equal", "Exp", "Gelu", "GlobalAveragePool",
+    "GlobalMaxPool", "Greater", "GreaterOrEqual", "GridSample", "GroupNormalization", "HardSigmoid", "HardSwish",
+    "InstanceNormalization", "LSTM", "LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "LogSoftmax",
+    "LpNormalization", "Max", "MaxPool", "Min", "Mul", "Neg", "PRelu", "Pad", "Pow", "QuantizeLinear",
+    "RMSNormalization", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize", "ScatterElements",
+    "ScatterND", "Sigmoid", "SimplifiedLayerNormalization", "Sin", "Softmax", "SpaceToDepth", "Sqrt", "Sub", "Sum",
+    "Tanh", "TopK", "Where",
+}  # fmt: skip
 
 Bounds = tuple[float, float]
 _UNBOUNDED = (-math.inf, math.inf)
@@ -32,6 +42,7 @@ def in_half(site: Site) -> bool:
     """Whether the NPU would compute the node in half precision. Between quantization steps, it uses integers."""
     readers = {node.op_type for node in site.output.consumers()}
     is_quantized = readers == {"QuantizeLinear"} and any(produced_by(v, "DequantizeLinear") for v in site.inputs)
+    is_quantized &= site.node.op_type in IN_INTEGERS or not site.editor.has_floats
     return site.dtype().name in ("float16", "float32") and not is_quantized and not site.editor.is_to_be_quantized
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from ..graphs import dtype_of, shape_of
+from ..graphs import RESHAPING_OPS, dtype_of, shape_of
 from .rule import Rule, Site
 from .stored import has_signed_input
 
@@ -106,21 +106,35 @@ def _multiply_one_matrix(site: Site) -> ir.Value:
 
 def _multiplies_rows_of_a_vector(site: Site) -> bool:
     source = site
-    while earlier := source.producer(0, "Flatten", "Reshape", "Squeeze", "Unsqueeze"):
+    while earlier := source.producer(0, *RESHAPING_OPS):
         source = earlier
     is_reshaped = any(node.op_type == "Reshape" for node in site.output.consumers())
     return is_reshaped and 1 in (len(source.shape()), len(site.shape())) and site.dtype().kind == "f"
+
+
+def _spreads_a_product_over_five_axes(site: Site) -> bool:
+    """Whether it reshapes a product to five axes, other than as an attention cuts its columns into heads."""
+    if len(site.output_shape) != 5 or site.dtype().kind != "f":
+        return False
+    source = site
+    while earlier := source.producer(0, "Add", *RESHAPING_OPS):
+        source = earlier
+    if not (product := source.producer(0, "Gemm", "MatMul")):
+        return False
+    heads = site.output_shape[2:]
+    return len(product.shape(1)) != 2 or heads[0] == 1 or math.prod(heads) != product.output_shape[-1]
+
+
+def _broadcasts_over_a_reshaped_batch(site: Site) -> bool:
+    left, right = site.shape(), site.shape(1)
+    is_broadcast = len(left) == 4 and left[0] > 1 and (len(right) == 3 or (len(right) == 4 and right[0] == 1))
+    return is_broadcast and site.producer(0, *RESHAPING_OPS) is not None and site.dtype().kind == "f"
 
 
 def _widened_products(site: Site) -> list[int]:
     """Find the inputs of an Add that are a product's one column, which it broadcasts to several."""
     columns = (position for position in (0, 1) if site.shape(position)[-1:] == (1,) != site.output_shape[-1:])
     return [position for position in columns if site.producer(position, "MatMul")]
-
-
-def _keep_products_apart(site: Site) -> ir.Value:
-    apart = _widened_products(site)
-    return site.again(*(site.barrier(site.input(at)) if at in apart else v for at, v in enumerate(site.inputs)))
 
 
 # fmt: off
@@ -144,9 +158,12 @@ RULES = (
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),
     Rule("Add to a column", "Add", "QNN takes the other operand for the product's bias, and fails at the run",
-         _widened_products, _keep_products_apart),
+         _widened_products, lambda site: site.again(*site.behind_barriers(_widened_products(site)))),
     Rule("Gemm between Reshapes", "Gemm MatMul", "QNN reads stray memory if the rows were cut from a vector",
-         _multiplies_rows_of_a_vector,
-         lambda site: site.again(site.requantized(site.barrier(site.input())), *site.inputs[1:])),
+         _multiplies_rows_of_a_vector, Site.after_a_barrier),
+    Rule("MatMul of a reshaped batch", "MatMul", "QNN reads stray memory if the batch shares the other operand",
+         _broadcasts_over_a_reshaped_batch, Site.after_a_barrier),
+    Rule("product of five axes", " ".join(RESHAPING_OPS), "QNN merges it with the product, and writes past the result",
+         _spreads_a_product_over_five_axes, Site.after_a_barrier),
 )
 # fmt: on

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from .floats import RESHAPING_OPS, bounds_of, reduced_axes, scalar_of, shaped
+from ..graphs import RESHAPING_OPS
+from .floats import bounds_of, reduced_axes, scalar_of, shaped
 from .padding import pad_widths
 from .rule import Rule, Site
 

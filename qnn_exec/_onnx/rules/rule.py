@@ -1,7 +1,7 @@
 """What a rule is, and what it sees of a node."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,14 @@ class Site:
         """Add a step that changes nothing, across which neither QNN nor its converter merges nodes."""
         return self.step("Max", value, value)
 
+    def behind_barriers(self, positions: Collection[int]) -> list[ir.Value | None]:
+        """Return the inputs, with a barrier after each of these."""
+        return [self.barrier(self.input(at)) if at in positions else value for at, value in enumerate(self.inputs)]
+
+    def after_a_barrier(self) -> ir.Value:
+        """Add a node like this one, which QNN cannot merge with the node that makes its first input."""
+        return self.again(self.requantized(self.barrier(self.input())), *self.inputs[1:])
+
     def factors(self, values: NDArray[Any]) -> ir.Value:
         """Add positive constants to multiply the first input by, quantized if that input is."""
         if not (dequantize := self.producer(0, "DequantizeLinear")):
@@ -146,6 +154,11 @@ class Site:
     def requantized(self, value: ir.Value, position: int = 0) -> ir.Value:
         """Quantize a step's result as an input is, for a step that only moves that input's values."""
         return self._quantized_like(value, self.producer(position, "DequantizeLinear"))
+
+    def quantized_as(self, value: ir.Value, source: ir.Value) -> ir.Value:
+        """Quantize a step's result as the value is that it was moved from."""
+        dequantize = produced_by(source, "DequantizeLinear")
+        return self._quantized_like(value, Site(self.editor, dequantize) if dequantize else None)
 
     def quantized_as_output(self, value: ir.Value) -> ir.Value:
         """Quantize a step's result as the node's own is, where the steps after it only move values."""

@@ -7,9 +7,11 @@ import numpy as np
 from .rule import Site
 
 ELEMENTWISE = "Add Sub Mul Div Max Min Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual"
+# With its zero point.
+Scale = tuple[float, np.integer[Any]]
 
 
-def one_scale(quantizing: Site | None) -> tuple[float, np.integer[Any]] | None:
+def one_scale(quantizing: Site | None) -> Scale | None:
     """Return the scale and the zero point of a whole tensor, if they are known."""
     if not quantizing or (scale := quantizing.array(1)) is None or scale.size != 1:
         return None
