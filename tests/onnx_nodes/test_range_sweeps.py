@@ -190,3 +190,39 @@ def test_quantized_nodes_stay_quantized_for_an_soc_without_floats():
     wanted = reference(model_of(body, inputs, weights), inputs)
     for name, found in on_npu(body, inputs, weights, soc="QCS6490").items():
         np.testing.assert_allclose(np.int32(found), wanted[name], atol=1, err_msg=name)
+
+
+SPELLED_GELU = "q{0} = Div({0}, root)  e{0} = Erf(q{0})  s{0} = Add(e{0}, one)  m{0} = Mul({0}, s{0})"
+SPELLED_GELU += "  {1} = Mul(m{0}, half)"
+ATTENTION = (
+    "p = MatMul(x, w)  k = Add(p, b)  h = Reshape(k, heads)  t = Transpose<perm=[0,2,3,1]>(h)  s = MatMul(q, t)"
+    "  e = Mul(s, scale)"
+)
+
+
+def keys_with_a_large_bias(then):
+    weights = {"w": in_half(RANDOM.normal(0, 1 / 8, (64, 128))), "b": in_half(RANDOM.uniform(10, 20, 128))}
+    weights |= {"heads": [1, 50, 2, 64], "scale": np.float32(1 / 8)}
+    inputs = {"x": in_half(RANDOM.normal(0, 1, (1, 50, 64))), "q": in_half(RANDOM.uniform(2, 8, (1, 2, 50, 64)))}
+    return on_both(f"{ATTENTION}  {then}", inputs, weights)["y"]
+
+
+def test_a_bias_that_all_keys_share_costs_the_scores_no_digits():
+    found, wanted = keys_with_a_large_bias("y = Softmax<axis=-1>(e)")
+    assert np.abs(found - wanted).max() < 0.02
+
+
+@pytest.mark.parametrize("then", ["y = Identity(e)", "y = Softmax<axis=2>(e)"])
+def test_the_keys_keep_their_bias_where_it_counts(then):
+    found, wanted = keys_with_a_large_bias(then)
+    assert np.abs(found - wanted).mean() < 0.01 * wanted.max()
+
+
+@pytest.mark.parametrize("gelu", ["{1} = Gelu({0})", SPELLED_GELU])
+def test_a_stack_of_convolutions_does_not_sum_up_a_bias_of_its_gelus(gelu):
+    weights = {"eye": np.eye(64, dtype=np.float32)[..., None], "ones": np.ones((64, 64, 1), np.float32)}
+    weights |= {name: np.float32(value) for name, value in (("root", 2**0.5), ("one", 1), ("half", 0.5))}
+    layers = "a = Conv(x, eye)", gelu.format("a", "b"), "c = Conv(b, ones)", gelu.format("c", "d"), "y = Conv(d, eye)"
+    x = in_half(np.r_[RANDOM.uniform(-1, -0.5, (48, 1200)), RANDOM.uniform(0.7, 0.8, (16, 1200))][None])
+    found, wanted = on_both("  ".join(layers), {"x": x}, weights)["y"]
+    assert np.abs(found - wanted).mean() < 0.03

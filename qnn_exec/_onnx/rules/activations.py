@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from .floats import Rows, can_exceed, clipped, in_half, number, reduce_rows, reduced_axes, shaped, times
+from .floats import Rows, can_exceed, clipped, in_half, number, reduce_rows, reduced_axes, scalar_of, shaped, times
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
 
@@ -17,6 +17,7 @@ _MOST_TERMS = 60000
 _LARGEST_TANGENT = 16384
 # log(1 + x) / x, from the highest power down. It gives the logarithm to within 1e-4 for x from 0 to 1.
 _LOG1P = (-0.0587527, 0.2256685, -0.4712839, 0.9974442)
+_GELU_STEPS = ("Add", "Div", "Erf", "Gelu", "Max", "Mul")
 
 
 def _clip_first(name: str, reason: str, limit: float) -> Rule:
@@ -44,6 +45,23 @@ def _softplus_by_polynomial(site: Site) -> ir.Value:
         bend = site.step("Mul", small, site.step("Add", bend, number(site, -coefficient)))
     # QNN would merge an Add with the Tanh of a Mish, which it then computes more coarsely.
     return site.step("Sub", site.step("Relu", site.input()), bend)
+
+
+def after_a_gelu(layer: ir.Node) -> set[ir.Node] | None:
+    """Return the nodes that read the GELU of a layer's result, be that one node or spelled out. None if it has none."""
+    seen, waiting = set[ir.Node](), list(layer.successors())
+    while waiting:
+        if (node := waiting.pop()) not in seen and node.op_type in _GELU_STEPS:
+            waiting += node.successors()
+        seen.add(node)
+    is_gelu = any(node.op_type in ("Erf", "Gelu") for node in seen)
+    return {node for node in seen if node.op_type not in _GELU_STEPS} if is_gelu else None
+
+
+def _starts_a_stack_of_gelus(layer: ir.Node, count: int = 2) -> bool:
+    """Whether GELUs and convolutions follow it in turns, with no norm between them."""
+    later = (node for node in after_a_gelu(layer) or () if node.op_type == "Conv")
+    return any(count == 1 or _starts_a_stack_of_gelus(node, count - 1) for node in later)
 
 
 def _is_unusual_hard_sigmoid(site: Site) -> bool:
@@ -89,6 +107,11 @@ def _softmax_axes(site: Site) -> range:
     rank = len(site.shape())
     axis = site.attributes.get("axis", -1 if site.opset >= 13 else 1) % rank
     return range(axis, axis + 1 if site.opset >= 13 else rank)
+
+
+def _is_scaled_across_rows(site: Site) -> bool:
+    product = site.producer(0, "Mul", "Div") if _softmax_axes(site)[-1] < len(site.shape()) - 1 else None
+    return product is not None and any(scalar_of(value) for value in product.inputs)
 
 
 def _certainty(site: Site) -> ir.Value:
@@ -139,18 +162,25 @@ RULES = (
          lambda site: site.attributes, _clip_by_max_and_min),
     _clip_first("Exp", "QNN's result wraps around for arguments beyond 88", LARGEST_EXPONENT),
     _clip_first("Atan", "QNN's result overflows for arguments beyond 32768", _LARGEST_TANGENT),
+    Rule("stack of GELUs", "Conv", "a GELU that QNN merges into a layer has a bias of 0.003, which the next sums up",
+         lambda site: in_half(site) and _starts_a_stack_of_gelus(site.node),
+         lambda site: site.barrier(site.again()), is_fusion=True),
     Rule("HardSwish in two", "Mul", "the converter makes x * HardSigmoid(x) into x * HardSwish(x)",
          lambda site: site.producer(1, "HardSigmoid"), lambda site: site.again(*reversed(site.inputs))),
     Rule("HardSigmoid", "HardSigmoid", "the converter's own steps for it go wrong after some layers",
          _is_unusual_hard_sigmoid, _hard_sigmoid_spelled_out),
     Rule("PRelu", "PRelu", "QNN merges it into the layer before it, with one slope for each channel",
          _has_a_slope_for_each_element, _prelu_spelled_out),
+    Rule("Mish", "Mish", "the converter lacks it",
+         rewrite=lambda site: site.step("Mul", site.input(), site.step("Tanh", site.step("Softplus", site.input())))),
     Rule("Softplus", "Softplus", "QNN's approximation is up to 9% off",
          lambda site: not site.quantizers, _softplus_by_polynomial),
     Rule("Softmax of one", "Softmax LogSoftmax", "QNN can give any value along an axis of one element",
          lambda site: all(site.shape()[axis] == 1 for axis in _softmax_axes(site)), _certainty, is_fusion=True),
     Rule("Softmax", "Softmax", "QNN takes a factor in front of it for its own scale, even a negative one",
          _negative_factor, _negate_first),
+    Rule("scaled Softmax", "Softmax", "QNN fails if it takes a factor for its own scale along another axis",
+         _is_scaled_across_rows, Site.after_a_barrier),
     Rule("LogSoftmax", "LogSoftmax", "QNN shifts a row that has 65 values, or one far below the greatest",
          in_half, _log_softmax_from_the_peak),
     Rule("ReduceLogSumExp", "ReduceLogSumExp", "QNN's exponentials wrap around, and their sum can overflow",

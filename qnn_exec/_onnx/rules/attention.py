@@ -6,8 +6,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ..graphs import inputs_of, outputs_of, produced_by, shape_of
-from .floats import RESHAPING_OPS, in_half, number, scalar_of, shaped, times
+from ..editor import Editor
+from ..graphs import RESHAPING_OPS, inputs_of, outputs_of, produced_by, shape_of
+from .floats import in_half, number, scalar_of, shaped, times
 from .masks import Masked, before_broadcast, is_over_rows, rows_in_view, within_half
 from .rule import Rule, Site
 
@@ -16,6 +17,8 @@ _LEAST_SCALE = 1 / 64
 # Up to this many queries, the heads that share their keys are faster as the rows of one product.
 _MOST_STACKED_QUERIES = 64
 _LONGEST_DEAD_CHAIN = 6
+# With such a bias in its keys, wav2vec2 has scores of 18,000, whose steps in half precision are 16.
+_LARGE_BIAS = 2
 
 
 def _is_needed(value: ir.Value, steps: int = _LONGEST_DEAD_CHAIN) -> bool:
@@ -152,6 +155,38 @@ def _attend(site: Site) -> ir.Value | None:
     return site.step("Mul", result, weights.column) if weights.column else result
 
 
+def _only_reader(value: ir.Value) -> ir.Node | None:
+    return value.consumers()[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
+
+
+def _is_scaling(node: ir.Node, value: ir.Value) -> bool:
+    return node.op_type in ("Div", "Mul") and node.inputs[0] is value and scalar_of(node.inputs[1]) is not None
+
+
+def _ends_in_a_softmax(editor: Editor, scores: ir.Value) -> bool:
+    """Whether nothing depends on a number that is added to a whole row."""
+    while (node := _only_reader(scores)) and (node.op_type == "Add" or _is_scaling(node, scores)):
+        scores = node.outputs[0]
+    return bool(node and node.op_type == "Softmax" and is_over_rows(Site(editor, node)))
+
+
+def _without_the_keys_bias(site: Site) -> ir.Value | None:
+    """Drop a large bias that all keys share. It adds the same to each of a query's scores, and costs them digits."""
+    position = int(site.array(1) is not None)
+    bias, keys = site.array(position), site.output
+    if bias is None or bias.ndim != 1 or site.shape(1 - position) != site.output_shape or abs(bias).max() < _LARGE_BIAS:
+        return None
+    shares = np.broadcast_to(bias, site.output_shape)
+    while (node := _only_reader(keys)) and (node.op_type in ("Reshape", "Transpose") or _is_scaling(node, keys)):
+        keys = node.outputs[0]
+        moved = shares.transpose(node.attributes.get_ints("perm")) if node.op_type == "Transpose" else shares
+        shares = moved.reshape(shape_of(keys) or -1)
+    if not node or node.op_type != "MatMul" or node.inputs[1] is not keys or shares.ndim < 2:
+        return None
+    is_moot = np.all(shares == shares[..., :1]) and _ends_in_a_softmax(site.editor, node.outputs[0])
+    return site.input(1 - position) if is_moot else None
+
+
 def _with_the_bias(site: Site) -> ir.Value | None:
     """Merge a projection with its bias. onnxruntime does so too, except around an attention after a layer norm."""
     for position in (0, 1):
@@ -229,6 +264,8 @@ RULES = (
          _is_plain_attention, _spell_out, is_fusion=True),
     Rule("attention", "MatMul", "each further step is a pass over all the scores",
          rewrite=_attend, is_fusion=True),
+    Rule("bias of the keys", "Add", "it can make the scores too large for half precision to tell apart",
+         in_half, _without_the_keys_bias, is_fusion=True),
     Rule("bias of a projection", "Add", "a product adds its bias for nothing",
          lambda site: site.opset >= 7 and in_half(site), _with_the_bias, is_fusion=True),
 )

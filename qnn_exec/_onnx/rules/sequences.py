@@ -7,6 +7,7 @@ depthwise convolution on one row, at up to ten times the cost.
 import onnx_ir as ir
 
 from ..graphs import inputs_of, produced_by, shape_of
+from .activations import after_a_gelu
 from .floats import in_half, scalar_of
 from .indexing import sliced
 from .padding import padded
@@ -16,17 +17,11 @@ _ROWS = 8
 # Below these, the folding costs more than it saves.
 _LEAST_LENGTH, _LEAST_DEPTHWISE_LENGTH = 256, 500
 _LEAST_STRIDED_CHANNELS, _LEAST_GELU_SIZE = 256, 64000
-_ELEMENTWISE = "Add Div Erf Gelu LeakyRelu Mul Relu Sigmoid Tanh"
+_ELEMENTWISE = "Add Div Erf Gelu LeakyRelu Max Mul Relu Sigmoid Tanh"
 
 
 def _first(site: Site, attribute: str) -> int:
     return int((site.attributes.get(attribute) or [1])[0])
-
-
-def _feeds_a_gelu(site: Site) -> bool:
-    readers = site.output.consumers()
-    after_scaling = (later for node in readers if node.op_type in ("Div", "Mul") for later in node.successors())
-    return any(node.op_type in ("Gelu", "Erf") for node in (*readers, *after_scaling))
 
 
 def _is_slow_on_one_row(site: Site) -> bool:
@@ -38,7 +33,7 @@ def _is_slow_on_one_row(site: Site) -> bool:
     if site.attributes.get("group", 1) > 1:
         return site.shape(1)[1] == 1 and length >= _LEAST_DEPTHWISE_LENGTH
     is_strided = _first(site, "strides") > 1 and channels >= _LEAST_STRIDED_CHANNELS
-    return is_strided or (_feeds_a_gelu(site) and channels * length >= _LEAST_GELU_SIZE)
+    return is_strided or (after_a_gelu(site.node) is not None and channels * length >= _LEAST_GELU_SIZE)
 
 
 def _unfolded(site: Site, rows: ir.Value) -> ir.Value:
