@@ -17,6 +17,7 @@ from . import (
     bands,
     casts,
     convolutions,
+    elementwise,
     indexing,
     masks,
     merging,
@@ -42,7 +43,7 @@ from .rule import Rule, Site
 _FAMILIES = (
     shapes, redundant, ranges, noise, rounding, stored, merging, ranks, quantized, saturation, casts, arithmetic, norms,
     angles, powers, activations, indexing, padding, pools, convolutions, resizing, masks, attention, sequences,
-    bands,
+    bands, elementwise,
 )  # fmt: skip
 _ADVICE = "With cpu_fallback=True it runs on the CPU"
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
@@ -70,7 +71,7 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
         for rule in (rule for rule in rules if applies(rule, site)):
             read = inputs_of(node)
             if replacement := Site(editor, node).rewrite(rule):
-                fused += [(editor.origin_of(node), read)] * rule.is_fusion
+                fused.append((editor.origin_of(node), read))
                 history |= dict.fromkeys(replacement, (rule, *history.get(node, ())))
                 break
             if rule.is_tolerable and not editor.options.cpu_fallback:

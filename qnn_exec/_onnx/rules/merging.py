@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graphs import dtype_of, inputs_of, outputs_of, produced_by, shape_of
-from .floats import RESHAPING_OPS, clipped, in_half, reduced_axes, shaped
+from ..graphs import RESHAPING_OPS, dtype_of, inputs_of, outputs_of, produced_by, shape_of
+from .floats import clipped, in_half, reduced_axes, shaped
 from .indexing import as_gathers, sliced
 from .ranks import along_axis, reduced
 from .rule import Rule, Site
@@ -61,7 +61,9 @@ def _runs(shapes: Sequence[Sequence[int]], worked_on: Collection[int] = ()) -> l
 
 
 def _merged(site: Site, value: ir.Value, shape: Sequence[int], runs: list[list[int]]) -> ir.Value:
-    return shaped(site, value, [math.prod(shape[axis] for axis in run) for run in runs])
+    merged = shaped(site, value, [math.prod(shape[axis] for axis in run) for run in runs])
+    # onnxruntime would quantize it too, where the other rules could not see it.
+    return merged if merged is value else site.quantized_as(merged, value)
 
 
 def _restored(site: Site, results: Sequence[ir.Value]) -> list[ir.Value]:
@@ -69,11 +71,11 @@ def _restored(site: Site, results: Sequence[ir.Value]) -> list[ir.Value]:
     return [shaped(site, result, shape_of(output) or ()) for result, output in pairs]
 
 
-def _elementwise(site: Site) -> list[ir.Value] | None:
+def _elementwise(site: Site, keeps_last_axis: bool = True) -> list[ir.Value] | None:
     rank = len(site.output_shape)
     shapes = {value: (1,) * (rank - len(s)) + s for value in inputs_of(site.node) if (s := shape_of(value))}
     # The NPU is slow on one long row, so the last axis stays if there is room for it.
-    choices = (_runs(list(shapes.values()), kept) for kept in ([rank - 1], []))
+    choices = (_runs(list(shapes.values()), kept) for kept in ([rank - 1] * keeps_last_axis, []))
     if not (runs := next((runs for runs in choices if len(runs) <= 4), None)):
         return None
     merged = {value: _merged(site, value, shape, runs) for value, shape in shapes.items()}
@@ -183,16 +185,24 @@ def _before_reshaping(site: Site) -> ir.Value:
     return value
 
 
+def _scales_columns_of_a_batch(site: Site) -> bool:
+    shapes = site.shape(), site.shape(1)
+    is_by_image = any(len(shape) == 4 and shape[0] == math.prod(shape) > 1 for shape in shapes)
+    return is_by_image and site.output_shape[3:] == (1,) and in_half(site) and shapes[0] != shapes[1]
+
+
 _SATURATING = 30  # a Sigmoid, in half precision
 _TOO_MANY = "QNN has too few axes for it"
 # fmt: off
 RULES = (
     Rule("Reshape of a Reshape", " ".join(RESHAPING_OPS), _TOO_MANY,
          lambda site: _before_reshaping(site) is not site.input(),
-         lambda site: site.reshape(_before_reshaping(site), site.output_shape)),
+         lambda site: shaped(site, _before_reshaping(site), site.output_shape)),
     Rule("Sigmoid of five axes", "Sigmoid", "QNN computes only part of a batch that comes straight from an input",
          lambda site: len(site.shape()) == 5 and site.shape()[0] > 1 and in_half(site),
          lambda site: site.again(clipped(site, site.input(), -_SATURATING, _SATURATING))),
+    Rule("Mul of columns", "Mul", "QNN loses the batch if it merges this with a Mul before it",
+         _scales_columns_of_a_batch, lambda site: _elementwise(site, keeps_last_axis=False)),
     Rule("many axes, elementwise", _ELEMENTWISE, _TOO_MANY, _has_many_axes, _elementwise, is_optional=True),
     Rule("many axes, reduced", _REDUCING, _TOO_MANY, _has_many_axes, _reduction, is_optional=True),
     Rule("many axes, along one", " ".join(_ALONG_ONE_AXIS), _TOO_MANY, _has_many_axes, _along_one_axis,

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ..graphs import dtype_of, produced_by, shape_of
-from .floats import RESHAPING_OPS, Rows, in_half, number, reduce_rows, reduced_axes, scalar_of, shaped, times
+from .floats import Rows, in_half, number, reduce_rows, reduced_axes, scalar_of, shaped, times
 from .rule import Rule, Site
 
 # The RMS norm under the name that onnxruntime knows at every opset.
@@ -231,41 +231,6 @@ def _root_as_a_length(site: Site) -> ir.Value:
     return _root_of(site, _Squares(site.step("Concat", *columns, axis=1), (1,), site.output_shape))
 
 
-def _flows_into_a_norm(node: ir.Node) -> bool:
-    """Whether only sums, products and changes of shape lie between a node and a layer or RMS norm."""
-    seen, waiting = set[ir.Node](), list(node.successors())
-    while waiting:
-        if (later := waiting.pop()).op_type in ("LayerNormalization", "RMSNormalization", _RMS_NORM):
-            return True
-        if later.op_type in ("Add", "Cast", "Div", "Mul", "Sub", "Sum", *RESHAPING_OPS) and later not in seen:
-            seen.add(later)
-            waiting += later.successors()
-    return False
-
-
-def _is_shared_by_matrices(site: Site, position: int) -> bool:
-    return (1, 1, 1, *site.shape(position))[-3:-1] == (1, site.output_shape[-2])
-
-
-def _broadcasts_before_a_norm(site: Site) -> bool:
-    """Whether a few matrices share an operand, as a batch does its positions. QNN cuts them up into eight."""
-    shape = site.output_shape
-    if len(shape) < 3 or not 1 < shape[-3] < 8 or shape[-2] % 8 or not in_half(site):
-        return False
-    is_shared = any(_is_shared_by_matrices(site, position) for position in range(len(site.inputs)))
-    return is_shared and _flows_into_a_norm(site.node)
-
-
-def _repeat_the_operand(site: Site) -> ir.Value:
-    operands = list(site.inputs)
-    for position in range(len(operands)):
-        if _is_shared_by_matrices(site, position):
-            shape = (1,) * (3 - len(site.shape(position))) + site.shape(position)
-            copies = [shaped(site, site.input(position), shape)] * site.output_shape[-3]
-            operands[position] = site.step("Concat", *copies, axis=len(shape) - 3)
-    return site.again(*operands)
-
-
 def _is_long_running_sum(site: Site) -> bool:
     axis = scalar_of(site.input(1))
     is_refused = any(site.attributes.values())  # QNN has no exclusive or reversed sums.
@@ -298,7 +263,7 @@ def _running_sum_by_product(site: Site) -> ir.Value:
 
 
 def _normalizes_single_elements(site: Site) -> bool:
-    return in_half(site) and math.prod(site.shape()[1:]) == site.attributes.get("num_groups", site.shape()[1])
+    return site.editor.has_floats and math.prod(site.shape()[1:]) == site.attributes.get("num_groups", site.shape()[1])
 
 
 def _bias_alone(site: Site) -> ir.Value:
@@ -313,6 +278,8 @@ RULES = (
          lambda site: in_half(site) and _normalized(site), _as_one_norm, is_fusion=True),
     Rule("a norm's weights", "Mul Add", "the norm can apply them in the same pass",
          lambda site: in_half(site) and _norm_with_weights(site), _into_the_norm, is_fusion=True),
+    Rule("ReduceL2 of a scalar", "ReduceL2", _OUT_OF_RANGE,
+         lambda site: not site.shape(), lambda site: site.step("Abs", site.input()), is_fusion=True),
     Rule("ReduceL2", "ReduceL2", _OUT_OF_RANGE,
          lambda site: site.dtype().kind == "f" and reduced_axes(site), _l2_without_squares),
     Rule("mean of squares", "ReduceMean", _OUT_OF_RANGE,
@@ -324,8 +291,6 @@ RULES = (
     Rule("LpNormalization of one element", "LpNormalization", "QNN gives less than 1 for a tiny one",
          lambda site: in_half(site) and site.shape()[site.attributes.get("axis", -1)] == 1,
          lambda site: site.step("Sign", site.input())),
-    Rule("broadcast before a norm", "Add Expand Mul Sum", "QNN pairs other rows if it merges this with the norm",
-         _broadcasts_before_a_norm, _repeat_the_operand),
     Rule("long CumSum", "CumSum", "QNN rounds the sum to half precision at every step",
          _is_long_running_sum, _running_sum_by_product),
 )
