@@ -90,13 +90,25 @@ def _strides_over_one_channel(site: Site) -> bool:
 
 
 def _filters_one_column(site: Site) -> bool:
-    is_column = len(site.shape()) == 4 and site.shape()[3] == 1 < site.shape(1)[3]
-    return is_column and site.shape(1)[0] == 1 and not site.quantizers
+    if site.shape(1)[0] != 1:
+        return False
+    if site.quantizers:
+        return 1 in site.shape()[2:] and bool(_pads(site).any())
+    return len(site.shape()) == 4 and site.shape()[3] == 1 < site.shape(1)[3]
+
+
+def _doubled(site: Site, position: int) -> ir.Value:
+    value, dequantize = site.input(position), site.producer(position, "DequantizeLinear")
+    if not dequantize or dequantize.array(0) is None:
+        return site.requantized(site.step("Concat", value, value, axis=0), position)
+    stored, parameters = dequantize.input(), (site.reshape(each, ()) for each in dequantize.inputs[1:] if each)
+    stored = site.step("Concat", stored, stored, axis=0)
+    return site.step("DequantizeLinear", stored, *parameters, domain=dequantize.node.domain)
 
 
 def _with_two_filters(site: Site) -> ir.Value:
-    doubled = (value and site.step("Concat", value, value, axis=0) for value in site.inputs[1:])
-    return sliced(site, site.again(site.input(), *doubled), {1: slice(0, 1, 1)})
+    doubled = (_doubled(site, position) for position in (1, 2) if site.has(position))
+    return sliced(site, site.quantized_as_output(site.again(site.input(), *doubled)), {1: slice(0, 1, 1)})
 
 
 def _needless_dilations(site: Site) -> NDArray[np.bool]:

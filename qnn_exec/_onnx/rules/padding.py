@@ -1,10 +1,12 @@
 """Rules for Pad, and for a Concat that QNN makes a Pad of."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..graphs import inputs_of, shape_of
+from ..graphs import QUANTIZING, inputs_of, shape_of
 from .indexing import as_gathers, gather_along_axes, sliced
 from .ranks import along_axis
 from .rule import Rule, Site
@@ -91,19 +93,62 @@ def _crop_first(site: Site) -> ir.Value | None:
 
 
 def _fills_a_volume(site: Site) -> bool:
-    return len(site.shape()) > 4 and site.dtype() == np.float16 and site.has(2) and constant_widths(site) is not None
+    is_affected = site.is_quantized or (site.dtype() == np.float16 and site.has(2))
+    return len(site.shape()) > 4 and is_affected and constant_widths(site) is not None
 
 
 def _pad_axis_by_axis(site: Site) -> ir.Value:
     result = site.input()
     for axis, widths in enumerate(np.asarray(pad_widths(site)).T):
-        result = _padded_along(site, result, axis, widths) if widths.any() else result
+        if widths.any():
+            result = _padded_along(site, result if result is site.input() else site.requantized(result), axis, widths)
     return result
 
 
 def _padded_along(site: Site, value: ir.Value, axis: int, widths: NDArray[np.int64]) -> ir.Value:
-    pads = site.constant(np.outer(widths, [0, 1, 0]).ravel())
-    return along_axis(site, value, axis, lambda merged, _: site.again(merged, pads, site.input(2)))
+    pads = np.outer(widths, [0, 1, 0])
+    return along_axis(site, value, axis, lambda merged, _: _with_widths(site, pads, merged) or merged)
+
+
+def _is_cut_by_the_model(site: Site, position: int) -> bool:
+    if not (cut := site.producer(position, "Slice", "Split")) or cut.dtype().kind != "f" or cut.is_quantized:
+        return False
+    # A folded sequence is joined and cut to its length in one rewrite. It is right, and a barrier would be slow on it.
+    joining = cut.producer(0, "Reshape")
+    return not joining or site.editor.origin_of(joining.node) is not site.editor.origin_of(cut.node)
+
+
+def _padded_slices(site: Site) -> list[int]:
+    """Find the inputs that are sliced and then padded, by a Pad or by a Concat with a constant."""
+    positions = range(len(site.inputs))
+    if site.node.op_type == "Pad":
+        is_padded = constant_widths(site) is not None
+    else:
+        is_padded = any(site.input(position).is_initializer() for position in positions)
+    return [position for position in positions if is_padded and _is_cut_by_the_model(site, position)]
+
+
+def _fillings(site: Site) -> list[NDArray[Any] | None]:
+    """Return the constants with which a Pad or a Concat pads. None stands for an unknown one."""
+    if site.node.op_type == "Concat":
+        arrays = map(site.array, range(len(site.inputs)))
+        return [array for array in arrays if array is not None and np.all(array == array.flat[0])]
+    filling = site.array(2) if site.has(2) else np.asarray(site.attributes.get("value", 0))
+    return [filling] * (constant_widths(site) is not None)
+
+
+def _readers(value: ir.Value) -> set[str]:
+    """Return the ops that read a value, looking through its quantization."""
+    nodes = value.consumers()
+    return {op for n in nodes for op in (_readers(n.outputs[0]) if n.op_type in QUANTIZING else [n.op_type])}
+
+
+def _is_left_to_its_readers(site: Site) -> bool:
+    """Whether QNN may leave the padding to later nodes. Few of them are known to fill it in."""
+    if len(site.shape()) < 3 or site.dtype().kind != "f" or not (fillings := _fillings(site)):
+        return False
+    is_zero = all(each is not None and not each.any() for each in fillings)
+    return bool(_readers(site.output) - {"Gather", "Max", "Reshape", *["Conv"] * is_zero})
 
 
 def _copies_wrongly(site: Site) -> bool:
@@ -117,7 +162,9 @@ RULES = (
          lambda site: site.has(3), lambda site: _with_widths(site, pad_widths(site)), is_fusion=True),
     Rule("Pad that crops", "Pad", "QNN drops it if it adds as much as it cuts",
          _crops, _crop_first),
-    Rule("filling of a volume", "Pad", "QNN misreads a float16 constant where it pads five axes",
+    Rule("Pad of a slice", "Concat Pad", "QNN can leave what was cut off in the padding",
+         _padded_slices, lambda site: site.again(*site.behind_barriers(_padded_slices(site)))),
+    Rule("filling of a volume", "Pad", "QNN misreads a float16 or quantized constant where it pads five axes",
          _fills_a_volume, _pad_axis_by_axis),
     Rule("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the innermost axis",
          _axes_padded_at_the_end, _pad_both_ends),
@@ -125,5 +172,7 @@ RULES = (
          _appends_a_filling, _prepend_and_rotate),
     Rule("Pad", "Pad", "QNN pads with zeros along the last axis in the mode 'edge', and crashes on five axes",
          _copies_wrongly, as_gathers),
+    Rule("padding left unfilled", "Concat Pad", "QNN merges it with a pool, a layer or a Pad, and is wrong or crashes",
+         _is_left_to_its_readers, lambda site: site.barrier(site.quantized_as_output(site.again()))),
 )
 # fmt: on

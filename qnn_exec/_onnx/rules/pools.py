@@ -26,7 +26,7 @@ class Pool:
         spans = [
             (size - 1) * step + 1 for size, step in zip(self.kernel, given.get("dilations") or [1] * rank, strict=True)
         ]
-        self.is_dilated = any(step != 1 for step in given.get("dilations", ()))
+        self.is_dilated = spans != list(self.kernel)
         pads = (mode == "NOTSET" and given.get("pads")) or [0] * 2 * rank
         self.before, self.asked_after, self.after, self.counts = list(pads[:rank]), list(pads[rank:]), [], []
         for axis, (extent, kernel, stride) in enumerate(zip(self.extents, spans, self.strides, strict=True)):
@@ -57,12 +57,13 @@ class Pool:
         return result
 
 
-def _miscounts_padding(site: Site) -> bool:
+def _miscounts_windows(site: Site) -> bool:
     pool = Pool(site.node)
     is_square = len(pool.kernel) == 2 and len(set(pool.kernel)) == 1
     counts_it_wrongly = not is_square if site.attributes.get("count_include_pad") else site.shape()[0] > 1
-    # A batch of images with one channel goes wrong even without padding.
-    if site.shape()[0] > 1 == site.shape()[1] and not site.is_quantized:
+    # A batch of images with one channel goes wrong even without padding, and so do many shapes at a stride of 1.
+    slides = set(pool.strides) == {1} and max(pool.kernel) > 1 and max(pool.counts) > 1
+    if (slides or site.shape()[0] > 1 == site.shape()[1]) and not site.is_quantized:
         return True
     return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred)
 
@@ -113,6 +114,15 @@ def _drop_columns_first(site: Site) -> ir.Value:
     return site.again(site.requantized(columns), strides=[2, 1])
 
 
+def _reads_a_crop(site: Site) -> bool:
+    """Whether a pool or a convolution in groups reads an image whose first rows or columns may have been cut off."""
+    cut = site.producer(0, "Slice", "Split")
+    is_by_channel = site.node.op_type != "Conv" or site.attributes.get("group", 1) > 1
+    if not is_by_channel or not cut or cut.shape()[2:] == site.shape()[2:]:
+        return False
+    return cut.node.op_type == "Split" or (starts := cut.array(1)) is None or bool(starts.any())
+
+
 def _with_explicit_pads(site: Site) -> ir.Value:
     pool = Pool(site.node)
     return site.again(auto_pad=None, ceil_mode=None, pads=[*pool.before, *pool.after])
@@ -120,8 +130,10 @@ def _with_explicit_pads(site: Site) -> ir.Value:
 
 # fmt: off
 RULES = (
-    Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts padding, unless it is centred on one image",
-         _miscounts_padding, _average_by_convolution),
+    Rule("window beyond the input", "AveragePool LpPool MaxPool", "QNN reads stray memory if no window fits the input",
+         lambda site: min(Pool(site.node).counts) < 1),
+    Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts windows that overlap or are padded",
+         _miscounts_windows, _average_by_convolution),
     Rule("AveragePool of a volume", "AveragePool", "the converter breaks count_include_pad in three dimensions",
          lambda site: len(site.shape()) > 4 and site.attributes.get("count_include_pad"),
          lambda site: site.again(count_include_pad=None)),
@@ -133,7 +145,9 @@ RULES = (
          _has_even_kernel_after_padding, _pad_first),
     Rule("MaxPool of columns", "MaxPool", "QNN crashes on a kernel of one column with strides of 2",
          _skips_columns, _drop_columns_first),
+    Rule("window on a slice", "AveragePool Conv MaxPool", "QNN takes the elements as they lay before the Slice",
+         _reads_a_crop, Site.after_a_barrier),
     Rule("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter miscounts the windows",
-         lambda site: site.attributes.get("ceil_mode") and not Pool(site.node).is_dilated, _with_explicit_pads),
+         lambda site: site.attributes.get("ceil_mode"), _with_explicit_pads),
 )
 # fmt: on
