@@ -5,7 +5,11 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from ..graphs import shape_of
+from .floats import Rows
 from .rule import Rule, Site
+
+_VECTOR = 32  # integers
 
 
 def _remainder_by_division(site: Site) -> ir.Value | None:
@@ -56,6 +60,16 @@ def _sum_in_two_parts(site: Site) -> ir.Value:
     return site.step("Add", site.step("Mul", high, unit), low)
 
 
+def _sums_down_long_rows(site: Site) -> bool:
+    is_down = (axis := site.array(1)) is not None and axis.item() in (-2, len(site.shape()) - 2)
+    return is_down and site.dtype().kind in "iu" and len(site.shape()) > 1 and site.shape()[-1] > _VECTOR
+
+
+def _sum_along_rows(site: Site) -> ir.Value:
+    rows = Rows(site, site.input(), [len(site.shape()) - 2])
+    return rows.restore(site.again(rows.value, site.constant(len(shape_of(rows.value) or ()) - 1)))
+
+
 def _pair_by_pair(site: Site) -> ir.Value | None:
     if site.opset < 8:  # They did not broadcast yet, and Add did so in another way.
         return None
@@ -75,8 +89,12 @@ RULES = (
          lambda site: site.dtype().name in ("int32", "int64"), _clip_by_comparing),
     Rule("LSTM with lengths", "GRU LSTM RNN", "the converter ignores sequence_lens",
          lambda site: site.has(4) and not np.all(site.array(4) == site.shape()[site.attributes.get("layout", 0)])),
+    Rule("LSTM with coupled gates", "LSTM", "QNN couples them the other way round",
+         lambda site: site.attributes.get("input_forget")),
     Rule("STFT in half precision", "STFT", "QNN gives another spectrum for float16",
          lambda site: site.dtype() == np.float16),
+    Rule("CumSum down the rows", "CumSum", "QNN sums other integers if a row is longer than a vector",
+         _sums_down_long_rows, _sum_along_rows),
     Rule("sum of integers", "CumSum ReduceSum", "QNN rounds the sum to a float",
          _can_sum_large_integers, _sum_in_two_parts),
     Rule("Attention", "Attention", "the converter ignores left_window_size and right_window_size",

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..graphs import shape_of
+from ..graphs import RESHAPING_OPS, shape_of
 from .ranks import along_axis, reduced
 from .rule import Rule, Site
 
 # QNN's searches keep an index in 16 bits.
 _LONGEST_SEARCH = 2**16
-_MOST_SHORT_ROWS = 16
+_MOST_SHORT_ROWS, _MOST_ODD_BYTES = 16, 256
 # A list of every element's index is stored in the binary.
 _MOST_LISTED_INDICES = 2**16
 
@@ -129,13 +129,6 @@ def _needs_plain_indices(site: Site) -> bool:
     return is_integers and bool(np.any(indices < 0))
 
 
-def _repeat_the_only_one(site: Site) -> ir.Value:
-    rows = math.prod(site.shape()[: site.attributes.get("axis", 0)])
-    source = site.requantized(site.reshape(site.input(), [rows, 1, -1]))
-    repeated = site.step("Tile", source, site.constant([1, math.prod(site.shape(1)), 1]))
-    return site.reshape(site.requantized(repeated), site.output_shape)
-
-
 def _gathers_many_short_rows(site: Site) -> bool:
     dequantize = site.producer(0, "DequantizeLinear")
     stored = dequantize.dtype() if dequantize else site.dtype()
@@ -152,6 +145,37 @@ def _gather_single_elements(site: Site) -> ir.Value:
     indices = site.reshape(site.step("Add", starts, site.constant(np.arange(row), dtype)), [-1])
     merged = site.requantized(site.reshape(site.input(), [-1, extent * row]))
     return site.reshape(site.requantized(site.step("Gather", merged, indices, axis=1)), site.output_shape)
+
+
+def _gathers_many_odd_bytes(site: Site) -> bool:
+    """Whether it picks many single bytes from each of several rows of an odd length."""
+    length, *after = site.shape()[site.attributes.get("axis", 0) :]
+    stored = dequantize.dtype() if (dequantize := site.producer(0, "DequantizeLinear")) else site.dtype()
+    is_from_odd_rows = length % 2 == 1 and math.prod(after) == 1 and math.prod(site.shape()) > length
+    return stored.itemsize == 1 and is_from_odd_rows and math.prod(site.shape(1)) > _MOST_ODD_BYTES
+
+
+def _gather_from_doubled_rows(site: Site) -> ir.Value:
+    doubled = site.step("Concat", site.input(), site.input(), axis=site.attributes.get("axis", 0))
+    return site.again(site.requantized(doubled), site.input(1))
+
+
+def _rearranges_one_row(site: Site) -> bool:
+    """Whether it cuts one row of integers into two or four of whole vectors, which QNN takes for a DepthToSpace."""
+    source, (*rows, length) = site, site.output_shape or (1,)
+    while (earlier := source.producer(0, *RESHAPING_OPS)) and math.prod(source.shape()[:-1]) > 1:
+        source = earlier
+    is_cut = math.prod(source.shape()[:-1]) == 1 and math.prod(rows) in (2, 4) and length % 32 == 0
+    return is_cut and site.dtype().name in ("int32", "int64")
+
+
+def _reshapes_combined_integers(site: Site) -> bool:
+    binary = site.producer(0, "Add", "Div", "Mul", "Sub") if site.dtype().name in ("int32", "int64") else None
+    return binary is not None and min(math.prod(binary.shape()), math.prod(binary.shape(1))) > 1
+
+
+def _reshape_by_eight_rows(site: Site) -> ir.Value:
+    return site.reshape(site.barrier(site.reshape(site.input(), [8, -1])), site.output_shape)
 
 
 def _concatenates_columns_of_integers(site: Site) -> bool:
@@ -244,10 +268,14 @@ RULES = (
     Rule("NonZero", "NonZero NonMaxSuppression", "QNN pads the result to the largest size that it could have"),
     Rule("Gather of int64", "Gather GatherElements", "the converter leaves the result in 32 bits, or rounds it",
          lambda site: site.dtype() == np.int64, _gather_in_int32),
-    Rule("Gather from one", "Gather", "QNN picks from other rows of a quantized axis of one element",
-         lambda site: site.is_quantized and site.shape()[site.attributes.get("axis", 0)] == 1, _repeat_the_only_one),
     Rule("Gather of short rows", "Gather", "QNN picks other rows if it gathers many of 8, 16 or 32 bytes",
          _gathers_many_short_rows, _gather_single_elements),
+    Rule("Gather of odd rows", "Gather", "QNN picks other bytes from every second row",
+         _gathers_many_odd_bytes, _gather_from_doubled_rows),
+    Rule("Reshape of integers", "Reshape", "QNN rounds integers to floats if it cuts one row into two or four",
+         _rearranges_one_row, _reshape_by_eight_rows),
+    Rule("Reshape of a sum", " ".join(RESHAPING_OPS), "QNN moves it before integer arithmetic, and misses an operand",
+         _reshapes_combined_integers, Site.after_a_barrier),
     Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",
          _concatenates_columns_of_integers, _concatenate_matrices),
     Rule("Split of a column", "Split", "QNN takes other elements after a Reshape, if the last axis has one",
@@ -255,7 +283,7 @@ RULES = (
     Rule("GatherND", "GatherND", "QNN picks other elements along an axis of one, and from integers with five axes",
          rewrite=_gather_rows),
     Rule("OneHot", "OneHot", "QNN skips indices that count from the end",
-         lambda site: site.opset >= 11, _count_classes_from_the_start),
+         rewrite=_count_classes_from_the_start),
     Rule("TopK", "TopK", "QNN rounds integers to floats",
          lambda site: site.dtype().kind in "iu"),
     Rule("long TopK", "TopK", "QNN keeps only the lower 16 bits of an index",
@@ -273,6 +301,8 @@ RULES = (
          _accumulates_short_integers, _scatter_in_int32),
     Rule("Scatter of bools", "ScatterElements ScatterND", "QNN adds them as bytes",
          lambda site: site.dtype().kind == "b" and site.attributes.get("reduction") == "add"),
+    Rule("Scatter of products", "ScatterElements ScatterND", "QNN rounds a product of integers to a float",
+         lambda site: site.dtype().name in ("int32", "int64") and site.attributes.get("reduction") == "mul"),
     Rule("ScatterND", "ScatterND", "QNN crashes on five axes",
          _scatters_over_many_axes, _scatter_rows),
     Rule("negative index", "GatherElements ScatterElements ScatterND", "QNN skips indices that count from the end",

@@ -51,7 +51,7 @@ def _with_wide_integers(editor: Editor) -> set[ir.Node]:
 
 
 def _with_many_int64(editor: Editor) -> set[ir.Node]:
-    """Find the nodes with large tensors of int64, among those that compute an integer output from an integer input."""
+    """Find the nodes with large tensors of int64 on the way to an integer output, from an input or a huge weight."""
 
     def is_integer(value: ir.Value) -> bool:
         return dtype_of(value).name in ("int32", "int64")
@@ -63,7 +63,8 @@ def _with_many_int64(editor: Editor) -> set[ir.Node]:
 
     fed, returned, nodes = set(filter(is_integer, editor.graph.inputs)), set(editor.graph.outputs), set[ir.Node]()
     for node in editor.graph:
-        fed.update(filter(is_integer, node.outputs) if fed.intersection(node.inputs) else ())
+        has_huge_weight = any(np.abs(values).max() > 2**24 for values in _known_values(node, "i"))
+        fed.update(filter(is_integer, node.outputs) if has_huge_weight or fed.intersection(node.inputs) else ())
     for node in reversed(editor.graph):
         if fed & returned.intersection(node.outputs):
             returned.update(inputs_of(node))

@@ -11,6 +11,7 @@ from .ranges import LARGEST_HALF
 from .rule import Rule, Site
 
 _ROUNDING_OPS = {"Ceil", "Floor", "Round", "Sign"}
+_ENDING_AT_ONE = ("Acos", "Asin")
 # Their results are whole if all their inputs are.
 _KEEPING_WHOLE = {
     *PICKING_OPS, "Abs", "Add", "Cast", "Clip", "Concat", "CumSum", "GatherElements", "GatherND", "Gemm", "MatMul",
@@ -52,14 +53,16 @@ def _through_integers(site: Site) -> ir.Value:
 
 
 def round_for_the_cpu(editor: Editor, converted: ir.Graph) -> list[str]:
-    """Drop that bit from the whole numbers that the CPU's nodes get from the NPU. Returns the new nodes' names."""
+    """Drop that bit where it would mislead a node on the CPU. Returns the new nodes' names."""
     added = []
     whole = set(map(name_of, _whole_floats(editor.graph)))
     for value in [value for node in converted if node.op_type == EP_CONTEXT for value in node.outputs]:
+        is_whole = value.name in whole
         uses = [use for use in value.uses() if use.node.op_type != EP_CONTEXT]
-        if value.name in whole and uses:
+        uses = [use for use in uses if is_whole or use.node.op_type in _ENDING_AT_ONE]
+        if uses and dtype_of(value) == np.float32:
             result = value
-            for dtype in (ir.DataType.INT32, ir.DataType.FLOAT):
+            for dtype in (ir.DataType.INT32 if is_whole else ir.DataType.FLOAT16, ir.DataType.FLOAT):
                 cast = editor.new_node(name_of(value), "Cast", [result], attributes={"to": dtype.value})
                 converted.append(cast)
                 (result,) = cast.outputs
