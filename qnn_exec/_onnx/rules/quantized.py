@@ -1,7 +1,6 @@
 """Rules for quantized nodes, which stand between a DequantizeLinear and a QuantizeLinear."""
 
 import math
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -9,10 +8,11 @@ import onnx_ir as ir
 from .floats import reduced_axes, scalar_of
 from .ranks import reduced
 from .rule import Rule, Site
-from .scales import ELEMENTWISE, one_scale, range_of, unsigned
+from .scales import ELEMENTWISE, Scale, one_scale, range_of, unsigned
 
 # With 16 bits, QNN is wrong for finer steps than these: of a Softmax's input, and of a Log's result.
 _FINEST_SOFTMAX_STEP, _FINEST_LOG_STEP = 2.0**-18, 2.0**-13
+_NEARLY_ONE = 0.99
 
 
 def _parameters(quantizing: Site) -> list[object]:
@@ -83,7 +83,7 @@ def _has_fine_steps(site: Site) -> bool:
     """Whether its result's range ends below 1, or its input's steps are too fine."""
     data = one_scale(site.producer(0, "DequantizeLinear"))
     result = one_scale(site.quantizers[0]) if site.quantizers else None
-    return bool(data and result and (range_of(*result)[1] < 0.99 or data[0] < _FINEST_SOFTMAX_STEP))
+    return bool(data and result and (range_of(*result)[1] < _NEARLY_ONE or data[0] < _FINEST_SOFTMAX_STEP))
 
 
 def _softmax_in_16_bits(site: Site) -> ir.Value | None:
@@ -96,7 +96,7 @@ def _softmax_in_16_bits(site: Site) -> ir.Value | None:
     return site.quantized(site.again(wide), 2.0**-16, np.uint16(0))
 
 
-def _required_scale(site: Site) -> tuple[float, np.integer[Any]] | None:
+def _required_scale(site: Site) -> Scale | None:
     """Return a quantization that QNN has for this function's result in 16 bits, if it lacks the model's."""
     given = one_scale(site.quantizers[0]) if site.quantizers else None
     if not given or given[1].itemsize != 2:
@@ -109,11 +109,24 @@ def _required_scale(site: Site) -> tuple[float, np.integer[Any]] | None:
 
 
 def _at_the_required_scale(site: Site) -> ir.Value | None:
+    is_narrow = (result := one_scale(site.quantizers[0])) and range_of(*result)[1] < _NEARLY_ONE
+    if site.editor.has_floats and (site.node.op_type == "Tanh" or (is_narrow and "Sigmoid" in site.node.op_type)):
+        return _in_floats(site)  # A layer after it would take over the change of scale, and not saturate.
     return site.quantized(site.again(), *required) if (required := _required_scale(site)) else None
 
 
 def _has_16_bits(site: Site) -> bool:
     return bool(site.quantizers) and all(each.output_dtype.itemsize == 2 for each in site.quantizers)
+
+
+def _chooses_among_few_rows(site: Site) -> bool:
+    sources = (site.producer(position, "DequantizeLinear") for position in (1, 2))
+    return any(each and each.dtype().itemsize == 2 for each in sources) and math.prod(site.output_shape[:-1]) in (8, 16)
+
+
+def _leaves_only_zeros(site: Site) -> bool:
+    data = one_scale(site.producer(0, "DequantizeLinear"))
+    return bool(data and site.quantizers and site.editor.has_floats and range_of(*data)[1] <= 0)
 
 
 def _dilates_16_bit_weights(site: Site) -> bool:
@@ -191,11 +204,17 @@ RULES = (
          lambda site: site.quantizers and not site.editor.is_constant(site.input(1)), _in_floats),
     Rule("cubic Resize in 16 bits", "Resize", "QNN gives zeros",
          lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
+    Rule("BatchNormalization in 16 bits", "BatchNormalization", "the converter rounds its factors to 8 bits",
+         lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
+    Rule("Relu of negative values", "Relu", "QNN merges it into the node before it, whose result then wraps around",
+         _leaves_only_zeros, lambda site: site.again(site.barrier(site.input()))),
+    Rule("Where in 16 bits", "Where", "QNN folds 8 or 16 rows of the values and of the condition in different ways",
+         _chooses_among_few_rows, lambda site: site.again(*site.behind_barriers((1, 2)))),
     Rule("dilated Conv of 16-bit weights", "Conv", "QNN computes other sums",
          _dilates_16_bit_weights, _in_floats),
     Rule("comparison across scales", "Equal Greater GreaterOrEqual Less LessOrEqual",
          "QNN rounds both sides to the coarser steps first",
-         _compares_across_scales, lambda site: site.again(*(site.barrier(site.input(at)) for at in (0, 1)))),
+         _compares_across_scales, lambda site: site.again(*site.behind_barriers((0, 1)))),
     Rule("Cast to many scales", "QuantizeLinear", "the converter merges it with the Cast, and drops the scales",
          lambda site: site.producer(0, "Cast") and math.prod(site.shape(1)) > 1,
          lambda site: site.again(site.barrier(site.input()), *site.inputs[1:])),

@@ -4,19 +4,18 @@ import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor
-from ..graphs import dtype_of, inputs_of, outputs_of, produced_by
-from .floats import PICKING_OPS, clipped, number, scalar_of
+from ..graphs import LAYERS, dtype_of, inputs_of, outputs_of, produced_by
+from .floats import IN_INTEGERS, PICKING_OPS, clipped, number, scalar_of
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
-from .scales import ELEMENTWISE, one_scale, range_of
+from .scales import ELEMENTWISE, Scale, one_scale, range_of
 
 # Before a Concat, QNN keeps the range of these if it starts at zero.
-_LAYERS = ("Add", "Clip", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Relu")
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_ALWAYS_IN_FLOATS = ("Cast", "Mean", "Selu", "ThresholdedRelu")
+_KEEPING_THEIR_RANGE = (*LAYERS, "Add", "Clip", "Mul", "Relu")
 # A bound this many steps inside a range rounds to its end, and yet QNN does not take it for needless.
 _INSIDE = 0.45
 _MOVING = (*PICKING_OPS, "DepthToSpace", "MaxPool", "SpaceToDepth")
+_MERGED_WITH = {"Add": ("Mul",), "GlobalAveragePool": ("AveragePool",), "Max": ("Min",), "Min": ("Max",)}
 
 
 def _clip_bounds(site: Site) -> tuple[float | None, float | None]:
@@ -73,7 +72,7 @@ def _unsaturated_inputs(site: Site) -> list[int]:
         if not quantize or not (parameters := one_scale(dequantize)):
             continue
         (low, high), source = range_of(*parameters), quantize.input().producer()
-        if source and source.op_type in _LAYERS and not _reads_floats(Site(site.editor, source)):
+        if source and source.op_type in _KEEPING_THEIR_RANGE and not _reads_floats(Site(site.editor, source)):
             is_lost = low < 0 and (low > lowest + step or high < highest - step)
         else:
             is_lost = max(abs(low - lowest), abs(high - highest)) > step
@@ -88,12 +87,40 @@ def _requantize_inputs(site: Site) -> ir.Value | None:
         return None
     inputs = list(site.inputs)
     for position in _unsaturated_inputs(site):
-        value = site.input(position)
+        inputs[position] = site.quantized(site.input(position), *result)
+    return site.again(*inputs)
+
+
+def _reaches_further(one: Scale, other: Scale) -> bool:
+    (lowest, highest), (low, high) = range_of(*one), range_of(*other)
+    return max(low - lowest, highest - high) > max(one[0], other[0])
+
+
+def _widens_a_sum(site: Site) -> bool:
+    """Whether a QuantizeLinear gives a quantized Add's result a range that reaches further."""
+    dequantize = site.producer(0, "DequantizeLinear")
+    quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
+    if not (quantize and quantize.producer(0, "Add") and (old := one_scale(quantize)) and (new := one_scale(site))):
+        return False
+    return site.editor.has_floats and _reaches_further(new, old)
+
+
+def _merged_inputs(site: Site) -> list[int]:
+    """Find the inputs whose quantized nodes QNN would merge with this one, leaving out the range in between."""
+    found = []
+    for position in range(len(site.inputs)) if site.quantizers else ():
         dequantize = site.producer(position, "DequantizeLinear")
         quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
-        if quantize and quantize.producer(0, "Add"):  # QNN would merge the two.
-            value = site.barrier(value)
-        inputs[position] = site.quantized(value, *result)
+        earlier = quantize and quantize.producer(0, *_MERGED_WITH[site.node.op_type])
+        if earlier and all(len(each.inputs) == 1 or _has_a_weight(each) for each in (earlier, site)):
+            found.append(position)
+    return found
+
+
+def _keep_nodes_apart(site: Site) -> ir.Value:
+    inputs = list(site.inputs)
+    for position in _merged_inputs(site):
+        inputs[position] = site.requantized(site.barrier(site.input(position)), position)
     return site.again(*inputs)
 
 
@@ -105,9 +132,14 @@ def _reads_floats(site: Site) -> bool:
     operands = site.inputs[:1] if site.node.op_type in ("Pad", "Resize", "QuantizeLinear") else site.inputs
     floats = [value for value in operands if value and dtype_of(value).kind == "f"]
     sources = [node for value in floats if (node := produced_by(value, "DequantizeLinear"))]
-    has_both_signs = {dtype_of(inputs_of(node)[0]).kind for node in sources} == {"i", "u"}
-    is_mixed = has_both_signs and site.node.op_type in ELEMENTWISE.split()
-    return site.node.op_type in _ALWAYS_IN_FLOATS or is_mixed or len(sources) < len(floats)
+    return site.node.op_type not in IN_INTEGERS or len(sources) < len(floats) or _mixes_types(site, sources)
+
+
+def _mixes_types(site: Site, sources: list[ir.Node]) -> bool:
+    types = [dtype_of(inputs_of(node)[0]) for node in sources]
+    if site.node.op_type in LAYERS:
+        return types[0] == np.int8 != types[1] or any(each.output_dtype != types[0] for each in site.quantizers)
+    return site.node.op_type in ELEMENTWISE.split() and {each.kind for each in types} == {"i", "u"}
 
 
 def _ends_quantized(node: ir.Node) -> bool:
@@ -134,6 +166,17 @@ def _is_moved_into_floats(editor: Editor, value: ir.Value, was_moved: bool = Fal
     return False
 
 
+def _narrows(site: Site) -> bool:
+    """Whether a quantized node's result has less range than its input."""
+    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    return bool(data and result and _reaches_further(data, result))
+
+
+def _has_a_weight(site: Site) -> bool:
+    sources = (site.producer(position, "DequantizeLinear") for position in range(len(site.inputs)))
+    return any(source and source.array(0) is not None for source in sources)
+
+
 def _may_be_skipped(site: Site) -> bool:
     """Whether a QuantizeLinear reads floats, and QNN may find no need for integers after it."""
     if not site.editor.has_floats or not one_scale(site):
@@ -142,12 +185,16 @@ def _may_be_skipped(site: Site) -> bool:
         return not site.editor.options.quantized_io and _is_moved_into_floats(site.editor, site.output)
     if source.op_type == "DequantizeLinear" or source.name in site.editor.cpu_reasons:
         return False
-    if source.op_type.endswith("Normalization") and _is_moved_into_floats(site.editor, site.output, was_moved=True):
-        return True
     results = [node.outputs[0] for node in site.output.consumers() if node.op_type == "DequantizeLinear"]
     uses = [(Site(site.editor, node), position) for value in results for node, position in value.uses()]
+    is_norm = source.op_type.endswith("Normalization")
+    if is_norm and any(reader.node.op_type == "Mul" and _has_a_weight(reader) for reader, _ in uses):
+        return True
+    is_rescaled = is_norm or (source.op_type == "Resize" and _narrows(Site(site.editor, source)))
+    if is_rescaled and _is_moved_into_floats(site.editor, site.output, was_moved=True):
+        return True
     is_for_layers = not any(value.is_graph_output() for value in results) and all(
-        reader.node.op_type in _PRODUCTS and not position and _is_quantized_node(reader) for reader, position in uses
+        reader.node.op_type in LAYERS and not position and _is_quantized_node(reader) for reader, position in uses
     )
     return _reads_floats(Site(site.editor, source)) and not is_for_layers
 
@@ -174,6 +221,10 @@ RULES = (
          _moves_to_another_scale, lambda site: site.requantized(site.again())),
     Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
          _unsaturated_inputs, _requantize_inputs),
+    Rule("merged pair", " ".join(_MERGED_WITH), "QNN merges it with the node before it, which then no longer saturates",
+         _merged_inputs, _keep_nodes_apart),
+    Rule("sum at another scale", "QuantizeLinear", "QNN merges it into the Add, which then no longer saturates",
+         _widens_a_sum, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("quantized from floats", "QuantizeLinear", "QNN skips it if floats follow, and its saturation too",
          _may_be_skipped, _saturate_first, is_optional=True),
 )

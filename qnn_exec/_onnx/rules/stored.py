@@ -7,13 +7,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ..editor import Editor, array_of
-from ..graphs import QUANTIZING, dtype_of, inputs_of, produced_by
+from ..graphs import LAYERS, QUANTIZING, dtype_of, inputs_of, produced_by
 from .ranges import MOVING_OPS
 from .rule import Rule, Site
 
 # Where each op has the scale of its result. The zero point follows it.
 _SCALE_OF_RESULT = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _PICKING = ("Concat", "Gather", "ReduceL2", "Resize", "Slice", "TopK", "Where")
 
 
@@ -22,11 +21,19 @@ def _parameters(node: ir.Node, position: int) -> list[object]:
     return [np.ravel(0 if each is None else each).tolist() for each in (scale, zero_point)]
 
 
-def _writer(value: ir.Value) -> ir.Node | None:
-    """Return the node that quantized these integers, which may have been moved about since."""
+def _before_moving(value: ir.Value) -> ir.Value:
     while (node := produced_by(value, *MOVING_OPS)) and node.op_type not in ("Cast", "Where"):
         value = inputs_of(node)[0]
-    return produced_by(value, *_SCALE_OF_RESULT)
+    return value
+
+
+def _writer(value: ir.Value) -> ir.Node | None:
+    """Return the node that quantized these integers, which may have been moved about since."""
+    return produced_by(_before_moving(value), *_SCALE_OF_RESULT)
+
+
+def _truncates_a_dequantized_value(site: Site) -> bool:
+    return bool(produced_by(_before_moving(site.input()), "DequantizeLinear")) and site.output_dtype.kind in "iu"
 
 
 def _reads_with_another_scale(site: Site) -> bool:
@@ -83,7 +90,7 @@ def _stored(quantizing: Site) -> ir.Value:
 
 
 def _is_weight(dequantize: Site) -> bool:
-    is_for_layers = all(node.op_type in _LAYERS and position for node, position in dequantize.output.uses())
+    is_for_layers = all(node.op_type in LAYERS and position for node, position in dequantize.output.uses())
     return dequantize.array(0) is not None and is_for_layers
 
 
@@ -125,8 +132,7 @@ RULES = (
     Rule("Cast of stored bytes", "Cast", "QNN takes signed ones for unsigned, and dequantizes them for an int64",
          lambda site: (site.dtype() == np.int8 or site.output_dtype == np.int64) and _writer(site.input())),
     Rule("Cast of a dequantized value", "Cast", "QNN rounds to the nearest integer where ONNX drops the fraction",
-         lambda site: site.is_quantized and site.output_dtype.kind in "iu",
-         lambda site: site.again(site.barrier(site.input()))),
+         _truncates_a_dequantized_value, lambda site: site.again(site.barrier(site.input()))),
     Rule("quantized in blocks", "QuantizeLinear", "onnxruntime would move a Transpose past it, and not its scales",
          lambda site: site.attributes.get("block_size")),
     Rule("QLinearConv", "QLinearConv", "QNN has the same faults as for a Conv",
