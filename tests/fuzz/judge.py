@@ -70,18 +70,22 @@ def _result(random, node, value):
 
 def _with_weighed_errors(random, node, values, result):
     """These multiply their input by rounded weights, so their error follows that input, however small the result."""
-    if node.op_type not in ("Resize", "STFT", "Swish") or result.dtype.kind != "f":
+    if node.op_type not in ("Cos", "Resize", "Sin", "STFT", "Swish") or result.dtype.kind != "f":
         return result
     sizes = np.abs(values[node.input[0]])
-    error = sizes * 2 * _STEP if node.op_type == "Swish" else float(sizes.max()) * _STEP / 2
+    steps = {"Cos": 1, "Sin": 1, "Swish": 2}.get(node.op_type)
+    error = sizes * steps * _STEP if steps else float(sizes.max()) * _STEP / 2
     return np.asarray(result + error * _errors(random, result.shape), result.dtype)
 
 
-def _top_k_from_the_end(node, opset, values):
-    """Put the last of equal values first, as the NPU mostly does."""
+def _top_k_with_ties(node, opset, values, takes_the_last):
+    """Give each value the index of the first or the last that equals it. The NPU may take any of them."""
     axis, data = next((each.i for each in node.attribute if each.name == "axis"), -1), values[node.input[0]]
-    results = evaluate(node, opset, values | {node.input[0]: np.flip(data, axis)})
-    return results | {node.output[1]: data.shape[axis] - 1 - results[node.output[1]]}
+    results = evaluate(node, opset, values)
+    best, rows = (np.moveaxis(each, axis, -1) for each in (results[node.output[0]], data))
+    is_equal = best[..., None] == rows[..., None, :]
+    places = rows.shape[-1] - 1 - is_equal[..., ::-1].argmax(-1) if takes_the_last else is_equal.argmax(-1)
+    return results | {node.output[1]: np.moveaxis(places, -1, axis)}
 
 
 def _between_steps(random, quantize, values):
@@ -100,26 +104,51 @@ def _at_8_bits(random, dequantize, values):
     return {dequantize.output[0]: np.asarray(value + 256 * scale.item() * _errors(random, value.shape), value.dtype)}
 
 
+def _made_symmetric(random, dequantize, values):
+    """A 16-bit layer has its 8-bit weights rounded again, if they reach further than a signed byte from zero."""
+    scale, value = values[dequantize.input[1]], values[dequantize.output[0]]
+    if values[dequantize.input[0]].itemsize != 1 or scale.size != 1 or np.abs(value).max() < 127.5 * scale.item():
+        return {}
+    return {dequantize.output[0]: np.asarray(value + scale.item() * random.uniform(-1, 1, value.shape), value.dtype)}
+
+
+def _second_operand(random, node, dequantizing, chain, values):
+    """Returns a quantized layer's second operand as QNN has it, if that is coarser than the model's."""
+    first, second = (dequantizing.get(name) for name in node.input[:2])
+    if not (first and second):
+        return {}
+    if second.input[0] in chain.constants:
+        return _made_symmetric(random, second, values) if values[first.input[0]].itemsize == 2 else {}
+    return _at_8_bits(random, second, values) if node.op_type == "MatMul" else {}
+
+
+def _is_lost(node, value, values, chain):
+    lost = ~(np.abs(value) <= LARGEST_HALF)
+    if node.op_type in ("Div", "Reciprocal"):  # A divisor that can have either sign can be zero.
+        return lost | (np.sign(values[node.input[-1]]) != np.sign(chain.values[node.input[-1]]))
+    return lost
+
+
 def _trial(random, chain):
     values = chain.inputs | chain.constants
     quantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "QuantizeLinear"}
     dequantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "DequantizeLinear"}
-    activations = {name: node for name, node in dequantizing.items() if node.input[0] not in chain.constants}
     for node in chain.nodes:
         source = quantizing.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
         is_pair = source and source.input[1:] == node.input[1:] and len(node.input) == 3
         if is_pair and values[node.input[1]].size == 1 and random.random() < 0.3:
             results = {node.output[0]: _between_steps(random, source, values)}
         elif node.op_type == "TopK" and values[node.input[0]].dtype.kind == "f" and random.random() < 0.3:
-            results = _top_k_from_the_end(node, chain.opset, values)
-        elif node.op_type == "MatMul" and (second := activations.get(node.input[1])) and node.input[0] in dequantizing:
-            results = evaluate(node, chain.opset, _operands(random, node, values | _at_8_bits(random, second, values)))
+            results = _top_k_with_ties(node, chain.opset, values, random.choice((False, True)))
+        elif node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            operands = values | _second_operand(random, node, dequantizing, chain, values)
+            results = evaluate(node, chain.opset, _operands(random, node, operands))
         else:
             results = evaluate(node, chain.opset, _operands(random, node, values))
         for name, value in results.items():
             # Where rounding leads out of a function's domain, or out of range, any number may come of it.
-            if value.dtype.kind == "f" and (lost := ~(np.abs(value) <= LARGEST_HALF)).any():
-                lost &= np.abs(chain.values[name]) <= LARGEST_HALF
+            if value.dtype.kind == "f" and (lost := _is_lost(node, value, values, chain)).any():
+                lost = lost & (np.abs(chain.values[name]) <= LARGEST_HALF)
                 value = np.where(lost, LARGEST_HALF * _errors(random, value.shape), value).astype(value.dtype)
             values[name] = _result(random, node, _with_weighed_errors(random, node, values, value))
     return values

@@ -453,7 +453,9 @@ def gather(d, x, value):
 @step(1, "i", range(5))
 def look_up(d, x, value):
     require(_largest(value) < 400)
-    rows = int(_largest(value)) + d.randint(1, 4)
+    # Rounding may pick another of nearly equal floats, or the next integer, and that index must be valid too.
+    longest = max(extent for name in d.results for extent in (1, *d.values[name].shape))
+    rows = max(int(_largest(value)), longest) + d.randint(2, 4)
     if d.chance(0.3):
         pair = d.array((2,), d.choice((np.float32, np.int64)))
         return d.node("OneHot", x, depth=np.int64(rows), values=pair, axis=d.maybe(d.axis(value.ndim + 1)))
