@@ -163,6 +163,41 @@ CASES = {
                           {"p": [1, 2], "c": [1]}, x=floats(2, 3, 4)),
     "AveragePool of a grey batch": case("y = AveragePool<kernel_shape=[2,2]>(x)", x=floats(3, 1, 33, 7)),
     "reversed CumSum of five axes": case("y = CumSum<reverse=1>(x, a)", {"a": np.int64(2)}, x=floats(2, 8, 3, 9, 3)),
+    "quantized Gather from one": quantized("r = Gather<axis=1>(d, i)", x=floats(12, 1), i=ints(16, 3, 16) % 2 - 1),
+    "Sigmoid of a few scaled rows": case("a = Conv(x, w)  b = Mul(a, c)  y = Sigmoid(b)",
+                                         {"w": floats(8, 32, 1, 1) / 4, "c": floats(16)}, x=floats(1, 32, 4, 16)),
+    "mean of a padded image": case("a = Conv(x, w)  b = Pad(a, p)  y = GlobalAveragePool(b)",
+                                   {"w": floats(8, 8, 1, 1), "p": [0, 0, 1, 1, 0, 0, 1, 1]}, x=floats(1, 8, 16, 8)),
+    "ConvTranspose of a padded image": case(
+        "a = Conv(x, w)  b = Pad(a, p)  y = ConvTranspose(b, v)",
+        {"w": floats(8, 8, 1, 1), "v": floats(8, 8, 3, 3), "p": [0, 0, 0, 1, 0, 0, 0, 1]}, x=floats(1, 8, 16, 8)),
+    "product with a vector over five axes": case("a = MatMul(x, v)  y = Reshape(a, s)", {"s": [8, 2, 1, 1, 5]},
+                                                 x=floats(5, 8, 2, 68), v=floats(68)),
+    "sliding AveragePool of a wide image": case("y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)",
+                                                x=floats(1, 8, 14, 32)),
+    "sliding AveragePool of a tall image": case("y = AveragePool<kernel_shape=[2,2]>(x)", x=floats(1, 8, 28, 8)),
+    "depthwise Conv of a slice": case(
+        "a = Conv(x, v)  u, b = Split<axis=-1, num_outputs=2>(a)  y = Conv<pads=[1,1], group=8>(b, w)",
+        {"v": floats(8, 5, 1), "w": floats(8, 1, 3)}, x=floats(2, 5, 12)),
+    "quantized Pad of five axes": quantized("r = Pad(d, p)", {"p": [0, 2, 0, 0, 1] + [0] * 5, "t": np.float32(0.03)},
+                                            x=floats(8, 1, 25, 1, 9)),
+    "quantized ReduceLogSumExp": quantized("r = ReduceLogSumExp(d)", {"s": np.float32(0.4), "t": np.float32(0.5)},
+                                           x=floats(84, 8) * 15),
+    "Acos of a clipped value": case("a = Clip(x, l, h)  y = Acos(a)", {"l": np.float32(-1), "h": np.float32(1)},
+                                    on_cpu=1, x=floats(4, 16) * 2),
+    "ReduceL2 of a scalar": case("y = ReduceL2(x)", opset=11, x=np.float16(-2292)),
+    "Softplus of float16": case("y = Softplus(x)", opset=22, x=np.float16(floats(8, 16) * 50)),
+    "OneHot from the end at opset 10": case("y = OneHot<axis=0>(i, d, v)", {"d": np.int64(14), "v": floats(2)},
+                                            opset=10, i=np.int64([-10, 3])),
+    "pool that dilates a kernel of one": case(
+        "y = AveragePool<ceil_mode=1, dilations=[2,2], kernel_shape=[1,1], strides=[3,3]>(x)",
+        on_cpu=1, x=floats(5, 4, 1, 6)),
+    "quantized Conv of one column": case(
+        "y = QLinearConv<pads=[0,2,0,2]>(x, s, z, w, s, z, t, z)",
+        {"s": np.float32(0.02), "t": np.float32(0.3), "z": np.int8(0), "w": ints(1, 16, 1, 3, dtype=np.int8) // 2},
+        x=ints(1, 16, 3, 1, dtype=np.int8)),
+    "quantized after the CPU": quantized(f"a = Cosh(d)  {REQUANTIZE}  g = Gather(n, i)  r = Cast<to=1>(g)",
+                                         {"i": [0]}, on_cpu=1, x=floats(8, 1, 48) * 2),
 }
 # fmt: on
 

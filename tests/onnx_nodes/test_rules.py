@@ -58,6 +58,12 @@ def quantized(body, weights=None, verdict=ON_NPU, **inputs):
     return case(body, verdict, 21, weights=scales | (weights or {}), **inputs)
 
 
+def after_a_layer(body, **weights):
+    """`body` reads `a`, which lies in the NPU's own layout."""
+    weights["k"] = floats(8, 8, 1, 1) / 3
+    return case(f"a = Conv(x, k)  {body}", ON_NPU, weights=weights, x=floats(1, 8, 16, 8))
+
+
 def steps(*shape):
     return RANDOM.integers(0, 256, shape, np.uint8)
 
@@ -305,8 +311,6 @@ CASES = {
     "Add to a column": case("a = MatMul(x, w)  y = Add(b, a)", ON_NPU, x=floats(3, 12), w=floats(12, 1), b=floats(3)),
     "HardSigmoid": case("a = ConvTranspose<output_shape=[12,18]>(x, w, b)  y = HardSigmoid(a)", ON_NPU,
                         weights={"w": floats(2, 2, 3, 3), "b": floats(2)}, x=floats(1, 2, 12, 16)),
-    "Gather from one": case("d = DequantizeLinear(x, s, z)  y = Gather<axis=1>(d, i)", ON_NPU, x=steps(12, 1),
-                            weights={"s": np.float32(0.01), "z": np.uint8(102)}, i=ints(16, 3, 16) % 2 - 1),
     "comparison across scales": case("a = DequantizeLinear(x, s)  b = DequantizeLinear(c, t)  y = Greater(a, b)",
                                      ON_NPU, x=steps(600),
                                      weights={"s": np.float32(3e-4), "t": np.float32(1.3), "c": steps(600) // 128}),
@@ -319,6 +323,55 @@ CASES = {
     "ArgMin": case("y = ArgMin<axis=1>(x)", ON_NPU, x=floats(160, 2)),
     "Softplus in 16 bits": quantized("r = Softplus(d)", {"s": np.float32(0.01), "z": np.uint16(32768),
                                                          "t": np.float32(2e-4)}, x=steps(100, 8) * np.uint16(257)),
+    "scaled offsets": case("a = Add(x, u)  y = Mul(a, v)", ON_NPU, x=floats(1, 3, 16, 16),
+                           weights={"u": floats(3, 1, 1), "v": np.float32(0.25)}),
+    "Add to itself": case("m = MatMul(x, w)  a = Slice(m, b, e)  y = Add(a, a)", ON_NPU,
+                          weights={"b": [46], "e": [47]}, x=floats(64, 38), w=floats(38, 16)),
+    "Add of zeros": case("y = Mean(x, c)", ON_NPU, weights={"c": -np.zeros(2, np.float32)}, x=np.array(9, np.float32)),
+    "Tile of one": case("a = Tile(x, r)  y = Mul(a, a)", ON_NPU, weights={"r": [1, 1, 3]}, x=floats(3, 2, 1)),
+    "Mul of columns": case("a = Mul(x, c)  y = Mul(a, w)", ON_NPU, weights={"c": np.float32(0.5)},
+                           x=floats(6, 1, 3, 1), w=floats(6, 1, 1, 1)),
+    "Mish": case("y = Mish(x)", ON_NPU, 18, x=np.float16(floats(48, 4, 16) * 80)),
+    "LSTM with coupled gates": case("y = LSTM<hidden_size=3, input_forget=1>(x, w, r)", ON_CPU, x=floats(4, 1, 2) * 2,
+                                    weights={"w": floats(1, 12, 2), "r": floats(1, 12, 3)}),
+    "Scatter of products": case('y = ScatterND<reduction="mul">(x, i, u)', ON_CPU, x=np.int32([286_137, 5]),
+                                i=np.int64([[0]]), u=np.int32([85])),
+    "CumSum down the rows": case("y = CumSum(x, a)", ON_NPU, weights={"a": np.int64(1)}, x=ints(2, 8, 72)),
+    "Gather of odd rows": case("y = Gather<axis=1>(x, i)", ON_NPU, weights={"i": ints(272) % 11}, x=floats(2, 11) > 0),
+    "Reshape of integers": case("y = Reshape(x, s)", ON_NPU, weights={"s": [4, 32]}, x=ints(128) + 2**25),
+    "Reshape of a sum": case("a = Reshape(x, s)  b = Add(a, c)  y = Reshape(b, t)", ON_NPU, x=ints(4, 6),
+                             weights={"s": [12, 2], "c": ints(12, 2), "t": [12, 1, 2]}),
+    "MatMul of a reshaped batch": case("a = Reshape(x, s)  y = MatMul(a, w)", ON_NPU, weights={"s": [2, 2, 2, 4]},
+                                       x=floats(32), w=floats(1, 1, 4, 6)),
+    "product of five axes": case("a = MatMul(x, w)  y = Reshape(a, s)", ON_NPU, weights={"s": [1, 1, 1, 6, 1]},
+                                 x=floats(68), w=floats(68, 6) / 8),
+    "Pad of a slice": case("u, a = Split<axis=1, num_outputs=2>(x)  y = Pad(a, p)", ON_NPU,
+                           weights={"p": [0, 1, 0, 0, 0, 2, 0, 0]}, x=np.float16(floats(1, 4, 8, 8))),
+    "padding left unfilled": after_a_layer("b = Pad(a, p, c)  y = Conv<pads=[1,1,1,1]>(b, w)", c=np.float32(2),
+                                           p=[0, 0, 0, 1, 0, 0, 0, 1], w=floats(8, 8, 3, 3) / 8),
+    "window on a slice": after_a_layer("b = Slice(a, s, e, e)  y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(b)",
+                                     s=[1], e=[-1]),
+    "scaled Softmax": case("a = MatMul(x, w)  b = Mul(a, c)  y = Softmax<axis=2>(b)", ON_NPU,
+                           weights={"c": np.float32(1 / 8)}, x=floats(1, 2, 50, 64), w=floats(1, 2, 64, 50)),
+    "window beyond the input": case("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", ON_CPU, x=floats(1, 8, 1, 16)),
+    "BatchNormalization in 16 bits": quantized(
+        "a = DequantizeLinear(u, v)  b = DequantizeLinear(c, v)  e = BatchNormalization(d, b, a, a, a)"
+        "  m = QuantizeLinear(e, t, z)  n = DequantizeLinear(m, t, z)  r = Abs(n)",
+        {"s": np.float32(1e-4), "t": np.float32(8e-4), "z": np.uint16(32768), "v": np.float32(0.01),
+         "u": steps(16) // 4 + 1, "c": np.uint8([255, *steps(15) // 16])}, x=steps(1, 16, 64) * np.uint16(257)),
+    "Relu of negative values": case(
+        "d = DequantizeLinear(x, s, z)  b = DequantizeLinear(c, t, top)  a = Add(d, b)  m = QuantizeLinear(a, u, top)"
+        "  n = DequantizeLinear(m, u, top)  r = Relu(n)  y = QuantizeLinear(r, v)", ON_NPU, x=steps(1, 32, 4, 16),
+        weights={"s": np.float32(0.025), "z": np.uint8(132), "c": np.uint8(0), "t": np.float32(0.005),
+                 "top": np.uint8(255), "u": np.float32(0.017), "v": np.float32(4e-5)}),
+    "Where in 16 bits": quantized(
+        "a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  f = DequantizeLinear(c, t, z)"
+        "  r = Where(b, n, f)", {"z": np.uint16(100), "c": np.uint16(7)}, x=np.uint16(steps(16, 32)), b=floats(32) > 0),
+    "merged pair": quantized(
+        "w = DequantizeLinear(c, t, z)  a = Mul(d, w)  m = QuantizeLinear(a, u, z)  n = DequantizeLinear(m, u, z)"
+        "  r = Add(n, w)", {"c": steps(32), "u": np.float32(0.001)}, x=steps(1, 16, 32)),
+    "sum at another scale": quantized("a = Add(d, d)  m = QuantizeLinear(a, s, z)  r = DequantizeLinear(m, s, z)",
+                                      x=steps(16, 8)),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet
