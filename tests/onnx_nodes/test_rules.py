@@ -353,13 +353,19 @@ CASES = {
                                      s=[1], e=[-1]),
     "scaled Softmax": case("a = MatMul(x, w)  b = Mul(a, c)  y = Softmax<axis=2>(b)", ON_NPU,
                            weights={"c": np.float32(1 / 8)}, x=floats(1, 2, 50, 64), w=floats(1, 2, 64, 50)),
+    "few channels in groups": case("y = ConvTranspose<group=2, strides=[2,2]>(x, w)", ON_NPU,
+                                   weights={"w": floats(2, 1, 5, 5)}, x=floats(1, 2, 8, 8)),
+    "norm of few elements": case("y = InstanceNormalization<epsilon=0.5>(x, a, a)", ON_NPU, weights={"a": floats(2)},
+                                 x=np.float32([[[[4580, 4580]], [[1, 2]]]])),
+    "ConvTranspose by an input": case("y = ConvTranspose<strides=[4,1]>(x, w)", ON_CPU, x=floats(8, 12, 3, 4),
+                                      w=floats(12, 4, 4, 4)),
     "window beyond the input": case("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", ON_CPU, x=floats(1, 8, 1, 16)),
     "BatchNormalization in 16 bits": quantized(
         "a = DequantizeLinear(u, v)  b = DequantizeLinear(c, v)  e = BatchNormalization(d, b, a, a, a)"
         "  m = QuantizeLinear(e, t, z)  n = DequantizeLinear(m, t, z)  r = Abs(n)",
         {"s": np.float32(1e-4), "t": np.float32(8e-4), "z": np.uint16(32768), "v": np.float32(0.01),
          "u": steps(16) // 4 + 1, "c": np.uint8([255, *steps(15) // 16])}, x=steps(1, 16, 64) * np.uint16(257)),
-    "Relu of negative values": case(
+    "activation of low values": case(
         "d = DequantizeLinear(x, s, z)  b = DequantizeLinear(c, t, top)  a = Add(d, b)  m = QuantizeLinear(a, u, top)"
         "  n = DequantizeLinear(m, u, top)  r = Relu(n)  y = QuantizeLinear(r, v)", ON_NPU, x=steps(1, 32, 4, 16),
         weights={"s": np.float32(0.025), "z": np.uint8(132), "c": np.uint8(0), "t": np.float32(0.005),
@@ -381,7 +387,7 @@ SAFEGUARDS = {"unknown shape", "empty tensor", "subgraph", "Attention", "MaxPool
 SAFEGUARDS |= {"int64 over five axes", "negative auto_pad"}
 # These faults depend on what is around the node.
 SAFEGUARDS |= {"Slice", "Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
-SAFEGUARDS |= {"RMS of one element"}
+SAFEGUARDS |= {"RMS of one element", "ConvTranspose by an input"}
 # It only warns unless the CPU may help, and has a test of its own.
 SAFEGUARDS |= {"many int64"}
 

@@ -9,7 +9,7 @@ from .indexing import sliced
 from .padding import constant_widths, padded
 from .rule import Rule, Site
 
-_MOST_SEPARATE_GROUPS = 8
+_MOST_SEPARATE_GROUPS, _MOST_PACKED_CHANNELS = 8, 4
 _ROWS = 8  # of a tile
 
 
@@ -86,7 +86,7 @@ def _pads_by_less_than_nothing(site: Site) -> bool:
 
 
 def _strides_over_one_channel(site: Site) -> bool:
-    return site.shape(1)[:2] == (1, 1) and _per_axis(site, "strides", 1).max() > 2 and not site.quantizers
+    return site.shape(1)[:2] == (1, 1) and _per_axis(site, "strides", 1).max() > 2
 
 
 def _filters_one_column(site: Site) -> bool:
@@ -109,6 +109,28 @@ def _doubled(site: Site, position: int) -> ir.Value:
 def _with_two_filters(site: Site) -> ir.Value:
     doubled = (_doubled(site, position) for position in (1, 2) if site.has(position))
     return sliced(site, site.quantized_as_output(site.again(site.input(), *doubled)), {1: slice(0, 1, 1)})
+
+
+def _strides_over_few_groups(site: Site) -> bool:
+    has_few_channels = min(site.shape()[1], site.output_shape[1]) <= _MOST_PACKED_CHANNELS
+    is_packed = site.node.op_type == "ConvTranspose" or _per_axis(site, "strides", 1).max() > 1
+    return bool(site.attributes.get("group", 1) > 1 and has_few_channels and is_packed)
+
+
+def _as_one_group(site: Site) -> ir.Value:
+    """Put the groups' weights along a diagonal, with zeros elsewhere. So few channels fill one tile either way."""
+    groups, (outer, inner, *kernel) = site.attributes["group"], site.shape(1)
+    blocks = np.kron(np.eye(groups), np.ones((outer // groups, inner))).reshape(outer, -1, *[1] * len(kernel))
+    dequantize = site.producer(1, "DequantizeLinear")
+    if dequantize and (stored := dequantize.array(0)) is not None and dequantize.shape(1) in ((), (1,), (outer,)):
+        zeros = np.reshape(dequantize.array(2) if dequantize.has(2) else 0, (-1, 1, *[1] * len(kernel)))
+        stored = np.where(blocks, np.concatenate([stored] * groups, 1), zeros)
+        weights = site.constant(stored, dequantize.dtype()), *dequantize.inputs[1:]
+        dense = site.step("DequantizeLinear", *weights, domain=dequantize.node.domain, **dequantize.attributes)
+    else:
+        repeated = site.step("Concat", *[site.input(1)] * groups, axis=1)
+        dense = site.step("Mul", repeated, site.constant(blocks, site.dtype(1)))
+    return site.again(site.input(), dense, *site.inputs[2:], group=1)
 
 
 def _needless_dilations(site: Site) -> NDArray[np.bool]:
@@ -158,6 +180,11 @@ def _crop_afterwards(site: Site) -> ir.Value:
     return sliced(site, site.quantized_as_output(full), kept)
 
 
+def _has_varying_weights_and_strides(site: Site) -> bool:
+    weights = dequantize.input() if (dequantize := site.producer(1, "DequantizeLinear")) else site.input(1)
+    return len(set(_per_axis(site, "strides", 1))) > 1 and not site.editor.is_constant(weights)
+
+
 def _group_by_group(site: Site) -> ir.Value | None:
     if (groups := site.attributes["group"]) > _MOST_SEPARATE_GROUPS or site.is_quantized:
         return None
@@ -187,10 +214,14 @@ RULES = (
          _pads_by_less_than_nothing),
     Rule("Conv of one channel", "Conv", "QNN gives other values for one channel and a stride above 2",
          _strides_over_one_channel, _with_two_filters),
+    Rule("few channels in groups", "Conv ConvTranspose", "QNN mixes up the groups as it packs strides into channels",
+         _strides_over_few_groups, _as_one_group),
     Rule("Conv of one column", "Conv", "QNN gives other values for one filter over one padded column",
          _filters_one_column, _with_two_filters),
     Rule("dilation of one element", "Conv", "QNN reads other elements if it dilates a kernel of one",
          lambda site: _needless_dilations(site).any(), _without_needless_dilations),
+    Rule("ConvTranspose by an input", "ConvTranspose", "QNN reads stray memory for unequal strides and varying weights",
+         _has_varying_weights_and_strides),
     Rule("ConvTranspose of a volume", "ConvTranspose", "QNN mixes up the strides of the height and the width",
          lambda site: len(site.shape()) > 4 and len(set(_per_axis(site, "strides", 1)[1:])) > 1),
     Rule("ConvTranspose in groups", "ConvTranspose", "QNN mixes up the groups in three dimensions",

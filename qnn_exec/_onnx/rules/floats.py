@@ -22,8 +22,8 @@ IN_INTEGERS = {
     "InstanceNormalization", "LSTM", "LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "LogSoftmax",
     "LpNormalization", "Max", "MaxPool", "Min", "Mul", "Neg", "PRelu", "Pad", "Pow", "QuantizeLinear",
     "RMSNormalization", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize", "ScatterElements",
-    "ScatterND", "Sigmoid", "SimplifiedLayerNormalization", "Sin", "Softmax", "SpaceToDepth", "Sqrt", "Sub", "Sum",
-    "Tanh", "TopK", "Where",
+    "ScatterND", "Sigmoid", "SimplifiedLayerNormalization", "Sin", "Softmax", "Softplus", "SpaceToDepth", "Sqrt", "Sub",
+    "Sum", "Tanh", "TopK", "Where",
 }  # fmt: skip
 
 Bounds = tuple[float, float]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..graphs import dtype_of, produced_by, shape_of
 from .floats import Rows, in_half, number, reduce_rows, reduced_axes, scalar_of, shaped, times
+from .ranks import reduced
 from .rule import Rule, Site
 
 # The RMS norm under the name that onnxruntime knows at every opset.
@@ -26,6 +27,8 @@ _SMALLEST_NORMAL_HALF = 2.0**-14
 _LONGEST_PLAIN_SUM = 32
 # The side of the largest triangle of ones that a running sum multiplies by.
 _BLOCK = 256
+# So few can be nearly equal by chance.
+_FEW_ELEMENTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -271,6 +274,15 @@ def _bias_alone(site: Site) -> ir.Value:
     return site.step("Add", site.step("Sub", site.input(), site.input()), bias)
 
 
+def _normalizes_few_elements(site: Site) -> bool:
+    return in_half(site) and math.prod(site.shape()[2:]) <= _FEW_ELEMENTS
+
+
+def _centre_first(site: Site) -> ir.Value:
+    mean = reduced(site, "ReduceMean", site.input(), *range(2, len(site.shape())))
+    return site.again(site.step("Sub", site.input(), mean), *site.inputs[1:])
+
+
 _OUT_OF_RANGE = "the squares can leave the range of half precision"
 # fmt: off
 RULES = (
@@ -288,6 +300,8 @@ RULES = (
          _is_root_of_squares, _root_as_a_length),
     Rule("norm of one element", "GroupNormalization InstanceNormalization",
          "QNN overflows where it divides the element by epsilon's root", _normalizes_single_elements, _bias_alone),
+    Rule("norm of few elements", "InstanceNormalization", "QNN's variance cancels out for large and nearly equal ones",
+         _normalizes_few_elements, _centre_first),
     Rule("LpNormalization of one element", "LpNormalization", "QNN gives less than 1 for a tiny one",
          lambda site: in_half(site) and site.shape()[site.attributes.get("axis", -1)] == 1,
          lambda site: site.step("Sign", site.input())),

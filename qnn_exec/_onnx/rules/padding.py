@@ -111,7 +111,7 @@ def _padded_along(site: Site, value: ir.Value, axis: int, widths: NDArray[np.int
 
 
 def _is_cut_by_the_model(site: Site, position: int) -> bool:
-    if not (cut := site.producer(position, "Slice", "Split")) or cut.dtype().kind != "f" or cut.is_quantized:
+    if not (cut := site.source(position, "Slice", "Split")):
         return False
     # A folded sequence is joined and cut to its length in one rewrite. It is right, and a barrier would be slow on it.
     joining = cut.producer(0, "Reshape")
@@ -126,6 +126,11 @@ def _padded_slices(site: Site) -> list[int]:
     else:
         is_padded = any(site.input(position).is_initializer() for position in positions)
     return [position for position in positions if is_padded and _is_cut_by_the_model(site, position)]
+
+
+def _pad_after_barriers(site: Site) -> ir.Value:
+    is_pad = site.node.op_type == "Pad"
+    return site.after_a_barrier() if is_pad else site.again(*site.behind_barriers(_padded_slices(site)))
 
 
 def _fillings(site: Site) -> list[NDArray[Any] | None]:
@@ -148,7 +153,13 @@ def _is_left_to_its_readers(site: Site) -> bool:
     if len(site.shape()) < 3 or site.dtype().kind != "f" or not (fillings := _fillings(site)):
         return False
     is_zero = all(each is not None and not each.any() for each in fillings)
-    return bool(_readers(site.output) - {"Gather", "Max", "Reshape", *["Conv"] * is_zero})
+    return bool(_readers(site.output) - {"Gather", "Reshape", *["Conv"] * is_zero, *["Max"] * (not site.quantizers)})
+
+
+def _fill_at_once(site: Site) -> ir.Value:
+    if not site.quantizers:
+        return site.barrier(site.again())
+    return site.quantized_barrier(site.quantized_as_output(site.again()))
 
 
 def _copies_wrongly(site: Site) -> bool:
@@ -163,7 +174,7 @@ RULES = (
     Rule("Pad that crops", "Pad", "QNN drops it if it adds as much as it cuts",
          _crops, _crop_first),
     Rule("Pad of a slice", "Concat Pad", "QNN can leave what was cut off in the padding",
-         _padded_slices, lambda site: site.again(*site.behind_barriers(_padded_slices(site)))),
+         _padded_slices, _pad_after_barriers),
     Rule("filling of a volume", "Pad", "QNN misreads a float16 or quantized constant where it pads five axes",
          _fills_a_volume, _pad_axis_by_axis),
     Rule("Pad at the end", "Pad", "QNN leaves other values where it pads only the end of the innermost axis",
@@ -173,6 +184,6 @@ RULES = (
     Rule("Pad", "Pad", "QNN pads with zeros along the last axis in the mode 'edge', and crashes on five axes",
          _copies_wrongly, as_gathers),
     Rule("padding left unfilled", "Concat Pad", "QNN merges it with a pool, a layer or a Pad, and is wrong or crashes",
-         _is_left_to_its_readers, lambda site: site.barrier(site.quantized_as_output(site.again()))),
+         _is_left_to_its_readers, _fill_at_once),
 )
 # fmt: on

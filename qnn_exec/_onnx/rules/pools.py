@@ -40,6 +40,7 @@ class Pool:
             self.counts.append(last + 1)
             self.after.append(max(0, last * stride + kernel - extent - self.before[axis]))
         self.overhangs = any(self.before) or any(self.after)
+        self.slides = set(self.strides) == {1} and max(self.kernel) > 1 and max(self.counts) > 1
 
     @property
     def is_centred(self) -> bool:
@@ -62,8 +63,7 @@ def _miscounts_windows(site: Site) -> bool:
     is_square = len(pool.kernel) == 2 and len(set(pool.kernel)) == 1
     counts_it_wrongly = not is_square if site.attributes.get("count_include_pad") else site.shape()[0] > 1
     # A batch of images with one channel goes wrong even without padding, and so do many shapes at a stride of 1.
-    slides = set(pool.strides) == {1} and max(pool.kernel) > 1 and max(pool.counts) > 1
-    if (slides or site.shape()[0] > 1 == site.shape()[1]) and not site.is_quantized:
+    if (pool.slides or site.shape()[0] > 1 == site.shape()[1]) and not site.is_quantized:
         return True
     return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred)
 
@@ -116,15 +116,18 @@ def _drop_columns_first(site: Site) -> ir.Value:
 
 def _reads_a_crop(site: Site) -> bool:
     """Whether a pool or a convolution in groups reads an image whose first rows or columns may have been cut off."""
-    cut = site.producer(0, "Slice", "Split")
+    cut = site.source(0, "Slice", "Split")
     is_by_channel = site.node.op_type != "Conv" or site.attributes.get("group", 1) > 1
     if not is_by_channel or not cut or cut.shape()[2:] == site.shape()[2:]:
         return False
     return cut.node.op_type == "Split" or (starts := cut.array(1)) is None or bool(starts.any())
 
 
-def _with_explicit_pads(site: Site) -> ir.Value:
+def _with_explicit_pads(site: Site) -> ir.Value | None:
     pool = Pool(site.node)
+    counts_more = site.attributes.get("count_include_pad") and np.greater(pool.after, pool.asked_after).any()
+    if counts_more or np.greater_equal(pool.after, pool.kernel).any():
+        return None
     return site.again(auto_pad=None, ceil_mode=None, pads=[*pool.before, *pool.after])
 
 
@@ -132,13 +135,15 @@ def _with_explicit_pads(site: Site) -> ir.Value:
 RULES = (
     Rule("window beyond the input", "AveragePool LpPool MaxPool", "QNN reads stray memory if no window fits the input",
          lambda site: min(Pool(site.node).counts) < 1),
+    Rule("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter and ONNX miscount the windows",
+         lambda site: site.attributes.get("ceil_mode"), _with_explicit_pads, is_optional=True),
     Rule("AveragePool", "AveragePool", "QNN misplaces or miscounts windows that overlap or are padded",
          _miscounts_windows, _average_by_convolution),
     Rule("AveragePool of a volume", "AveragePool", "the converter breaks count_include_pad in three dimensions",
          lambda site: len(site.shape()) > 4 and site.attributes.get("count_include_pad"),
          lambda site: site.again(count_include_pad=None)),
-    Rule("LpPool", "LpPool", "QNN misplaces padding, or crashes on it",
-         lambda site: Pool(site.node).overhangs),
+    Rule("LpPool", "LpPool", "QNN misplaces windows that overlap or are padded, or crashes on them",
+         lambda site: (pool := Pool(site.node)).overhangs or pool.slides),
     Rule("LpPool of large values", "LpPool", "the squares can leave the range of half precision",
          _can_overflow),
     Rule("MaxPool", "MaxPool", "QNN misplaces the padding before an even kernel",
@@ -147,7 +152,5 @@ RULES = (
          _skips_columns, _drop_columns_first),
     Rule("window on a slice", "AveragePool Conv MaxPool", "QNN takes the elements as they lay before the Slice",
          _reads_a_crop, Site.after_a_barrier),
-    Rule("pool's ceil_mode", "AveragePool LpPool MaxPool", "the converter miscounts the windows",
-         lambda site: site.attributes.get("ceil_mode"), _with_explicit_pads),
 )
 # fmt: on

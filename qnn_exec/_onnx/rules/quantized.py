@@ -67,8 +67,10 @@ def _lacks_the_filling(site: Site) -> bool:
     """Whether a Pad's constant lies off the steps of its quantized input."""
     data = one_scale(site.producer(0, "DequantizeLinear"))
     filling = scalar_of(site.input(2)) if site.has(2) else site.attributes.get("value", 0)
-    if not data or not filling or site.attributes.get("mode", "constant") != "constant":
+    if not data or filling == 0 or site.attributes.get("mode", "constant") != "constant":
         return False
+    if filling is None:
+        return not site.quantizers
     (low, high), result = range_of(*data), one_scale(site.quantizers[0]) if site.quantizers else None
     return result != data and not (low <= filling <= high and result and result[0] >= data[0])
 
@@ -124,9 +126,10 @@ def _chooses_among_few_rows(site: Site) -> bool:
     return any(each and each.dtype().itemsize == 2 for each in sources) and math.prod(site.output_shape[:-1]) in (8, 16)
 
 
-def _leaves_only_zeros(site: Site) -> bool:
-    data = one_scale(site.producer(0, "DequantizeLinear"))
-    return bool(data and site.quantizers and site.editor.has_floats and range_of(*data)[1] <= 0)
+def _ends_before_the_bend(site: Site) -> bool:
+    """Whether an activation's quantized input never reaches the part where it is its own result."""
+    data, bend = one_scale(site.producer(0, "DequantizeLinear")), 3 * (site.node.op_type == "HardSwish")
+    return bool(data and site.quantizers and site.editor.has_floats and range_of(*data)[1] <= bend)
 
 
 def _dilates_16_bit_weights(site: Site) -> bool:
@@ -206,8 +209,8 @@ RULES = (
          lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
     Rule("BatchNormalization in 16 bits", "BatchNormalization", "the converter rounds its factors to 8 bits",
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
-    Rule("Relu of negative values", "Relu", "QNN merges it into the node before it, whose result then wraps around",
-         _leaves_only_zeros, lambda site: site.again(site.barrier(site.input()))),
+    Rule("activation of low values", "HardSwish Relu", "QNN merges it into the node before it, and misses or wraps",
+         _ends_before_the_bend, lambda site: site.again(site.barrier(site.input()))),
     Rule("Where in 16 bits", "Where", "QNN folds 8 or 16 rows of the values and of the condition in different ways",
          _chooses_among_few_rows, lambda site: site.again(*site.behind_barriers((1, 2)))),
     Rule("dilated Conv of 16-bit weights", "Conv", "QNN computes other sums",

@@ -10,7 +10,7 @@ from .floats import bounds_of, reduced_axes, scalar_of, shaped
 from .padding import pad_widths
 from .rule import Rule, Site
 
-_COPYING = f"{' '.join(RESHAPING_OPS)} Cast Concat Expand Pad Slice Split Tile Transpose"
+_COPYING = f"{' '.join(RESHAPING_OPS)} Cast Concat Expand Pad Resize Slice Split Tile Transpose"
 _OF_ANY_NUMBER = "Max Mean Min Sum"
 _REDUCING = "GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
 
@@ -23,6 +23,11 @@ def _copies(site: Site) -> bool:
             return False
         case "Pad":
             return (widths := pad_widths(site)) is not None and not widths.any()
+        case "Resize":
+            scales = site.array(1 if len(site.inputs) == 2 else 2)
+            is_whole = site.has(3) or (scales is not None and bool(np.all(scales == 1)))
+            mode = site.attributes.get("coordinate_transformation_mode", "")
+            return is_whole and not mode.startswith("tf_") and "keep_aspect_ratio_policy" not in site.attributes
         case "Slice":
             return not site.has(4) or ((steps := site.array(4)) is not None and bool(np.all(steps > 0)))
         case "Transpose":

@@ -11,7 +11,11 @@ from .ranges import LARGEST_HALF
 from .rule import Rule, Site
 
 _ROUNDING_OPS = {"Ceil", "Floor", "Round", "Sign"}
-_ENDING_AT_ONE = ("Acos", "Asin")
+# Their results jump, or their domains end, at values that half precision holds.
+_WITH_EDGES = {
+    *_ROUNDING_OPS, "Acos", "Asin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod", "Shrink",
+    "ThresholdedRelu",
+}  # fmt: skip
 # Their results are whole if all their inputs are.
 _KEEPING_WHOLE = {
     *PICKING_OPS, "Abs", "Add", "Cast", "Clip", "Concat", "CumSum", "GatherElements", "GatherND", "Gemm", "MatMul",
@@ -52,26 +56,40 @@ def _through_integers(site: Site) -> ir.Value:
     return site.cast(site.cast(result, np.int32), np.float32)
 
 
+def _without_the_bit(editor: Editor, converted: ir.Graph, value: ir.Value, is_whole: bool) -> list[ir.Node]:
+    """Append the nodes that drop that bit from a value. A value that the NPU has only moved keeps all its bits."""
+    nodes: list[ir.Node] = []
+
+    def step(op: str, *inputs: ir.Value, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        node = editor.new_node(name_of(value), op, inputs, attributes={"to": dtype.value} if op == "Cast" else {})
+        converted.append(node)
+        (result,) = node.outputs
+        node.name, result.type, result.shape = result.name, ir.TensorType(dtype), value.shape
+        nodes.append(node)
+        return result
+
+    rounded = step("Cast", step("Cast", value, dtype=ir.DataType.INT32 if is_whole else ir.DataType.FLOAT16))
+    if not is_whole:
+        # A sum rounds the last bit away, but no larger difference.
+        is_stray = step("Equal", step("Sub", step("Add", rounded, value), rounded), rounded, dtype=ir.DataType.BOOL)
+        step("Where", is_stray, rounded, value)
+    return nodes
+
+
 def round_for_the_cpu(editor: Editor, converted: ir.Graph) -> list[str]:
     """Drop that bit where it would mislead a node on the CPU. Returns the new nodes' names."""
-    added = []
+    added: list[ir.Node] = []
     whole = set(map(name_of, _whole_floats(editor.graph)))
     for value in [value for node in converted if node.op_type == EP_CONTEXT for value in node.outputs]:
         is_whole = value.name in whole
         uses = [use for use in value.uses() if use.node.op_type != EP_CONTEXT]
-        uses = [use for use in uses if is_whole or use.node.op_type in _ENDING_AT_ONE]
+        uses = [use for use in uses if is_whole or use.node.op_type in _WITH_EDGES]
         if uses and dtype_of(value) == np.float32:
-            result = value
-            for dtype in (ir.DataType.INT32 if is_whole else ir.DataType.FLOAT16, ir.DataType.FLOAT):
-                cast = editor.new_node(name_of(value), "Cast", [result], attributes={"to": dtype.value})
-                converted.append(cast)
-                (result,) = cast.outputs
-                cast.name, result.type, result.shape = result.name, ir.TensorType(dtype), value.shape
-                added.append(name_of(cast))
+            added += _without_the_bit(editor, converted, value, is_whole)
             for node, position in uses:
-                node.replace_input_with(position, result)
+                node.replace_input_with(position, added[-1].outputs[0])
     converted.sort()
-    return added
+    return list(map(name_of, added))
 
 
 # fmt: off

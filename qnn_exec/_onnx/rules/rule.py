@@ -81,6 +81,12 @@ class Site:
         node = produced_by(self.inputs[position], *ops) if self.has(position) else None
         return Site(self.editor, node) if node and node.name not in self.editor.cpu_reasons else None
 
+    def source(self, position: int, *ops: str) -> "Site | None":
+        """Return an input's producer as `producer` does, looking through the input's quantization."""
+        dequantize = self.producer(position, "DequantizeLinear")
+        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
+        return quantize.producer(0, *ops) if quantize else self.producer(position, *ops)
+
     @property
     def is_quantized(self) -> bool:
         return self.producer(0, "DequantizeLinear") is not None
@@ -130,7 +136,14 @@ class Site:
 
     def barrier(self, value: ir.Value) -> ir.Value:
         """Add a step that changes nothing, across which neither QNN nor its converter merges nodes."""
-        return self.step("Max", value, value)
+        return self.step("And" if dtype_of(value).kind == "b" else "Max", value, value)
+
+    def quantized_barrier(self, value: ir.Value) -> ir.Value:
+        """Add a barrier for the first input, or a value like it, that stays in integers if that is quantized."""
+        if not self.is_quantized:
+            return self.barrier(value)
+        # After a Pad, QNN gets a Max of integers wrong.
+        return self.quantized_as(self.step("Mul", value, self.factors(np.ones(1))), value)
 
     def behind_barriers(self, positions: Collection[int]) -> list[ir.Value | None]:
         """Return the inputs, with a barrier after each of these."""
@@ -138,7 +151,7 @@ class Site:
 
     def after_a_barrier(self) -> ir.Value:
         """Add a node like this one, which QNN cannot merge with the node that makes its first input."""
-        return self.again(self.requantized(self.barrier(self.input())), *self.inputs[1:])
+        return self.again(self.quantized_barrier(self.input()), *self.inputs[1:])
 
     def factors(self, values: NDArray[Any]) -> ir.Value:
         """Add positive constants to multiply the first input by, quantized if that input is."""

@@ -97,22 +97,24 @@ def _reaches_further(one: Scale, other: Scale) -> bool:
 
 
 def _widens_a_sum(site: Site) -> bool:
-    """Whether a QuantizeLinear gives a quantized Add's result a range that reaches further."""
+    """Whether a QuantizeLinear widens the range of a sum, or of another change of scale."""
     dequantize = site.producer(0, "DequantizeLinear")
     quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
-    if not (quantize and quantize.producer(0, "Add") and (old := one_scale(quantize)) and (new := one_scale(site))):
-        return False
-    return site.editor.has_floats and _reaches_further(new, old)
+    old, new = one_scale(quantize), one_scale(site)
+    is_merged = quantize and quantize.producer(0, "Add", "DequantizeLinear")
+    return bool(is_merged and old and new and site.editor.has_floats and _reaches_further(new, old))
 
 
 def _merged_inputs(site: Site) -> list[int]:
     """Find the inputs whose quantized nodes QNN would merge with this one, leaving out the range in between."""
     found = []
     for position in range(len(site.inputs)) if site.quantizers else ():
-        dequantize = site.producer(position, "DequantizeLinear")
-        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
-        earlier = quantize and quantize.producer(0, *_MERGED_WITH[site.node.op_type])
-        if earlier and all(len(each.inputs) == 1 or _has_a_weight(each) for each in (earlier, site)):
+        earlier = site.source(position, *_MERGED_WITH[site.node.op_type])
+        if (
+            earlier
+            and earlier.quantizers
+            and all(len(each.inputs) == 1 or _has_a_weight(each) for each in (earlier, site))
+        ):
             found.append(position)
     return found
 
@@ -139,6 +141,8 @@ def _mixes_types(site: Site, sources: list[ir.Node]) -> bool:
     types = [dtype_of(inputs_of(node)[0]) for node in sources]
     if site.node.op_type in LAYERS:
         return types[0] == np.int8 != types[1] or any(each.output_dtype != types[0] for each in site.quantizers)
+    if site.node.op_type == "Concat":
+        return len(set(types)) > 1
     return site.node.op_type in ELEMENTWISE.split() and {each.kind for each in types} == {"i", "u"}
 
 
@@ -223,7 +227,7 @@ RULES = (
          _unsaturated_inputs, _requantize_inputs),
     Rule("merged pair", " ".join(_MERGED_WITH), "QNN merges it with the node before it, which then no longer saturates",
          _merged_inputs, _keep_nodes_apart),
-    Rule("sum at another scale", "QuantizeLinear", "QNN merges it into the Add, which then no longer saturates",
+    Rule("sum at another scale", "QuantizeLinear", "QNN merges it into the node before, which then no longer saturates",
          _widens_a_sum, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("quantized from floats", "QuantizeLinear", "QNN skips it if floats follow, and its saturation too",
          _may_be_skipped, _saturate_first, is_optional=True),

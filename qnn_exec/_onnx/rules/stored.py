@@ -63,14 +63,14 @@ def _shifts_signed_integers(site: Site) -> bool:
 
 
 def store_unsigned(editor: Editor) -> None:
-    """Shift a model's signed activations by half their range, which changes no value, if some have five axes.
+    """Shift a model's signed activations by half their range, which changes no value.
 
-    Any tensor may come to lie at the edge of a part, where QNN forgets that shift for five axes. Nothing changes if
-    the stored integers themselves are read or returned.
+    The NPU computes in unsigned integers, and QNN forgets that shift in places. Nothing changes if the stored integers
+    themselves are read or returned.
     """
     sites = [Site(editor, node) for node in editor.graph if node.op_type in QUANTIZING]
     signed = [site for site in sites if dtype_of(_stored(site)).name in ("int8", "int16") and not _is_weight(site)]
-    if not any(len(site.shape()) > 4 for site in signed) or not all(map(_can_shift, signed)):
+    if not all(map(_can_shift, signed)):
         return
     zero_points = [
         site.array(2) if site.has(2) else np.zeros(site.shape(1), dtype_of(_stored(site))) for site in signed
