@@ -71,6 +71,17 @@ def _scales_of(resize: ir.Node) -> NDArray[Any] | None:
     return scales if scales is not None and scales.size else None
 
 
+def _round_scales_up(editor: Editor, node: ir.Node) -> None:
+    """Have ONNX infer the shape that onnxruntime computes in float32, where 100 times 0.7 is 70, and not just below."""
+    if node.op_type != "Resize" or (scales := _scales_of(node)) is None or not (shape := shape_of(inputs_of(node)[0])):
+        return
+    extents = np.array(shape)[list(node.attributes.get_ints("axes", range(len(shape))))]
+    is_short = np.floor(scales * extents.astype(np.float32)) > scales.astype(np.float64) * extents
+    if is_short.any():
+        raised = np.where(is_short, np.nextafter(scales, np.float32(np.inf)), scales)
+        node.replace_input_with(1 if len(node.inputs) == 2 else 2, editor.add_constant(name_of(node), raised))
+
+
 def _correct_shape(node: ir.Node) -> None:
     """Correct the shapes that ONNX infers otherwise than any runtime computes them."""
     # Before opset 22, it counts a window that starts in the padding.
@@ -81,12 +92,6 @@ def _correct_shape(node: ir.Node) -> None:
     elif has_needless_output_padding(node) and (shape := shape_of(node.outputs[0])):
         limits = np.multiply((shape_of(inputs_of(node)[0]) or ())[2:], node.attributes.get_ints("strides", [1]))
         node.outputs[0].shape = ir.Shape([*shape[:2], *np.minimum(shape[2:], limits).tolist()])
-    elif node.op_type == "Resize" and (scales := _scales_of(node)) is not None and shape_of(node.outputs[0]):
-        # onnxruntime multiplies in float32, where 100 times 0.7 is 70, and not just below it.
-        extents = np.array(shape_of(inputs_of(node)[0]))
-        axes = list(node.attributes.get_ints("axes", range(len(extents))))
-        extents[axes] = scales * extents[axes].astype(np.float32)
-        node.outputs[0].shape = ir.Shape(extents.tolist())
 
 
 def _chosen_branch(node: ir.Node) -> ir.Graph | None:
@@ -131,6 +136,7 @@ def simplify(model: ir.Model, shapes: Mapping[str, Sequence[int]], folder: Path)
             _inline(editor, node, branch, [])
             continue
         _normalize_inputs(editor, node)
+        _round_scales_up(editor, node)
         editor.evaluator.infer(node)
         _correct_shape(node)
         if not editor.fold(node) and (body := _function_body(editor, node)) is not None:

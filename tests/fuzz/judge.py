@@ -105,7 +105,7 @@ def _at_8_bits(random, dequantize, values):
 
 
 def _made_symmetric(random, dequantize, values):
-    """A 16-bit or depthwise layer has its 8-bit weights rounded again, if they reach further than a signed byte from zero."""
+    """A 16-bit or depthwise layer has its 8-bit weights rounded again, if a signed byte cannot hold them."""
     scale, value = values[dequantize.input[1]], values[dequantize.output[0]]
     if values[dequantize.input[0]].itemsize != 1 or scale.size != 1 or np.abs(value).max() < 127.5 * scale.item():
         return {}

@@ -359,6 +359,12 @@ CASES = {
                                  x=np.float32([[[[4580, 4580]], [[1, 2]]]])),
     "ConvTranspose by an input": case("y = ConvTranspose<strides=[4,1]>(x, w)", ON_CPU, x=floats(8, 12, 3, 4),
                                       w=floats(12, 4, 4, 4)),
+    "first quarter": case("y = Gather<axis=1>(x, i)", ON_NPU, weights={"i": np.int64(0)}, x=floats(33, 4)),
+    "layer at another scale": quantized(
+        "a = Softmax(d)  m = QuantizeLinear(a, u, o)  n = DequantizeLinear(m, u, o)  w = DequantizeLinear(c, v)"
+        "  r = MatMul(n, w)", {"s": np.float32(6e-5), "t": np.float32(2e-5), "z": np.uint16(32768), "o": np.uint16(0),
+                               "u": np.float32(1e-6), "c": np.int8(ints(33, 100)), "v": np.float32(0.02)},
+        x=steps(2, 33) * np.uint16(257)),
     "window beyond the input": case("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", ON_CPU, x=floats(1, 8, 1, 16)),
     "BatchNormalization in 16 bits": quantized(
         "a = DequantizeLinear(u, v)  b = DequantizeLinear(c, v)  e = BatchNormalization(d, b, a, a, a)"
@@ -373,6 +379,10 @@ CASES = {
     "Where in 16 bits": quantized(
         "a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  f = DequantizeLinear(c, t, z)"
         "  r = Where(b, n, f)", {"z": np.uint16(100), "c": np.uint16(7)}, x=np.uint16(steps(16, 32)), b=floats(32) > 0),
+    "Clip in 16 bits": quantized(
+        "a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  r = Clip(n, c)",
+        {"s": np.float32(3e-5), "t": np.float32(6e-5), "z": np.uint16(0), "c": np.float32(2)},
+        x=steps(64) * np.uint16(257)),
     "merged pair": quantized(
         "w = DequantizeLinear(c, t, z)  a = Mul(d, w)  m = QuantizeLinear(a, u, z)  n = DequantizeLinear(m, u, z)"
         "  r = Add(n, w)", {"c": steps(32), "u": np.float32(0.001)}, x=steps(1, 16, 32)),

@@ -49,7 +49,7 @@ _ADVICE = "With cpu_fallback=True it runs on the CPU"
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 
 
-def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
+def _apply(editor: Editor, rules: Sequence[Rule], for_new_nodes: Sequence[Rule] = ()) -> None:
     selected = {rule: set(map(name_of, rule.selects(editor))) for rule in rules if rule.selects}
     # The rules whose rewrites made a node. They do not apply to it again.
     history: dict[ir.Node, tuple[Rule, ...]] = {}
@@ -68,7 +68,8 @@ def _apply(editor: Editor, rules: Sequence[Rule]) -> None:
         if editor.is_constant(node) or node.name in editor.cpu_reasons or editor.bypass(node):
             continue
         site = Site(editor, node)
-        for rule in (rule for rule in rules if applies(rule, site)):
+        candidates = [*for_new_nodes, *rules] if node in history else rules
+        for rule in (rule for rule in candidates if applies(rule, site)):
             read = inputs_of(node)
             if replacement := Site(editor, node).rewrite(rule):
                 fused.append((editor.origin_of(node), read))
@@ -92,4 +93,7 @@ def apply_rules(editor: Editor) -> None:
     # With the rules for shapes, so that no fusion sees a tensor whose shape is unknown.
     _apply(editor, [rule for rule in RULES if rule.is_fusion or rule in shapes.RULES])
     editor.is_to_be_quantized = bool(editor.options.quantize)
-    _apply(editor, [rule for rule in RULES if not rule.is_fusion])
+    lowerings = [rule for rule in RULES if not rule.is_fusion and not rule.is_last]
+    _apply(editor, lowerings)
+    if any(node.op_type == "QuantizeLinear" for node in editor.graph):
+        _apply(editor, [rule for rule in RULES if rule.is_last], [rule for rule in lowerings if not rule.selects])

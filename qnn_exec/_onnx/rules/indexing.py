@@ -57,6 +57,38 @@ def sliced(site: Site, source: ir.Value, kept: Mapping[int, slice]) -> ir.Value:
     return site.step("Slice", source, *map(site.constant, (starts, ends, list(kept), steps)))
 
 
+def slices_of(site: Site) -> dict[int, slice] | None:
+    """Return what a Slice keeps of each axis that it names, if that is known ahead."""
+    starts, ends, axes, steps = map(site.array, range(1, 5))
+    if starts is None or ends is None or (site.has(3) and axes is None) or (site.has(4) and steps is None):
+        return None
+    axes = np.arange(len(starts)) if axes is None else axes % len(site.shape())
+    bounds = zip(starts, ends, np.ones_like(starts) if steps is None else steps, strict=True)
+    return {int(axis): slice(*map(int, each)) for axis, each in zip(axes, bounds, strict=True)}
+
+
+def _takes_the_first_quarter(site: Site) -> bool:
+    """Whether it takes that of short rows, whose last ones do not fill four vectors."""
+    *rows, length = site.shape()
+    if length not in (4, 8, 16, 32) or math.prod(site.shape()) % 128 == 0 or math.prod(site.shape()) < 32:
+        return False
+    if site.node.op_type == "Slice":
+        return (slices_of(site) or {}).get(len(rows), slice(0)).indices(length) == (0, length // 4, 1)
+    if site.attributes.get("axis", 0) not in (-1, len(rows)):
+        return False
+    if site.node.op_type == "Split":
+        return site.output_shape[-1] == length // 4
+    return (indices := site.array(1)) is not None and np.array_equal(indices.ravel() % length, range(length // 4))
+
+
+def _halve_twice(site: Site) -> ir.Value:
+    axis, length = len(site.shape()) - 1, site.shape()[-1]
+    half = site.quantized_barrier(site.requantized(sliced(site, site.input(), {axis: slice(0, length // 2, 1)})))
+    kept = (slices_of(site) or {}) if site.node.op_type == "Slice" else {}
+    quarter = sliced(site, half, kept | {axis: slice(0, length // 4, 1)})
+    return site.reshape(site.requantized(quarter), site.output_shape)
+
+
 def _gather_in_int32(site: Site) -> ir.Value:
     return site.cast(site.again(site.cast(site.input(), np.int32), site.input(1)), np.int64)
 
@@ -268,6 +300,8 @@ RULES = (
     Rule("NonZero", "NonZero NonMaxSuppression", "QNN pads the result to the largest size that it could have"),
     Rule("Gather of int64", "Gather GatherElements", "the converter leaves the result in 32 bits, or rounds it",
          lambda site: site.dtype() == np.int64, _gather_in_int32),
+    Rule("first quarter", "Gather Slice", "QNN takes other elements from the last rows",
+         _takes_the_first_quarter, _halve_twice),
     Rule("Gather of short rows", "Gather", "QNN picks other rows if it gathers many of 8, 16 or 32 bytes",
          _gathers_many_short_rows, _gather_single_elements),
     Rule("Gather of odd rows", "Gather", "QNN picks other bytes from every second row",
@@ -278,8 +312,9 @@ RULES = (
          _reshapes_combined_integers, Site.after_a_barrier),
     Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",
          _concatenates_columns_of_integers, _concatenate_matrices),
-    Rule("Split of a column", "Split", "QNN takes other elements after a Reshape, if the last axis has one",
-         lambda site: site.shape()[-1] == 1 and site.producer(0, "Reshape"), _as_slices),
+    Rule("Split of a column", "Split", "QNN takes other elements of a reshaped column, or for the first quarter",
+         lambda site: (site.shape()[-1] == 1 and site.producer(0, "Reshape")) or _takes_the_first_quarter(site),
+         _as_slices),
     Rule("GatherND", "GatherND", "QNN picks other elements along an axis of one, and from integers with five axes",
          rewrite=_gather_rows),
     Rule("OneHot", "OneHot", "QNN skips indices that count from the end",

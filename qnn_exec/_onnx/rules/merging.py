@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ..graphs import RESHAPING_OPS, dtype_of, inputs_of, outputs_of, produced_by, shape_of
 from .floats import clipped, in_half, reduced_axes, shaped
-from .indexing import as_gathers, sliced
+from .indexing import as_gathers, sliced, slices_of
 from .ranks import along_axis, reduced
 from .rule import Rule, Site
 
@@ -140,13 +140,11 @@ def _staying_together(present: list[int], wanted: list[int]) -> list[list[int]]:
 
 def _slice(site: Site) -> list[ir.Value] | None:
     """Slice one axis after another."""
-    starts, ends, axes, steps = map(site.array, range(1, 5))
-    if starts is None or ends is None or (site.has(3) and axes is None) or (site.has(4) and steps is None):
+    if not (slices := slices_of(site)):
         return None
     result, shape = site.input(), list(site.shape())
-    for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        axis = index if axes is None else axes[index] % len(shape)
-        runs, kept = _runs([shape], [axis]), slice(start, end, 1 if steps is None else steps[index])
+    for axis, kept in slices.items():
+        runs = _runs([shape], [axis])
         result = sliced(site, _merged(site, result, shape, runs), {runs.index([axis]): kept})
         shape[axis] = site.output_shape[axis]
     return _restored(site, [result])
@@ -191,6 +189,13 @@ def _scales_columns_of_a_batch(site: Site) -> bool:
     return is_by_image and site.output_shape[3:] == (1,) and in_half(site) and shapes[0] != shapes[1]
 
 
+def _reads_a_batch_of_volumes(site: Site) -> bool:
+    sources = [site]
+    while earlier := sources[-1].producer(0, *RESHAPING_OPS):
+        sources.append(earlier)
+    return in_half(site) and any(len(each.shape()) == 5 and each.shape()[0] > 1 for each in (site, sources[-1]))
+
+
 _SATURATING = 30  # a Sigmoid, in half precision
 _TOO_MANY = "QNN has too few axes for it"
 # fmt: off
@@ -199,8 +204,7 @@ RULES = (
          lambda site: _before_reshaping(site) is not site.input(),
          lambda site: shaped(site, _before_reshaping(site), site.output_shape)),
     Rule("Sigmoid of five axes", "Sigmoid", "QNN computes only part of a batch that comes straight from an input",
-         lambda site: len(site.shape()) == 5 and site.shape()[0] > 1 and in_half(site),
-         lambda site: site.again(clipped(site, site.input(), -_SATURATING, _SATURATING))),
+         _reads_a_batch_of_volumes, lambda site: site.again(clipped(site, site.input(), -_SATURATING, _SATURATING))),
     Rule("Mul of columns", "Mul", "QNN loses the batch if it merges this with a Mul before it",
          _scales_columns_of_a_batch, lambda site: _elementwise(site, keeps_last_axis=False)),
     Rule("many axes, elementwise", _ELEMENTWISE, _TOO_MANY, _has_many_axes, _elementwise, is_optional=True),

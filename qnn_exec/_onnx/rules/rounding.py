@@ -71,8 +71,8 @@ def _without_the_bit(editor: Editor, converted: ir.Graph, value: ir.Value, is_wh
     rounded = step("Cast", step("Cast", value, dtype=ir.DataType.INT32 if is_whole else ir.DataType.FLOAT16))
     if not is_whole:
         # A sum rounds the last bit away, but no larger difference.
-        is_stray = step("Equal", step("Sub", step("Add", rounded, value), rounded), rounded, dtype=ir.DataType.BOOL)
-        step("Where", is_stray, rounded, value)
+        rest = step("Sub", step("Sub", step("Add", rounded, value), rounded), rounded)
+        step("Where", step("Cast", rest, dtype=ir.DataType.BOOL), value, rounded)
     return nodes
 
 
@@ -80,10 +80,11 @@ def round_for_the_cpu(editor: Editor, converted: ir.Graph) -> list[str]:
     """Drop that bit where it would mislead a node on the CPU. Returns the new nodes' names."""
     added: list[ir.Node] = []
     whole = set(map(name_of, _whole_floats(editor.graph)))
+    has_where = editor.graph.opset_imports[""] >= 9
     for value in [value for node in converted if node.op_type == EP_CONTEXT for value in node.outputs]:
         is_whole = value.name in whole
         uses = [use for use in value.uses() if use.node.op_type != EP_CONTEXT]
-        uses = [use for use in uses if is_whole or use.node.op_type in _WITH_EDGES]
+        uses = [use for use in uses if is_whole or (has_where and use.node.op_type in _WITH_EDGES)]
         if uses and dtype_of(value) == np.float32:
             added += _without_the_bit(editor, converted, value, is_whole)
             for node, position in uses:

@@ -29,6 +29,7 @@ class Rule:
         is_optional: A node that it does not rewrite goes on to the next rule.
         is_tolerable: Most inputs never meet the fault. Without `cpu_fallback`, a node that it does not rewrite stays
             on the NPU, with a warning.
+        is_last: It depends on what the other rules make of later nodes, so it waits for them.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Rule:
     is_fusion: bool = False
     is_optional: bool = False
     is_tolerable: bool = False
+    is_last: bool = False
 
     def is_for(self, node: ir.Node) -> bool:
         return not self.ops or (not node.domain and node.op_type in self.ops.split())
