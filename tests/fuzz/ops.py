@@ -533,6 +533,7 @@ def attention(d, x, value):
     )
     size, shared, keys = size // heads if value.ndim == 3 else size, _groups(d, heads), d.choice((length, 1, 5))
     require(d.opset >= 23 and d.stored is None and batch * heads * length * keys < 5000 and size <= 100)
+    require(_largest(value) * math.sqrt(size) < 10_000)  # Half precision must hold the scores too.
     shape = (batch, shared, keys, size) if value.ndim == 4 else (batch, keys, shared * size)
     k, v = (d.operand(d.array(shape, value.dtype, 1), 0.2) for _ in range(2))
     past = d.choice((0, 0, 3))

@@ -365,6 +365,9 @@ CASES = {
         "  r = MatMul(n, w)", {"s": np.float32(6e-5), "t": np.float32(2e-5), "z": np.uint16(32768), "o": np.uint16(0),
                                "u": np.float32(1e-6), "c": np.int8(ints(33, 100)), "v": np.float32(0.02)},
         x=steps(2, 33) * np.uint16(257)),
+    "Add of long rows": case("y = Add(x, u)", ON_NPU, x=floats(1, 20000), u=floats(1, 20000)),
+    "ScatterND of long rows": case("y = ScatterND(x, i, u)", ON_NPU, x=floats(3, 40000), i=np.int64([[1]]),
+                                   u=floats(1, 40000)),
     "window beyond the input": case("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", ON_CPU, x=floats(1, 8, 1, 16)),
     "BatchNormalization in 16 bits": quantized(
         "a = DequantizeLinear(u, v)  b = DequantizeLinear(c, v)  e = BatchNormalization(d, b, a, a, a)"
@@ -383,6 +386,10 @@ CASES = {
         "a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  r = Clip(n, c)",
         {"s": np.float32(3e-5), "t": np.float32(6e-5), "z": np.uint16(0), "c": np.float32(2)},
         x=steps(64) * np.uint16(257)),
+    "scaling Conv in 16 bits": quantized(
+        "w = DequantizeLinear(c, u)  r = Conv<group=5>(d, w)", x=steps(2, 5, 4, 4) * np.uint16(257),
+        weights={"s": np.float32(6e-5), "t": np.float32(9e-5), "z": np.uint16(0), "u": np.float32(0.003),
+                 "c": steps(5, 1, 1, 1)}),
     "merged pair": quantized(
         "w = DequantizeLinear(c, t, z)  a = Mul(d, w)  m = QuantizeLinear(a, u, z)  n = DequantizeLinear(m, u, z)"
         "  r = Add(n, w)", {"c": steps(32), "u": np.float32(0.001)}, x=steps(1, 16, 32)),
@@ -398,6 +405,8 @@ SAFEGUARDS |= {"int64 over five axes", "negative auto_pad"}
 # These faults depend on what is around the node.
 SAFEGUARDS |= {"Slice", "Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
 SAFEGUARDS |= {"RMS of one element", "ConvTranspose by an input"}
+# Without it, the compiler is only slow.
+SAFEGUARDS |= {"Add of long rows"}
 # It only warns unless the CPU may help, and has a test of its own.
 SAFEGUARDS |= {"many int64"}
 

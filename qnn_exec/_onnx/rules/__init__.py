@@ -19,6 +19,7 @@ from . import (
     convolutions,
     elementwise,
     indexing,
+    layouts,
     masks,
     merging,
     noise,
@@ -33,6 +34,7 @@ from . import (
     resizing,
     rounding,
     saturation,
+    searches,
     sequences,
     shapes,
     stored,
@@ -42,8 +44,8 @@ from .rule import Rule, Site
 # Of the rules that apply to a node, the first one counts. A fusion that finds no pattern does not.
 _FAMILIES = (
     shapes, redundant, ranges, noise, rounding, stored, merging, ranks, quantized, saturation, casts, arithmetic, norms,
-    angles, powers, activations, indexing, padding, pools, convolutions, resizing, masks, attention, sequences,
-    bands, elementwise,
+    angles, powers, activations, indexing, searches, layouts, padding, pools, convolutions, resizing, masks, attention,
+    sequences, bands, elementwise,
 )  # fmt: skip
 _ADVICE = "With cpu_fallback=True it runs on the CPU"
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]

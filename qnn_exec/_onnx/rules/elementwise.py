@@ -6,9 +6,10 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ..graphs import LAYERS, RESHAPING_OPS, produced_by
-from .floats import in_half, number, shaped
+from .floats import in_half, number, shaped, times
 from .rule import Rule, Site
 
+_LONGEST_ADDED_ROW = 2**14
 _NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
 
@@ -29,6 +30,13 @@ def _offsets_first(site: Site) -> ir.Value | None:
     return site.again(site.step("Add", *reversed(add.inputs)), site.input(1 - position))
 
 
+def _adds_long_rows(site: Site) -> bool:
+    """Whether it adds a few rows of a vocabulary's length, other than as a layer's bias."""
+    is_long = min((site.shape(position) or (1,))[-1] for position in (0, 1)) > _LONGEST_ADDED_ROW
+    is_bias = any(produced_by(value, *LAYERS) for value in site.inputs) and site.editor.is_constant(site.input(1))
+    return is_long and math.prod(site.output_shape[:-1]) < 8 and in_half(site) and not is_bias
+
+
 def _zeros(site: Site) -> int | None:
     """Return the position of a constant that only widens the other operand."""
     for position in (1,) if site.node.op_type == "Sub" else (0, 1):
@@ -42,7 +50,8 @@ def _expanded(site: Site, position: int = 0) -> ir.Value:
 
 
 def _repeats_single_elements(site: Site) -> bool:
-    return in_half(site) and all(old in (1, new) for old, new in zip(site.shape(), site.output_shape, strict=True))
+    pairs = zip(site.shape(), site.output_shape, strict=True)
+    return site.dtype().kind == "f" and all(old in (1, new) for old, new in pairs)
 
 
 def _flows_into(node: ir.Node, ops: Collection[str]) -> bool:
@@ -90,9 +99,11 @@ RULES = (
     Rule("Add to itself", "Add", "QNN reads stray memory if it is a slice of a product",
          lambda site: site.input() is site.input(1) and in_half(site),
          lambda site: site.step("Mul", site.input(), number(site, 2))),
+    Rule("Add of long rows", "Add", "QNN takes minutes to compile a few of them",
+         _adds_long_rows, lambda site: site.step("Sub", site.input(), times(site, site.input(1), -1))),
     Rule("Add of zeros", "Add Sub", "QNN drops it, even where it broadcasts the other operand",
          lambda site: _zeros(site) is not None, lambda site: _expanded(site, int(not _zeros(site)))),
-    Rule("Tile of one", "Tile", "QNN drops it before a Mul, even one that would not broadcast it",
+    Rule("Tile of one", "Tile", "QNN drops it before arithmetic, even such that would not broadcast it",
          _repeats_single_elements, _expanded),
     Rule("broadcast before a norm", "Add Expand Mul Sum", "QNN pairs other rows if a norm or a Sigmoid follows",
          lambda site: in_half(site) and _folded_axis(site), _repeat_the_operand),

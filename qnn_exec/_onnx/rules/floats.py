@@ -19,7 +19,7 @@ IN_INTEGERS = {
     *LAYERS, *PICKING_OPS, "Abs", "Add", "ArgMax", "ArgMin", "AveragePool", "BatchNormalization", "Clip", "Concat",
     "Cos", "CumSum", "DepthToSpace", "Div", "Einsum", "Elu", "Equal", "Exp", "Gelu", "GlobalAveragePool",
     "GlobalMaxPool", "Greater", "GreaterOrEqual", "GridSample", "GroupNormalization", "HardSigmoid", "HardSwish",
-    "InstanceNormalization", "LSTM", "LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "LogSoftmax",
+    "InstanceNormalization", "LSTM", "LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log",
     "LpNormalization", "Max", "MaxPool", "Min", "Mul", "Neg", "PRelu", "Pad", "Pow", "QuantizeLinear",
     "RMSNormalization", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize", "ScatterElements",
     "ScatterND", "Sigmoid", "SimplifiedLayerNormalization", "Sin", "Softmax", "Softplus", "SpaceToDepth", "Sqrt", "Sub",

@@ -1,22 +1,19 @@
-"""Rules for ops that pick, place or rank elements."""
+"""Rules for ops that pick or place elements."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..graphs import RESHAPING_OPS, shape_of
+from ..graphs import shape_of
 from .ranks import along_axis, reduced
 from .rule import Rule, Site
 
-# QNN's searches keep an index in 16 bits.
-_LONGEST_SEARCH = 2**16
+_LONGEST_SCATTERED_ROW = 2**15
 _MOST_SHORT_ROWS, _MOST_ODD_BYTES = 16, 256
-# A list of every element's index is stored in the binary.
-_MOST_LISTED_INDICES = 2**16
 
 
 def picked_indices(site: Site, node: ir.Node) -> list[NDArray[np.int64]] | None:
@@ -153,6 +150,17 @@ def _scatter_rows(site: Site) -> ir.Value:
     return site.reshape(site.quantized_as_output(site.again(rows, indices, updates)), site.output_shape)
 
 
+def _scatters_long_rows(site: Site) -> bool:
+    return site.shape(1)[-1] < len(site.shape()) and site.shape()[-1] > _LONGEST_SCATTERED_ROW
+
+
+def _scatter_folded_rows(site: Site) -> ir.Value:
+    length = max(each for each in range(1, _LONGEST_SCATTERED_ROW + 1) if site.shape()[-1] % each == 0)
+    data, updates = (site.reshape(site.input(at), [*site.shape(at)[:-1], -1, length]) for at in (0, 2))
+    data, updates = site.requantized(data), site.requantized(updates, 2)
+    return site.reshape(site.quantized_as_output(site.again(data, site.input(1), updates)), site.output_shape)
+
+
 def _needs_plain_indices(site: Site) -> bool:
     """Whether a Gather may count from the end among integers, or read 32-bit indices straight from an input."""
     is_integers = site.dtype().kind in "biu" or site.is_quantized
@@ -192,79 +200,10 @@ def _gather_from_doubled_rows(site: Site) -> ir.Value:
     return site.again(site.requantized(doubled), site.input(1))
 
 
-def _rearranges_one_row(site: Site) -> bool:
-    """Whether it cuts one row of integers into two or four of whole vectors, which QNN takes for a DepthToSpace."""
-    source, (*rows, length) = site, site.output_shape or (1,)
-    while (earlier := source.producer(0, *RESHAPING_OPS)) and math.prod(source.shape()[:-1]) > 1:
-        source = earlier
-    is_cut = math.prod(source.shape()[:-1]) == 1 and math.prod(rows) in (2, 4) and length % 32 == 0
-    return is_cut and site.dtype().name in ("int32", "int64")
-
-
-def _reshapes_combined_integers(site: Site) -> bool:
-    binary = site.producer(0, "Add", "Div", "Mul", "Sub") if site.dtype().name in ("int32", "int64") else None
-    return binary is not None and min(math.prod(binary.shape()), math.prod(binary.shape(1))) > 1
-
-
-def _reshape_by_eight_rows(site: Site) -> ir.Value:
-    return site.reshape(site.barrier(site.reshape(site.input(), [8, -1])), site.output_shape)
-
-
-def _concatenates_columns_of_integers(site: Site) -> bool:
-    return site.dtype().name in ("int32", "int64") and len(site.shape()) > 2 and site.output_shape[-1] == 1
-
-
-def _concatenate_matrices(site: Site) -> ir.Value:
-    rows = math.prod(site.shape()[: site.attributes["axis"]])
-    matrices = (site.reshape(value, [rows, -1]) for value in site.inputs if value)
-    return site.reshape(site.again(*matrices, axis=1), site.output_shape)
-
-
 def _as_slices(site: Site) -> list[ir.Value]:
     axis = site.attributes.get("axis", 0) % len(site.shape())
     ends = itertools.accumulate(((shape_of(value) or ())[axis] for value in site.node.outputs), initial=0)
     return [sliced(site, site.input(), {axis: slice(*bounds, 1)}) for bounds in itertools.pairwise(ends)]
-
-
-def _pieces(site: Site, axis: int) -> Iterator[tuple[int, ir.Value]]:
-    """Cut the first input along an axis into pieces that QNN can search, and yield each with its first index."""
-    extent = site.shape()[axis]
-    count = math.ceil(extent / _LONGEST_SEARCH)
-    for start, stop in itertools.pairwise(extent * piece // count for piece in range(count + 1)):
-        yield start, site.requantized(sliced(site, site.input(), {axis: slice(start, stop, 1)}))
-
-
-def _top_k_in_pieces(site: Site) -> list[ir.Value] | None:
-    """Take the best of each piece of the axis, and then the best of those."""
-    axis = site.attributes.get("axis", -1) % len(site.shape())
-    if site.output_shape[axis] * math.ceil(site.shape()[axis] / _LONGEST_SEARCH) > _LONGEST_SEARCH:
-        return None
-    values, indices = [], []
-    for start, piece in _pieces(site, axis):
-        best, places = site.steps(2, "TopK", piece, *site.inputs[1:], **site.attributes)
-        values.append(site.requantized(best))
-        indices.append(site.step("Add", site.cast(places, np.int32), site.constant(start, np.int32)))
-    candidates = site.requantized(site.step("Concat", *values, axis=axis))
-    best, places = site.steps(2, "TopK", candidates, *site.inputs[1:], **site.attributes)
-    chosen = site.step("GatherElements", site.step("Concat", *indices, axis=axis), places, axis=axis)
-    return [best, site.cast(chosen, np.int64)]
-
-
-def _searches_several_long_rows(site: Site) -> bool:
-    extent: int = site.shape()[site.attributes.get("axis", 0)]
-    return _LONGEST_SEARCH < extent < math.prod(site.shape())
-
-
-def _arg_extreme_in_pieces(site: Site) -> ir.Value:
-    """Search each piece of the axis, and then choose among the pieces by their extremes."""
-    axis, values, indices = site.attributes.get("axis", 0) % len(site.shape()), [], []
-    for start, piece in _pieces(site, axis):
-        values.append(site.requantized(reduced(site, site.node.op_type.replace("Arg", "Reduce"), piece, axis)))
-        places = site.cast(site.again(piece, keepdims=1), np.int32)
-        indices.append(site.step("Add", places, site.constant(start, np.int32)))
-    best = site.again(site.requantized(site.step("Concat", *values, axis=axis)), keepdims=1)
-    chosen = site.step("GatherElements", site.step("Concat", *indices, axis=axis), best, axis=axis)
-    return site.cast(site.reshape(chosen, site.output_shape), np.int64)
 
 
 def _steps_wrongly(site: Site) -> bool:
@@ -273,16 +212,6 @@ def _steps_wrongly(site: Site) -> bool:
     if site.dtype().name in ("int32", "int64"):
         return bool(np.any(steps != 1))
     return len(site.shape()) > 4 and bool(np.any(steps < 0))
-
-
-def _transposes_few_integers(site: Site) -> bool:
-    return site.dtype().name in ("int32", "int64") and math.prod(site.shape()) <= _MOST_LISTED_INDICES
-
-
-def _transpose_by_indices(site: Site) -> ir.Value:
-    order = np.arange(math.prod(site.shape())).reshape(site.shape()).transpose(site.attributes.get("perm"))
-    gathered = site.step("Gather", site.reshape(site.input(), [-1]), site.constant(order.ravel(), np.int32))
-    return site.reshape(gathered, site.output_shape)
 
 
 def _accumulates_short_integers(site: Site) -> bool:
@@ -306,12 +235,6 @@ RULES = (
          _gathers_many_short_rows, _gather_single_elements),
     Rule("Gather of odd rows", "Gather", "QNN picks other bytes from every second row",
          _gathers_many_odd_bytes, _gather_from_doubled_rows),
-    Rule("Reshape of integers", "Reshape", "QNN rounds integers to floats if it cuts one row into two or four",
-         _rearranges_one_row, _reshape_by_eight_rows),
-    Rule("Reshape of a sum", " ".join(RESHAPING_OPS), "QNN moves it before integer arithmetic, and misses an operand",
-         _reshapes_combined_integers, Site.after_a_barrier),
-    Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",
-         _concatenates_columns_of_integers, _concatenate_matrices),
     Rule("Split of a column", "Split", "QNN takes other elements of a reshaped column, or for the first quarter",
          lambda site: (site.shape()[-1] == 1 and site.producer(0, "Reshape")) or _takes_the_first_quarter(site),
          _as_slices),
@@ -319,19 +242,8 @@ RULES = (
          rewrite=_gather_rows),
     Rule("OneHot", "OneHot", "QNN skips indices that count from the end",
          rewrite=_count_classes_from_the_start),
-    Rule("TopK", "TopK", "QNN rounds integers to floats",
-         lambda site: site.dtype().kind in "iu"),
-    Rule("long TopK", "TopK", "QNN keeps only the lower 16 bits of an index",
-         lambda site: site.shape()[site.attributes.get("axis", -1)] > _LONGEST_SEARCH, _top_k_in_pieces),
-    Rule("ArgMin", "ArgMin", "QNN mixes up many rows of two floats",
-         lambda site: site.dtype().kind == "f" and not site.is_quantized,
-         lambda site: site.step("ArgMax", site.step("Neg", site.input()), **site.attributes)),
-    Rule("long ArgMax", "ArgMax ArgMin", "QNN mixes up the upper bits of several rows' indices",
-         _searches_several_long_rows, _arg_extreme_in_pieces),
     Rule("Slice", "Slice", "QNN rounds integers to floats when it takes steps, and crashes on five axes",
          _steps_wrongly, as_gathers),
-    Rule("Transpose of integers", "Transpose", "QNN rounds integers to floats",
-         _transposes_few_integers, _transpose_by_indices),
     Rule("Scatter of bytes", "ScatterElements ScatterND", "QNN saturates short integers where ONNX wraps them",
          _accumulates_short_integers, _scatter_in_int32),
     Rule("Scatter of bools", "ScatterElements ScatterND", "QNN adds them as bytes",
@@ -340,6 +252,8 @@ RULES = (
          lambda site: site.dtype().name in ("int32", "int64") and site.attributes.get("reduction") == "mul"),
     Rule("ScatterND", "ScatterND", "QNN crashes on five axes",
          _scatters_over_many_axes, _scatter_rows),
+    Rule("ScatterND of long rows", "ScatterND", "QNN misplaces what lies beyond a row's first 32,768 elements",
+         _scatters_long_rows, _scatter_folded_rows),
     Rule("negative index", "GatherElements ScatterElements ScatterND", "QNN skips indices that count from the end",
          lambda site: site.array(1) is None, _count_indices_from_the_start),
     Rule("Gather's indices", "Gather", "QNN counts from the end only among floats, and misreads an input's indices",

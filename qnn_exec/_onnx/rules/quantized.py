@@ -213,6 +213,8 @@ RULES = (
          _ends_before_the_bend, lambda site: site.again(site.barrier(site.input()))),
     Rule("Where in 16 bits", "Where", "QNN folds 8 or 16 rows of the values and of the condition in different ways",
          _chooses_among_few_rows, lambda site: site.again(*site.behind_barriers((1, 2)))),
+    Rule("scaling Conv in 16 bits", "Conv", "QNN gives other values for a depthwise kernel of one element",
+         lambda site: _has_16_bits(site) and math.prod(site.shape(1)[1:]) == 1 < site.shape()[1], _in_floats),
     Rule("dilated Conv of 16-bit weights", "Conv", "QNN computes other sums",
          _dilates_16_bit_weights, _in_floats),
     Rule("comparison across scales", "Equal Greater GreaterOrEqual Less LessOrEqual",
