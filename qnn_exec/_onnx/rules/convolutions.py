@@ -123,7 +123,7 @@ def _as_one_group(site: Site) -> ir.Value:
     blocks = np.kron(np.eye(groups), np.ones((outer // groups, inner))).reshape(outer, -1, *[1] * len(kernel))
     dequantize = site.producer(1, "DequantizeLinear")
     if dequantize and (stored := dequantize.array(0)) is not None and dequantize.shape(1) in ((), (1,), (outer,)):
-        zeros = np.reshape(dequantize.array(2) if dequantize.has(2) else 0, (-1, 1, *[1] * len(kernel)))
+        zeros = np.asarray(dequantize.array(2) if dequantize.has(2) else 0).reshape(-1, 1, *[1] * len(kernel))
         stored = np.where(blocks, np.concatenate([stored] * groups, 1), zeros)
         weights = site.constant(stored, dequantize.dtype()), *dequantize.inputs[1:]
         dense = site.step("DequantizeLinear", *weights, domain=dequantize.node.domain, **dequantize.attributes)
