@@ -334,7 +334,7 @@ CASES = {
     "Mish": case("y = Mish(x)", ON_NPU, 18, x=np.float16(floats(48, 4, 16) * 80)),
     "LSTM with coupled gates": case("y = LSTM<hidden_size=3, input_forget=1>(x, w, r)", ON_CPU, x=floats(4, 1, 2) * 2,
                                     weights={"w": floats(1, 12, 2), "r": floats(1, 12, 3)}),
-    "Scatter of products": case('y = ScatterND<reduction="mul">(x, i, u)', ON_CPU, x=np.int32([286_137, 5]),
+    "Scatter of products": case('y = ScatterND<reduction="mul">(x, i, u)', ON_NPU, x=np.int32([286, 5]),
                                 i=np.int64([[0]]), u=np.int32([85])),
     "CumSum down the rows": case("y = CumSum(x, a)", ON_NPU, weights={"a": np.int64(1)}, x=ints(2, 8, 72)),
     "Gather of odd rows": case("y = Gather<axis=1>(x, i)", ON_NPU, weights={"i": ints(272) % 11}, x=floats(2, 11) > 0),
@@ -357,7 +357,7 @@ CASES = {
                                    weights={"w": floats(2, 1, 5, 5)}, x=floats(1, 2, 8, 8)),
     "norm of few elements": case("y = InstanceNormalization<epsilon=0.5>(x, a, a)", ON_NPU, weights={"a": floats(2)},
                                  x=np.float32([[[[4580, 4580]], [[1, 2]]]])),
-    "ConvTranspose by an input": case("y = ConvTranspose<strides=[4,1]>(x, w)", ON_CPU, x=floats(8, 12, 3, 4),
+    "ConvTranspose by an input": case("y = ConvTranspose<strides=[4,1]>(x, w)", ON_NPU, x=floats(8, 12, 3, 4),
                                       w=floats(12, 4, 4, 4)),
     "first quarter": case("y = Gather<axis=1>(x, i)", ON_NPU, weights={"i": np.int64(0)}, x=floats(33, 4)),
     "layer at another scale": quantized(
@@ -374,11 +374,12 @@ CASES = {
         "  m = QuantizeLinear(e, t, z)  n = DequantizeLinear(m, t, z)  r = Abs(n)",
         {"s": np.float32(1e-4), "t": np.float32(8e-4), "z": np.uint16(32768), "v": np.float32(0.01),
          "u": steps(16) // 4 + 1, "c": np.uint8([255, *steps(15) // 16])}, x=steps(1, 16, 64) * np.uint16(257)),
-    "activation of low values": case(
-        "d = DequantizeLinear(x, s, z)  b = DequantizeLinear(c, t, top)  a = Add(d, b)  m = QuantizeLinear(a, u, top)"
-        "  n = DequantizeLinear(m, u, top)  r = Relu(n)  y = QuantizeLinear(r, v)", ON_NPU, x=steps(1, 32, 4, 16),
-        weights={"s": np.float32(0.025), "z": np.uint8(132), "c": np.uint8(0), "t": np.float32(0.005),
-                 "top": np.uint8(255), "u": np.float32(0.017), "v": np.float32(4e-5)}),
+    "HardSwish of low values": case(
+        "d = DequantizeLinear(x, s, z)  w = DequantizeLinear(c, u)  a = Conv(d, w)  m = QuantizeLinear(a, s, z)"
+        "  n = DequantizeLinear(m, s, z)  h = HardSwish(n)  k = QuantizeLinear(h, t, o)"
+        "  y = DequantizeLinear(k, t, o)", ON_NPU, 21, x=steps(1, 8, 8, 8),
+        weights={"s": np.float32(9 / 255), "z": np.uint8(227), "t": np.float32(0.004), "o": np.uint8(92),
+                 "c": np.uint8(np.eye(8)[..., None, None] * 100), "u": np.float32(0.01)}, tolerance=0.02),
     "Where in 16 bits": quantized(
         "a = Add(d, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)  f = DequantizeLinear(c, t, z)"
         "  r = Where(b, n, f)", {"z": np.uint16(100), "c": np.uint16(7)}, x=np.uint16(steps(16, 32)), b=floats(32) > 0),
@@ -390,6 +391,11 @@ CASES = {
         "w = DequantizeLinear(c, u)  r = Conv<group=5>(d, w)", x=steps(2, 5, 4, 4) * np.uint16(257),
         weights={"s": np.float32(6e-5), "t": np.float32(9e-5), "z": np.uint16(0), "u": np.float32(0.003),
                  "c": steps(5, 1, 1, 1)}),
+    "bounds in finer steps": case(
+        "d = DequantizeLinear(x, s, z)  r = Clip(d, a, b)  q = QuantizeLinear(r, t, o)  y = DequantizeLinear(q, t, o)",
+        ON_NPU, 21, x=steps(64) * np.uint16(257),
+        weights={"s": np.float32(0.17), "z": np.uint16(50453), "a": np.float32(0.67), "b": np.float32(1.3),
+                 "t": np.float32(2e-5), "o": np.uint16(0)}),
     "merged pair": quantized(
         "w = DequantizeLinear(c, t, z)  a = Mul(d, w)  m = QuantizeLinear(a, u, z)  n = DequantizeLinear(m, u, z)"
         "  r = Add(n, w)", {"c": steps(32), "u": np.float32(0.001)}, x=steps(1, 16, 32)),
@@ -404,11 +410,11 @@ SAFEGUARDS = {"unknown shape", "empty tensor", "subgraph", "Attention", "MaxPool
 SAFEGUARDS |= {"int64 over five axes", "negative auto_pad"}
 # These faults depend on what is around the node.
 SAFEGUARDS |= {"Slice", "Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
-SAFEGUARDS |= {"RMS of one element", "ConvTranspose by an input"}
+SAFEGUARDS |= {"RMS of one element"}
 # Without it, the compiler is only slow.
 SAFEGUARDS |= {"Add of long rows"}
-# It only warns unless the CPU may help, and has a test of its own.
-SAFEGUARDS |= {"many int64"}
+# These only warn unless the CPU may help, and have tests of their own.
+SAFEGUARDS |= {"many int64", "Scatter of products", "ConvTranspose by an input"}
 
 
 def test_every_rule_has_a_case():

@@ -221,7 +221,7 @@ RULES = (
     Rule("ConvTranspose", "ConvTranspose", "QNN misplaces this padding, or crashes on it",
          _crops_wrongly, _crop_afterwards),
     Rule("ConvTranspose by an input", "ConvTranspose", "QNN reads stray memory for unequal strides and varying weights",
-         _has_varying_weights_and_strides),
+         _has_varying_weights_and_strides, is_tolerable=True),
     Rule("ConvTranspose of a volume", "ConvTranspose", "QNN mixes up the strides of the height and the width",
          lambda site: len(site.shape()) > 4 and len(set(_per_axis(site, "strides", 1)[1:])) > 1),
     Rule("ConvTranspose in groups", "ConvTranspose", "QNN mixes up the groups in three dimensions",

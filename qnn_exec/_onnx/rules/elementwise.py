@@ -37,15 +37,18 @@ def _adds_long_rows(site: Site) -> bool:
     return is_long and math.prod(site.output_shape[:-1]) < 8 and in_half(site) and not is_bias
 
 
-def _zeros(site: Site) -> int | None:
-    """Return the position of a constant that only widens the other operand."""
-    for position in (1,) if site.node.op_type == "Sub" else (0, 1):
-        if site.shape(1 - position) != site.output_shape and (array := site.array(position)) is not None:
-            return None if array.any() else position
+def _beside_zeros(site: Site) -> int | None:
+    """Return the position of an operand that gets only zeros added, if it is widened or has five axes."""
+    for position in (0,) if site.node.op_type == "Sub" else (0, 1):
+        is_affected = site.shape(position) != site.output_shape or len(site.output_shape) > 4
+        if is_affected and (array := site.array(1 - position)) is not None and not array.any():
+            return position
     return None
 
 
 def _expanded(site: Site, position: int = 0) -> ir.Value:
+    if site.shape(position) == site.output_shape:
+        return site.input(position)
     return site.step("Expand", site.input(position), site.constant(site.output_shape))
 
 
@@ -101,8 +104,8 @@ RULES = (
          lambda site: site.step("Mul", site.input(), number(site, 2))),
     Rule("Add of long rows", "Add", "QNN takes minutes to compile a few of them",
          _adds_long_rows, lambda site: site.step("Sub", site.input(), times(site, site.input(1), -1))),
-    Rule("Add of zeros", "Add Sub", "QNN drops it, even where it broadcasts the other operand",
-         lambda site: _zeros(site) is not None, lambda site: _expanded(site, int(not _zeros(site)))),
+    Rule("Add of zeros", "Add Sub", "QNN drops it, and with it the broadcast, or five axes' whole result",
+         lambda site: _beside_zeros(site) is not None, lambda site: _expanded(site, _beside_zeros(site) or 0)),
     Rule("Tile of one", "Tile", "QNN drops it before arithmetic, even such that would not broadcast it",
          _repeats_single_elements, _expanded),
     Rule("broadcast before a norm", "Add Expand Mul Sum", "QNN pairs other rows if a norm or a Sigmoid follows",

@@ -111,7 +111,8 @@ def _padded_along(site: Site, value: ir.Value, axis: int, widths: NDArray[np.int
 
 
 def _is_cut_by_the_model(site: Site, position: int) -> bool:
-    if not (cut := site.source(position, "Slice", "Split")):
+    cut = site.source(position, "Slice", "Split")
+    if not cut or (cut.dtype().kind in "iu" and cut.dtype().itemsize < 4):  # The NPU has no barrier for those.
         return False
     # A folded sequence is joined and cut to its length in one rewrite. It is right, and a barrier would be slow on it.
     joining = cut.producer(0, "Reshape")
@@ -150,7 +151,7 @@ def _readers(value: ir.Value) -> set[str]:
 
 def _is_left_to_its_readers(site: Site) -> bool:
     """Whether QNN may leave the padding to later nodes. Few of them are known to fill it in."""
-    if len(site.shape()) < 3 or site.dtype().kind != "f" or not (fillings := _fillings(site)):
+    if site.dtype().kind != "f" or not (fillings := _fillings(site)):
         return False
     is_zero = all(each is not None and not each.any() for each in fillings)
     return bool(_readers(site.output) - {"Gather", "Reshape", *["Conv"] * is_zero, *["Max"] * (not site.quantizers)})

@@ -12,7 +12,7 @@ from .scales import ELEMENTWISE, Scale, one_scale, range_of, unsigned
 
 # With 16 bits, QNN is wrong for finer steps than these: of a Softmax's input, and of a Log's result.
 _FINEST_SOFTMAX_STEP, _FINEST_LOG_STEP = 2.0**-18, 2.0**-13
-_NEARLY_ONE = 0.99
+_NEARLY_ONE, _MOST_MAGNIFICATION = 0.99, 256
 
 
 def _parameters(quantizing: Site) -> list[object]:
@@ -127,9 +127,13 @@ def _chooses_among_few_rows(site: Site) -> bool:
 
 
 def _ends_before_the_bend(site: Site) -> bool:
-    """Whether an activation's quantized input never reaches the part where it is its own result."""
-    data, bend = one_scale(site.producer(0, "DequantizeLinear")), 3 * (site.node.op_type == "HardSwish")
-    return bool(data and site.quantizers and site.editor.has_floats and range_of(*data)[1] <= bend)
+    data = one_scale(site.producer(0, "DequantizeLinear"))
+    return bool(data and site.quantizers and site.editor.has_floats and range_of(*data)[1] < 3)
+
+
+def _magnifies_its_steps(site: Site) -> bool:
+    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    return bool(data and result and site.editor.has_floats and data[0] > _MOST_MAGNIFICATION * result[0])
 
 
 def _dilates_16_bit_weights(site: Site) -> bool:
@@ -209,8 +213,10 @@ RULES = (
          lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
     Rule("BatchNormalization in 16 bits", "BatchNormalization", "the converter rounds its factors to 8 bits",
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
-    Rule("activation of low values", "HardSwish Relu", "QNN merges it into the node before it, and misses or wraps",
-         _ends_before_the_bend, lambda site: site.again(site.barrier(site.input()))),
+    Rule("HardSwish of low values", "HardSwish", "QNN's table is far off if the input's range ends below 3",
+         _ends_before_the_bend, lambda site: site.again(*site.behind_barriers([0]))),
+    Rule("bounds in finer steps", "Clip Max Min Relu", "QNN overflows where it scales the values beyond the bounds",
+         _magnifies_its_steps, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("Where in 16 bits", "Where", "QNN folds 8 or 16 rows of the values and of the condition in different ways",
          _chooses_among_few_rows, lambda site: site.again(*site.behind_barriers((1, 2)))),
     Rule("scaling Conv in 16 bits", "Conv", "QNN gives other values for a depthwise kernel of one element",

@@ -63,7 +63,7 @@ def _with_many_int64(editor: Editor) -> set[ir.Node]:
 
     fed, returned, nodes = set(filter(is_integer, editor.graph.inputs)), set(editor.graph.outputs), set[ir.Node]()
     for node in editor.graph:
-        has_huge_weight = any(np.abs(values).max() > 2**24 for values in _known_values(node, "i"))
+        has_huge_weight = any(each.itemsize > 2 and np.abs(each).max() > 2**24 for each in _known_values(node, "i"))
         fed.update(filter(is_integer, node.outputs) if has_huge_weight or fed.intersection(node.inputs) else ())
     for node in reversed(editor.graph):
         if fed & returned.intersection(node.outputs):

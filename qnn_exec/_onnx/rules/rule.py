@@ -138,6 +138,9 @@ class Site:
 
     def barrier(self, value: ir.Value) -> ir.Value:
         """Add a step that changes nothing, across which neither QNN nor its converter merges nodes."""
+        if dtype_of(value).kind in "iu" and self.opset < 12:  # Max took only floats.
+            one = self.constant(1, dtype_of(value))
+            return self.step("Sub", self.step("Add", value, one), one)
         return self.step("And" if dtype_of(value).kind == "b" else "Max", value, value)
 
     def quantized_barrier(self, value: ir.Value) -> ir.Value:
