@@ -36,7 +36,14 @@ def _stays_a_volume(site: Site) -> bool:
         return False
     volumes = [value for value in inputs_of(site.node) if len(shape_of(value) or ()) == 5]
     is_among_layers = any(value.producer() and not produced_by(value, *RESHAPING_OPS) for value in volumes)
-    if (op := site.node.op_type) in ("Ceil", "Floor", "Round", "Sign"):  # The converter refuses five axes of these.
+    if (op := site.node.op_type) in (
+        "Ceil",
+        "Floor",
+        "Max",
+        "Min",
+        "Round",
+        "Sign",
+    ):  # The converter refuses five axes.
         return False
     return op == "Transpose" or (is_among_layers and op in (*_ELEMENTWISE.split(), "Concat", "Slice", "Split"))
 
@@ -47,7 +54,8 @@ def _rank(site: Site) -> int:
 
 def _has_many_axes(site: Site) -> bool:
     rank = _rank(site)
-    return rank > 4 and not site.quantizers and not (rank == 5 and _stays_a_volume(site))
+    is_left = site.quantizers and site.node.op_type not in ("Max", "Min")
+    return rank > 4 and not is_left and not (rank == 5 and _stays_a_volume(site))
 
 
 def _runs(shapes: Sequence[Sequence[int]], worked_on: Collection[int] = ()) -> list[list[int]]:
