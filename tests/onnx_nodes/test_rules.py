@@ -368,6 +368,7 @@ CASES = {
     "Add of long rows": case("y = Add(x, u)", ON_NPU, x=floats(1, 20000), u=floats(1, 20000)),
     "ScatterND of long rows": case("y = ScatterND(x, i, u)", ON_NPU, x=floats(3, 40000), i=np.int64([[1]]),
                                    u=floats(1, 40000)),
+    "huge filling": case("y = Concat<axis=0>(x, c)", ON_NPU, weights={"c": np.int32([2**25])}, x=ints(2)),
     "window beyond the input": case("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", ON_CPU, x=floats(1, 8, 1, 16)),
     "BatchNormalization in 16 bits": quantized(
         "a = DequantizeLinear(u, v)  b = DequantizeLinear(c, v)  e = BatchNormalization(d, b, a, a, a)"
@@ -414,7 +415,7 @@ SAFEGUARDS |= {"RMS of one element"}
 # Without it, the compiler is only slow.
 SAFEGUARDS |= {"Add of long rows"}
 # These only warn unless the CPU may help, and have tests of their own.
-SAFEGUARDS |= {"many int64", "Scatter of products", "ConvTranspose by an input"}
+SAFEGUARDS |= {"many int64", "huge filling", "Scatter of products", "ConvTranspose by an input"}
 
 
 def test_every_rule_has_a_case():

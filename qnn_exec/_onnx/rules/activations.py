@@ -77,7 +77,8 @@ def _hard_sigmoid_spelled_out(site: Site) -> ir.Value:
 
 
 def _has_a_slope_for_each_element(site: Site) -> bool:
-    return in_half(site) and sum(extent > 1 for extent in site.shape(1)) > 1
+    is_by_row = math.prod(site.shape(1)) > 1 == site.shape(1)[-1] and site.producer(0, "Gemm", "MatMul") is not None
+    return in_half(site) and (is_by_row or sum(extent > 1 for extent in site.shape(1)) > 1)
 
 
 def _prelu_spelled_out(site: Site) -> ir.Value:

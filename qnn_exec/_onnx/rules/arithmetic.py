@@ -89,7 +89,7 @@ RULES = (
          lambda site: site.dtype().name in ("int32", "int64"), _clip_by_comparing),
     Rule("LSTM with lengths", "GRU LSTM RNN", "the converter ignores sequence_lens",
          lambda site: site.has(4) and not np.all(site.array(4) == site.shape()[site.attributes.get("layout", 0)])),
-    Rule("LSTM with coupled gates", "LSTM", "QNN couples them the other way round",
+    Rule("LSTM with coupled gates", "LSTM", "QNN computes other gates than onnxruntime does",
          lambda site: site.attributes.get("input_forget")),
     Rule("STFT in half precision", "STFT", "QNN gives another spectrum for float16",
          lambda site: site.dtype() == np.float16),

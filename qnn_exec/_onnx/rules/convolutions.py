@@ -1,5 +1,7 @@
 """Rules for convolutions."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
@@ -122,7 +124,8 @@ def _as_one_group(site: Site) -> ir.Value:
     groups, (outer, inner, *kernel) = site.attributes["group"], site.shape(1)
     blocks = np.kron(np.eye(groups), np.ones((outer // groups, inner))).reshape(outer, -1, *[1] * len(kernel))
     dequantize = site.producer(1, "DequantizeLinear")
-    if dequantize and (stored := dequantize.array(0)) is not None and dequantize.shape(1) in ((), (1,), (outer,)):
+    is_by_row = dequantize and (math.prod(dequantize.shape(1)) == 1 or dequantize.attributes.get("axis") == 0)
+    if dequantize and is_by_row and len(dequantize.shape(1)) < 2 and (stored := dequantize.array(0)) is not None:
         zeros = np.asarray(dequantize.array(2) if dequantize.has(2) else 0).reshape(-1, 1, *[1] * len(kernel))
         stored = np.where(blocks, np.concatenate([stored] * groups, 1), zeros)
         weights = site.constant(stored, dequantize.dtype()), *dequantize.inputs[1:]

@@ -43,7 +43,7 @@ def _stays_a_volume(site: Site) -> bool:
         "Min",
         "Round",
         "Sign",
-    ):  # The converter refuses five axes.
+    ):  # The converter refuses these.
         return False
     return op == "Transpose" or (is_among_layers and op in (*_ELEMENTWISE.split(), "Concat", "Slice", "Split"))
 

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from ..graphs import dtype_of, produced_by, shape_of
 from .floats import Rows, in_half, number, reduce_rows, reduced_axes, scalar_of, shaped, times
-from .ranks import reduced
 from .rule import Rule, Site
 
 # The RMS norm under the name that onnxruntime knows at every opset.
@@ -266,7 +265,7 @@ def _running_sum_by_product(site: Site) -> ir.Value:
 
 
 def _normalizes_single_elements(site: Site) -> bool:
-    return site.editor.has_floats and math.prod(site.shape()[1:]) == site.attributes.get("num_groups", site.shape()[1])
+    return site.editor.has_floats and math.prod(site.shape()[1:]) == _groups(site)
 
 
 def _bias_alone(site: Site) -> ir.Value:
@@ -274,13 +273,18 @@ def _bias_alone(site: Site) -> ir.Value:
     return site.step("Add", site.step("Sub", site.input(), site.input()), bias)
 
 
+def _groups(site: Site) -> int:
+    return int(site.attributes.get("num_groups", site.shape()[1]))
+
+
 def _normalizes_few_elements(site: Site) -> bool:
-    return in_half(site) and math.prod(site.shape()[2:]) <= _FEW_ELEMENTS
+    return in_half(site) and math.prod(site.shape()[1:]) <= _FEW_ELEMENTS * _groups(site)
 
 
 def _centre_first(site: Site) -> ir.Value:
-    mean = reduced(site, "ReduceMean", site.input(), *range(2, len(site.shape())))
-    return site.again(site.step("Sub", site.input(), mean), *site.inputs[1:])
+    rows = shaped(site, site.input(), (site.shape()[0], _groups(site), math.prod(site.shape()[1:]) // _groups(site)))
+    centred = site.step("Sub", rows, reduce_rows(site, "ReduceMean", rows))
+    return site.again(shaped(site, centred, site.shape()), *site.inputs[1:])
 
 
 _OUT_OF_RANGE = "the squares can leave the range of half precision"
@@ -300,8 +304,8 @@ RULES = (
          _is_root_of_squares, _root_as_a_length),
     Rule("norm of one element", "GroupNormalization InstanceNormalization",
          "QNN overflows where it divides the element by epsilon's root", _normalizes_single_elements, _bias_alone),
-    Rule("norm of few elements", "InstanceNormalization", "QNN's variance cancels out for large and nearly equal ones",
-         _normalizes_few_elements, _centre_first),
+    Rule("norm of few elements", "GroupNormalization InstanceNormalization",
+         "QNN's variance cancels out for large and nearly equal ones", _normalizes_few_elements, _centre_first),
     Rule("LpNormalization of one element", "LpNormalization", "QNN gives less than 1 for a tiny one",
          lambda site: in_half(site) and site.shape()[site.attributes.get("axis", -1)] == 1,
          lambda site: site.step("Sign", site.input())),

@@ -93,7 +93,7 @@ def _crop_first(site: Site) -> ir.Value | None:
 
 
 def _fills_a_volume(site: Site) -> bool:
-    is_affected = site.is_quantized or (site.dtype() == np.float16 and site.has(2))
+    is_affected = site.is_quantized or (site.dtype() == np.float16 and (site.has(2) or "value" in site.attributes))
     return len(site.shape()) > 4 and is_affected and constant_widths(site) is not None
 
 
@@ -143,6 +143,11 @@ def _fillings(site: Site) -> list[NDArray[Any] | None]:
     return [filling] * (constant_widths(site) is not None)
 
 
+def _fills_with_a_huge_integer(site: Site) -> bool:
+    fillings = _fillings(site) if site.dtype().name in ("int32", "int64") else []
+    return any(each is not None and abs(int(each.flat[0])) > 2**24 for each in fillings)
+
+
 def _readers(value: ir.Value) -> set[str]:
     """Return the ops that read a value, looking through its quantization."""
     nodes = value.consumers()
@@ -172,6 +177,8 @@ def _copies_wrongly(site: Site) -> bool:
 RULES = (
     Rule("Pad with axes", "Pad", "onnxruntime breaks a Pad with axes when it moves a Transpose past it",
          lambda site: site.has(3), lambda site: _with_widths(site, pad_widths(site)), is_fusion=True),
+    Rule("huge filling", "Concat Pad", "QNN rounds a filling beyond 2**24 to a float",
+         _fills_with_a_huge_integer, is_tolerable=True),
     Rule("Pad that crops", "Pad", "QNN drops it if it adds as much as it cuts",
          _crops, _crop_first),
     Rule("Pad of a slice", "Concat Pad", "QNN can leave what was cut off in the padding",

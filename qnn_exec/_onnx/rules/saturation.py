@@ -154,7 +154,7 @@ def _mixes_types(site: Site, sources: list[ir.Node]) -> bool:
     types = [dtype_of(inputs_of(node)[0]) for node in sources]
     if site.node.op_type in LAYERS:
         return types[0] == np.int8 != types[1] or any(each.output_dtype != types[0] for each in site.quantizers)
-    if site.node.op_type == "Concat":
+    if site.node.op_type in ("Concat", "Pow"):
         return len(set(types)) > 1
     return site.node.op_type in ELEMENTWISE.split() and {each.kind for each in types} == {"i", "u"}
 
