@@ -139,7 +139,7 @@ CASES = {
     "Max of three after a Transpose": quantized(
         "p = Transpose<perm=[4,1,0,3,2]>(d)  m = QuantizeLinear(p, s, z)  n = DequantizeLinear(m, s, z)"
         "  w = DequantizeLinear(c, s, z)  r = Max(w, u, n)", {"c": ints(4, 4, 3, 4, 3).astype(np.uint8)},
-        on_cpu=1, x=floats(3, 4, 3, 4, 4), u=floats(3)),
+        x=floats(3, 4, 3, 4, 4), u=floats(3)),
     "padded AveragePool of a batch": case("y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)",
                                           x=floats(4, 8, 5, 16)),
     "wide padding after a layer": case(
@@ -202,6 +202,10 @@ CASES = {
                                               x=np.float16(floats(2, 2, 2, 2, 2))),
     "groups of two equal values": case("y = GroupNormalization<num_groups=2, epsilon=0.5>(x, a, a)", {"a": floats(4)},
                                        opset=21, x=np.float32([[4580, 4580, 1, 2]])),
+    "Split of a product with a vector": case("a = MatMul(x, v)  u, y = Split<num_outputs=2>(a)", x=floats(3, 1),
+                                             v=floats(1)),
+    "norm of one element": case("y = GroupNormalization<num_groups=8>(x, a, a)", {"a": floats(8)}, opset=21,
+                                x=floats(3, 8) * 1024),
     "Acos of a clipped value": case("a = Clip(x, l, h)  y = Acos(a)", {"l": np.float32(-1), "h": np.float32(1)},
                                     on_cpu=1, x=floats(4, 16) * 2),
     "ReduceL2 of a scalar": case("y = ReduceL2(x)", opset=11, x=np.float16(-2292)),

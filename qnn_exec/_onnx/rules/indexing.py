@@ -200,6 +200,13 @@ def _gather_from_doubled_rows(site: Site) -> ir.Value:
     return site.again(site.requantized(doubled), site.input(1))
 
 
+def _splits_a_column(site: Site) -> bool:
+    """Whether its input is a reshaped column, as the converter also makes of a product with a vector."""
+    if product := site.producer(0, "MatMul"):
+        return len(product.shape(1)) == 1
+    return site.shape()[-1] == 1 and site.producer(0, "Reshape") is not None
+
+
 def _as_slices(site: Site) -> list[ir.Value]:
     axis = site.attributes.get("axis", 0) % len(site.shape())
     ends = itertools.accumulate(((shape_of(value) or ())[axis] for value in site.node.outputs), initial=0)
@@ -236,8 +243,7 @@ RULES = (
     Rule("Gather of odd rows", "Gather", "QNN picks other bytes from every second row",
          _gathers_many_odd_bytes, _gather_from_doubled_rows),
     Rule("Split of a column", "Split", "QNN takes other elements of a reshaped column, or for the first quarter",
-         lambda site: (site.shape()[-1] == 1 and site.producer(0, "Reshape")) or _takes_the_first_quarter(site),
-         _as_slices),
+         lambda site: _splits_a_column(site) or _takes_the_first_quarter(site), _as_slices),
     Rule("GatherND", "GatherND", "QNN picks other elements along an axis of one, and from integers with five axes",
          rewrite=_gather_rows),
     Rule("OneHot", "OneHot", "QNN skips indices that count from the end",

@@ -264,21 +264,12 @@ def _running_sum_by_product(site: Site) -> ir.Value:
     return rows.restore(site.barrier(sums))
 
 
-def _normalizes_single_elements(site: Site) -> bool:
-    return site.editor.has_floats and math.prod(site.shape()[1:]) == _groups(site)
-
-
-def _bias_alone(site: Site) -> ir.Value:
-    bias = site.reshape(site.input(2), [-1, *site.shape()[2:]])
-    return site.step("Add", site.step("Sub", site.input(), site.input()), bias)
-
-
 def _groups(site: Site) -> int:
     return int(site.attributes.get("num_groups", site.shape()[1]))
 
 
 def _normalizes_few_elements(site: Site) -> bool:
-    return in_half(site) and math.prod(site.shape()[1:]) <= _FEW_ELEMENTS * _groups(site)
+    return site.editor.has_floats and math.prod(site.shape()[1:]) <= _FEW_ELEMENTS * _groups(site)
 
 
 def _centre_first(site: Site) -> ir.Value:
@@ -302,8 +293,6 @@ RULES = (
          lambda site: in_half(site) and _squares(site, site.output), _mean_as_a_square),
     Rule("root of squares", "Sqrt", _OUT_OF_RANGE,
          _is_root_of_squares, _root_as_a_length),
-    Rule("norm of one element", "GroupNormalization InstanceNormalization",
-         "QNN overflows where it divides the element by epsilon's root", _normalizes_single_elements, _bias_alone),
     Rule("norm of few elements", "GroupNormalization InstanceNormalization",
          "QNN's variance cancels out for large and nearly equal ones", _normalizes_few_elements, _centre_first),
     Rule("LpNormalization of one element", "LpNormalization", "QNN gives less than 1 for a tiny one",
