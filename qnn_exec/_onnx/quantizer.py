@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from .._qnn import socs
 from .._storage.blob import Blob
@@ -173,12 +174,32 @@ def _quantize(model: Path, config: Any, ranges: Any, result: Path) -> None:
     quantizer.model.save_model_to_file(result, config.use_external_data_format)
 
 
+def _computed(editor: Editor, value: ir.Value) -> NDArray[Any] | None:
+    """Return the data of a weight, or of what a chain of nodes with one result each makes of a weight."""
+    if not (node := value.producer()):
+        return array_of(value)
+    data = _computed(editor, inputs_of(node)[0]) if len(node.outputs) == 1 and inputs_of(node) else None
+    results = None if data is None else editor.evaluator.run_on(node, [data])
+    return results[0] if results else None
+
+
+def _resize_weights_ahead(editor: Editor) -> None:
+    """Compute each Resize of weights, such as a ViT's positions. Once quantized, it would have to run on the NPU."""
+    for value in [node.outputs[0] for node in editor.graph if node.op_type == "Resize" and editor.is_constant(node)]:
+        if (array := _computed(editor, value)) is not None:
+            weight = editor.add_constant(name_of(value), array)
+            for reader, position in value.uses():
+                reader.replace_input_with(position, weight)
+    editor.prune()
+
+
 def quantize(path: Path, source: Source, soc: int, feeds: Iterable[Mapping[str, Any]]) -> Path:
     """Apply the rules to the model at `path`, and calibrate it on the feeds. Return the quantized model's file."""
     from onnxruntime.quantization import QuantType
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
     editor = prepare(path, source.label, source.options)
+    _resize_weights_ahead(editor)
     _spell_out_clips(editor)
     for node in (node for node in editor.graph if node.op_type in ("Relu", "Clip")):
         # The quantizer takes these only as the end of a quantized node.

@@ -225,3 +225,11 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert main([*command, "--json"]) == 0 and json.loads(capsys.readouterr().out)["agreement"]["y"] > 0.99
     assert main([*command, "m.onnx"]) == 1 and "m.onnx is not an .npz" in capsys.readouterr().err
     assert main(command[:-2]) == 1 and "needs samples" in capsys.readouterr().err
+
+
+def test_a_cubic_resize_of_weights_is_computed_ahead():
+    text = """g (float[1,64,16,16] x) => (y) {
+        t = Transpose<perm=[0,3,1,2]>(w)   p = Resize<mode="cubic">(t, "", "", sizes)   y = Add(x, p) }"""
+    model, shape = parsed(text, w=noise(1, 37, 37, 64), sizes=[1, 64, 16, 16]), (1, 64, 16, 16)
+    graph = qe.compile_onnx(model, soc=BOARD, quantize="w8a16", samples=feeds(4, shape)).graph()
+    assert [part.device for part in graph.parts] == ["npu"] and graph.agreement["y"] > 0.999
