@@ -198,10 +198,8 @@ def _scales_columns_of_a_batch(site: Site) -> bool:
 
 
 def _reads_a_batch_of_volumes(site: Site) -> bool:
-    sources = [site]
-    while earlier := sources[-1].producer(0, *RESHAPING_OPS):
-        sources.append(earlier)
-    return in_half(site) and any(len(each.shape()) == 5 and each.shape()[0] > 1 for each in (site, sources[-1]))
+    source = site.first_of(*RESHAPING_OPS)
+    return in_half(site) and any(len(each.shape()) == 5 and each.shape()[0] > 1 for each in (site, source))
 
 
 _SATURATING = 30  # a Sigmoid, in half precision

@@ -105,9 +105,7 @@ def _multiply_one_matrix(site: Site) -> ir.Value:
 
 
 def _multiplies_rows_of_a_vector(site: Site) -> bool:
-    source = site
-    while earlier := source.producer(0, *RESHAPING_OPS):
-        source = earlier
+    source = site.first_of(*RESHAPING_OPS)
     is_reshaped = any(node.op_type == "Reshape" for node in site.output.consumers())
     return is_reshaped and 1 in (len(source.shape()), len(site.shape())) and site.dtype().kind == "f"
 
@@ -116,10 +114,7 @@ def _spreads_a_product_over_five_axes(site: Site) -> bool:
     """Whether it reshapes a product to five axes, other than as an attention cuts its columns into heads."""
     if len(site.output_shape) != 5 or site.dtype().kind != "f":
         return False
-    source = site
-    while earlier := source.producer(0, "Add", *RESHAPING_OPS):
-        source = earlier
-    if not (product := source.producer(0, "Gemm", "MatMul")):
+    if not (product := site.first_of("Add", *RESHAPING_OPS).producer(0, "Gemm", "MatMul")):
         return False
     heads = site.output_shape[2:]
     return len(product.shape(1)) != 2 or heads[0] == 1 or math.prod(heads) != product.output_shape[-1]

@@ -83,6 +83,13 @@ class Site:
         node = produced_by(self.inputs[position], *ops) if self.has(position) else None
         return Site(self.editor, node) if node and node.name not in self.editor.cpu_reasons else None
 
+    def first_of(self, *ops: str) -> "Site":
+        """Follow the first input back through these ops, and return the last one reached, or else this node."""
+        site = self
+        while earlier := site.producer(0, *ops):
+            site = earlier
+        return site
+
     def source(self, position: int, *ops: str) -> "Site | None":
         """Return an input's producer as `producer` does, looking through the input's quantization."""
         dequantize = self.producer(position, "DequantizeLinear")
