@@ -9,6 +9,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
 from generate import BATCH, generate
+from pairs import PAIRS, generate_pair
 from runner import GOOD, KINDS, Runner
 from shrink import shrink
 
@@ -16,10 +17,10 @@ from shrink import shrink
 _LARGEST_IN_A_BATCH = 20_000
 
 
-def verdicts(runner, seeds):
+def verdicts(runner, seeds, draw=generate):
     """Yields each seed with its chain and its verdict."""
     for _, batch in itertools.groupby(seeds, lambda seed: seed // BATCH):
-        chains = {seed: generate(seed) for seed in batch}
+        chains = {seed: draw(seed) for seed in batch}
         small = {seed: chain for seed, chain in chains.items() if chain.size <= _LARGEST_IN_A_BATCH}
         for group in filter(None, [small, *({seed: chains[seed]} for seed in chains if seed not in small)]):
             yield from zip(group, group.values(), runner.judge(*group.values()), strict=True)
@@ -29,11 +30,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first chain's seed")
     parser.add_argument("--count", type=int, default=2000, help="the number of chains")
+    parser.add_argument("--pairs", action="store_true", help=f"sweep the {len(PAIRS)} pairs of common nodes instead")
     options = parser.parse_args()
+    seeds, draw = range(options.seed, options.seed + options.count), generate_pair if options.pairs else generate
 
     counts, on_npu, on_cpu = collections.Counter(), 0, 0
     with Runner() as runner:
-        for seed, chain, verdict in verdicts(runner, range(options.seed, options.seed + options.count)):
+        for seed, chain, verdict in verdicts(runner, seeds, draw):
             counts[verdict.kind] += 1
             on_npu, on_cpu = on_npu + verdict.on_npu, on_cpu + verdict.on_cpu
             if verdict.kind not in GOOD:
