@@ -85,6 +85,12 @@ class Chain:
         """The number of elements in its largest tensor."""
         return max(value.size for value in self.values.values())
 
+    @property
+    def rankings(self):
+        """The indices that its TopK nodes give to later nodes."""
+        read = {name for node in self.nodes for name in node.input}
+        return [node.output[1] for node in self.nodes if node.op_type == "TopK" and node.output[1] in read]
+
     def pruned(self):
         """Returns the chain without what its outputs do not need."""
         needed, nodes = set(self.outputs), []

@@ -1,5 +1,7 @@
 """Draws the chain that a seed stands for."""
 
+import dataclasses
+
 import numpy as np
 from chains import Chain, Invalid
 from draft import Draft
@@ -38,4 +40,5 @@ def generate(seed):
     while len(draft.results) <= length:
         _extend(draft)
     outputs = [name for name in draft.results[1:-1] if draft.chance(0.15)] + draft.results[-1:]
-    return Chain(opset, draft.nodes, draft.inputs, draft.constants, outputs).pruned()
+    chain = Chain(opset, draft.nodes, draft.inputs, draft.constants, outputs).pruned()
+    return dataclasses.replace(chain, outputs=list(dict.fromkeys(outputs + chain.rankings)))

@@ -10,7 +10,7 @@ from chains import LARGEST_HALF, Invalid, evaluate
 
 # One step of half precision, relative to the value, and its smallest normal number: the NPU may drop what is below.
 _STEP, _TINY = 2.0**-10, 2.0**-14
-_TRIALS = (0, 8, 32, 160)
+_TRIALS = (0, 8, 32, 160, 600)
 
 # fmt: off
 _EXACT = {
@@ -39,9 +39,10 @@ def _disturbed(random, value, relative, absolute=0.0):
     if value.dtype.kind != "f":
         return value
     wide = value.astype(np.float64)
-    changed = wide + (np.abs(wide) * relative + absolute) * _errors(random, value.shape)
+    direction = np.where(wide < 0, random.choice((-1, 1)), 1)  # A bias can be towards zero, or away from it.
+    changed = wide + direction * (np.abs(wide) * relative + absolute) * _errors(random, value.shape)
     if absolute and random.random() < 0.5:
-        changed = np.where(np.abs(wide) < _TINY, 0, changed)
+        changed = np.where(np.abs(wide) < absolute, 0, changed)
     # What lies beyond half precision is a mask.
     return np.where(np.abs(wide) < LARGEST_HALF, changed.astype(np.float16), value).astype(value.dtype)
 
@@ -74,8 +75,21 @@ def _with_weighed_errors(random, node, values, result):
         return result
     sizes = np.abs(values[node.input[0]])
     steps = {"Cos": 1, "Sin": 1, "Swish": 2}.get(node.op_type)
-    error = sizes * steps * _STEP if steps else float(sizes.max()) * _STEP / 2
+    # The CPU provider's own coordinates are float32, which is coarse far along an axis.
+    coordinates = max(sizes.shape, default=1) * 2.0**-23 * (node.op_type == "Resize")
+    error = sizes * steps * _STEP if steps else float(sizes.max()) * (_STEP / 2 + coordinates)
     return np.asarray(result + error * _errors(random, result.shape), result.dtype)
+
+
+def _has_rounded_operand(node, chain):
+    operands = (chain.values[name] for name in node.input)
+    return any(each.dtype.kind == "f" and np.any(each != each.astype(np.float16)) for each in operands)
+
+
+def _equal_once_rounded(node, values):
+    """Floats within two steps can become one number, which random errors alone would almost never make of them."""
+    left, right = (values[name].astype(np.float64) for name in node.input)
+    return {node.output[0]: np.asarray(np.abs(left - right) <= np.abs(left) * 2 * _STEP)}
 
 
 def _top_k_with_ties(node, opset, values, takes_the_last):
@@ -130,7 +144,8 @@ def _is_lost(node, value, values, chain):
     return lost
 
 
-def _trial(random, chain):
+def _trial(random, chain, taken):
+    """Returns every tensor's value with random errors. Later nodes read `taken` in place of those tensors."""
     values = chain.inputs | chain.constants
     quantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "QuantizeLinear"}
     dequantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "DequantizeLinear"}
@@ -141,6 +156,8 @@ def _trial(random, chain):
             results = {node.output[0]: _between_steps(random, source, values)}
         elif node.op_type == "TopK" and values[node.input[0]].dtype.kind == "f" and random.random() < 0.3:
             results = _top_k_with_ties(node, chain.opset, values, random.choice((False, True)))
+        elif node.op_type == "Equal" and _has_rounded_operand(node, chain) and random.random() < 0.3:
+            results = _equal_once_rounded(node, chain.values)
         elif node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
             operands = values | _second_operand(random, node, dequantizing, chain, values)
             results = evaluate(node, chain.opset, _operands(random, node, operands))
@@ -152,6 +169,7 @@ def _trial(random, chain):
                 lost = lost & (np.abs(chain.values[name]) <= LARGEST_HALF)
                 value = np.where(lost, LARGEST_HALF * _errors(random, value.shape), value).astype(value.dtype)
             values[name] = _result(random, node, _with_weighed_errors(random, node, values, value))
+        values |= taken
     return values
 
 
@@ -172,13 +190,17 @@ def difference(chain, results):
             return f"{name} is {found.dtype}{list(found.shape)}, not {wanted.dtype}{list(wanted.shape)}"
     random = np.random.default_rng(0)
     ranges = {name: [chain.values[name].astype(np.float64)] * 2 for name in chain.outputs}
+    # Ties have too many orders to try. The NPU's own is judged by itself, and what follows is judged by it.
+    rankings = {name: results[name] for name in chain.rankings if name in chain.outputs}
     for count in _TRIALS:
-        for _ in range(count):
+        for trial in range(count):
+            taken = rankings if trial % 4 == 0 else {}
             try:
-                values = _trial(random, chain)
+                values = _trial(random, chain, taken)
             except Invalid:  # An index that was computed from floats has left its table.
                 continue
-            for name, (low, high) in ranges.items():
+            for name in ranges.keys() - taken:
+                low, high = ranges[name]
                 ranges[name] = np.minimum(low, values[name]), np.maximum(high, values[name])
         wrong = {name: mask for name in ranges if (mask := _outside(results[name], *ranges[name])).any()}
         if not wrong:

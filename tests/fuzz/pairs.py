@@ -49,7 +49,8 @@ def arithmetic(d, x, shape, op, broadcast, is_constant):
     return d.node(op, *(operands[::-1] if d.chance(0.25) else operands))
 
 
-@unit("Relu LeakyRelu Sigmoid Tanh Gelu HardSwish Neg Exp Reciprocal Softmax GlobalAveragePool".split())
+@unit(("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Gelu", "HardSwish"))
+@unit(("Neg", "Exp", "Reciprocal", "Softmax", "GlobalAveragePool"))
 def function(d, x, shape, op):
     return d.node(op, x)
 

@@ -11,6 +11,7 @@ from draft import Draft
 from fuzz import verdicts
 from generate import generate
 from judge import difference
+from pairs import generate_pair
 from runner import FAILED, GOOD, RIGHT, WRONG, Verdict
 from shrink import shrink
 
@@ -24,6 +25,12 @@ def test_a_sample_is_right_and_mostly_on_the_npu(runner):
     found = {seed: verdict for seed, _, verdict in verdicts(runner, range(160))}
     assert {seed: verdict for seed, verdict in found.items() if verdict.kind not in GOOD} == {}
     assert sum(each.on_npu for each in found.values()) > 2 * sum(each.on_cpu for each in found.values())
+
+
+def test_a_sample_of_pairs_is_right_and_on_the_npu(runner):
+    found = {seed: verdict for seed, _, verdict in verdicts(runner, range(80), generate_pair)}
+    assert {seed: verdict for seed, verdict in found.items() if verdict.kind not in GOOD} == {}
+    assert sum(each.on_npu for each in found.values()) > 20 * sum(each.on_cpu for each in found.values())
 
 
 def test_a_seed_always_gives_the_same_chain():
@@ -52,6 +59,14 @@ def test_one_planted_element_is_wrong_where_rounding_is_not(chain, rounded, plan
     largest = np.unravel_index(np.argmax(wanted), wanted.shape)
     found[largest] = planted(wanted[largest])
     assert difference(chain, {"y": found}).startswith(f"1 of {wanted.size} are wrong: y{list(map(int, largest))}")
+
+
+def test_what_follows_a_top_k_is_judged_by_the_order_of_its_ties():
+    given = {"x": np.float32([*[1] * 31, 0])}, {"k": [4], "t": X[0]}
+    chain = Chain.parse("v, i = TopK(x, k)  y = Gather(t, i)", *given, outputs=("y", "i"))
+    tied, beaten = np.int64([30, 2, 17, 9]), np.int64([31, 2, 17, 9])
+    assert difference(chain, {"i": tied, "y": X[0, tied]}) == ""
+    assert difference(chain, {"i": beaten, "y": X[0, beaten]}).startswith("1 of 4 are wrong: ")
 
 
 def test_a_result_of_another_type_or_shape_is_wrong():
