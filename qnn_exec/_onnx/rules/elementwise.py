@@ -27,6 +27,8 @@ def _offsets_first(site: Site) -> ir.Value | None:
     if not (found := _scaled_offsets(site)):
         return None
     add, position = found
+    if add.array(0) is not None or add.shape() != add.output_shape:  # Both are offsets.
+        return site.again(*site.behind_barriers([position]))
     return site.again(site.step("Add", *reversed(add.inputs)), site.input(1 - position))
 
 

@@ -17,6 +17,8 @@ from .floats import clipped, in_half, reduced_axes, shaped
 from .indexing import as_gathers, sliced, slices_of
 from .ranks import along_axis, reduced
 from .rule import Rule, Site
+from .scales import one_scale
+from .stored import has_signed_input
 
 _ELEMENTWISE = """Abs Add And Asin Atan Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual
     HardSigmoid HardSwish LeakyRelu Less LessOrEqual Log Max Mean Min Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round
@@ -54,7 +56,8 @@ def _rank(site: Site) -> int:
 
 def _has_many_axes(site: Site) -> bool:
     rank = _rank(site)
-    is_left = site.quantizers and site.node.op_type not in ("Max", "Min")
+    op = site.node.op_type
+    is_left = site.quantizers and op not in ("Max", "Min") and (op != "MatMul" or has_signed_input(site))
     return rank > 4 and not is_left and not (rank == 5 and _stays_a_volume(site))
 
 
@@ -69,7 +72,10 @@ def _runs(shapes: Sequence[Sequence[int]], worked_on: Collection[int] = ()) -> l
 
 
 def _merged(site: Site, value: ir.Value, shape: Sequence[int], runs: list[list[int]]) -> ir.Value:
-    merged = shaped(site, value, [math.prod(shape[axis] for axis in run) for run in runs])
+    extents, node = [math.prod(shape[axis] for axis in run) for run in runs], produced_by(value, "DequantizeLinear")
+    if node and one_scale(weights := Site(site.editor, node)) and weights.array(0) is not None:  # It stays a weight.
+        return site.step(node.op_type, site.reshape(weights.input(), extents), *node.inputs[1:], domain=node.domain)
+    merged = shaped(site, value, extents)
     # onnxruntime would quantize it too, where the other rules could not see it.
     return merged if merged is value else site.quantized_as(merged, value)
 
@@ -178,7 +184,8 @@ def _product(site: Site) -> list[ir.Value] | None:
     if len(runs := _runs([shape[:-2] for shape in shapes])) > 2:
         return None
     runs += [[rank - 2], [rank - 1]]
-    return _restored(site, [site.again(*(_merged(site, site.input(at), shapes[at], runs) for at in (0, 1)))])
+    product = site.again(*(_merged(site, site.input(at), shapes[at], runs) for at in (0, 1)))
+    return _restored(site, [site.quantized_as_output(product)])
 
 
 def _before_reshaping(site: Site) -> ir.Value:

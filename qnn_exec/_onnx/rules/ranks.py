@@ -123,13 +123,13 @@ def _spreads_a_product_over_five_axes(site: Site) -> bool:
 def _broadcasts_over_a_reshaped_batch(site: Site) -> bool:
     left, right = site.shape(), site.shape(1)
     is_broadcast = len(left) == 4 and left[0] > 1 and (len(right) == 3 or (len(right) == 4 and right[0] == 1))
-    return is_broadcast and site.producer(0, *RESHAPING_OPS) is not None and site.dtype().kind == "f"
+    return is_broadcast and site.source(0, *RESHAPING_OPS) is not None and site.dtype().kind == "f"
 
 
 def _widened_products(site: Site) -> list[int]:
-    """Find the inputs of an Add that are a product's one column, which it broadcasts to several."""
+    """Find the inputs of an Add that are the one column of a product or a sum, which it broadcasts to several."""
     columns = (position for position in (0, 1) if site.shape(position)[-1:] == (1,) != site.output_shape[-1:])
-    return [position for position in columns if site.producer(position, "MatMul")]
+    return [position for position in columns if site.producer(position, "Add", "MatMul")]
 
 
 # fmt: off
@@ -152,7 +152,7 @@ RULES = (
          _multiplies_a_batch_of_rows, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",
          _multiplies_regrouped_rows, lambda site: site.step("Gemm", *site.inputs)),
-    Rule("Add to a column", "Add", "QNN takes the other operand for the product's bias, and fails at the run",
+    Rule("Add to a column", "Add", "QNN takes the other operand for the column's bias, and is wrong or fails",
          _widened_products, lambda site: site.again(*site.behind_barriers(_widened_products(site)))),
     Rule("Gemm between Reshapes", "Gemm MatMul", "QNN reads stray memory if the rows were cut from a vector",
          _multiplies_rows_of_a_vector, Site.after_a_barrier),

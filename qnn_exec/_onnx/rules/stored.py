@@ -51,13 +51,18 @@ def has_signed_input(site: Site) -> bool:
     return any(value.dtype in (ir.DataType.INT8, ir.DataType.INT16) and not value.is_initializer() for value in stored)
 
 
+def _multiplies_by_stored_input(site: Site) -> bool:
+    second = site.producer(1, "DequantizeLinear") if site.node.op_type == "MatMul" else None
+    return bool(second and second.input().is_graph_input() and site.shape()[:-2] == site.shape(1)[:-2])
+
+
 def _shifts_signed_integers(site: Site) -> bool:
     """Whether five axes of them are picked from, or become floats or fewer axes. Layers keep them right."""
     if max(len(site.shape() if site.has(0) else ()), len(site.output_shape)) < 5 or not has_signed_input(site):
         return False
     op, readers = site.node.op_type, {node.op_type for node in site.output.consumers()}
     is_from_an_edge = (dequantize := site.producer(0, "DequantizeLinear")) and not _writer(dequantize.input())
-    if is_from_an_edge and (len(site.output_shape) < 5 or op == "Pad"):
+    if is_from_an_edge and (len(site.output_shape) < 5 or op == "Pad" or _multiplies_by_stored_input(site)):
         return True
     return op in _PICKING or (op != "QuantizeLinear" and not readers & {"QuantizeLinear", "Relu", "Clip"})
 
