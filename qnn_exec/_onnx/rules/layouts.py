@@ -12,17 +12,21 @@ from .rule import Rule, Site
 _MOST_LISTED_INDICES = 2**16
 
 
-def _rearranges_one_row(site: Site) -> bool:
-    """Whether it cuts one row of integers into two or four of whole vectors, which QNN takes for a DepthToSpace."""
-    source, (*rows, length) = site, site.output_shape or (1,)
-    while (earlier := source.producer(0, *RESHAPING_OPS)) and math.prod(source.shape()[:-1]) > 1:
+def _rearranges_blocks(site: Site) -> bool:
+    """Whether QNN takes it for a DepthToSpace or the like: it halves or quarters rows, or rebatches five axes."""
+    source, shape = site, site.output_shape or (1,)
+    if site.dtype().name not in ("int32", "int64"):
+        return False
+    while source.shape()[-1:] not in ((2 * shape[-1],), (4 * shape[-1],)) or shape[-1] % 32:
+        if not (earlier := source.producer(0, *RESHAPING_OPS)):
+            return site.dtype() == np.int32 and len(site.shape()) == len(shape) == 5 and site.shape()[0] != shape[0]
         source = earlier
-    is_cut = math.prod(source.shape()[:-1]) == 1 and math.prod(rows) in (2, 4) and length % 32 == 0
-    return is_cut and site.dtype().name in ("int32", "int64")
+    return True
 
 
-def _reshape_by_eight_rows(site: Site) -> ir.Value:
-    return site.reshape(site.barrier(site.reshape(site.input(), [8, -1])), site.output_shape)
+def _reshape_by_short_rows(site: Site) -> ir.Value:
+    length = math.gcd(math.prod(site.shape()), 16)
+    return site.reshape(site.barrier(site.reshape(site.input(), [-1, length])), site.output_shape)
 
 
 def _reshapes_combined_integers(site: Site) -> bool:
@@ -52,8 +56,8 @@ def _transpose_by_indices(site: Site) -> ir.Value:
 
 # fmt: off
 RULES = (
-    Rule("Reshape of integers", "Reshape", "QNN rounds integers to floats if it cuts one row into two or four",
-         _rearranges_one_row, _reshape_by_eight_rows),
+    Rule("Reshape of integers", "Flatten Reshape", "QNN rounds integers to floats where it moves them in blocks",
+         _rearranges_blocks, _reshape_by_short_rows),
     Rule("Reshape of a sum", " ".join(RESHAPING_OPS), "QNN moves it before integer arithmetic, and misses an operand",
          _reshapes_combined_integers, Site.after_a_barrier),
     Rule("Concat of integers", "Concat", "QNN rounds integers to floats if their last axis has one element",
