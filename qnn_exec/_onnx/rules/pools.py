@@ -65,7 +65,7 @@ def _miscounts_windows(site: Site) -> bool:
     # A batch of images with one channel goes wrong even without padding, and so do many shapes at a stride of 1.
     if (pool.slides or site.shape()[0] > 1 == site.shape()[1]) and not site.is_quantized:
         return True
-    return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred)
+    return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred or max(pool.strides) > 2)
 
 
 def _average_by_convolution(site: Site) -> ir.Value | None:
@@ -83,7 +83,9 @@ def _average_by_convolution(site: Site) -> ir.Value | None:
     result = site.step("Conv", source, site.factors(shares), **geometry)
     if np.all(factors == 1):
         return result
-    return site.step("Mul", site.requantized(result), site.factors(factors[None, None]))
+    # No factor is below 1, so the result's range holds the sums, and its steps are the finer ones.
+    stored = site.quantized_as_output(result)
+    return site.step("Mul", site.requantized(result) if stored is result else stored, site.factors(factors[None, None]))
 
 
 def _has_even_kernel_after_padding(site: Site) -> bool:
