@@ -15,7 +15,9 @@ _KEEPING_THEIR_RANGE = (*LAYERS, "Add", "Clip", "Mul", "Relu")
 # A bound this many steps inside a range rounds to its end, and yet QNN does not take it for needless.
 _INSIDE = 0.45
 _MOVING = (*PICKING_OPS, "DepthToSpace", "MaxPool", "SpaceToDepth")
-_MERGED_WITH = {"Add": ("Mul",), "GlobalAveragePool": ("AveragePool",), "Max": ("Min",), "Min": ("Max",)}
+_MERGED_WITH = {
+    "Add": ("ConvTranspose", "Mul"), "GlobalAveragePool": ("AveragePool",), "Max": ("Min",), "Min": ("Max",),
+}  # fmt: skip
 
 
 def _clip_bounds(site: Site) -> tuple[float | None, float | None]:
@@ -154,9 +156,8 @@ def _mixes_types(site: Site, sources: list[ir.Node]) -> bool:
     types = [dtype_of(inputs_of(node)[0]) for node in sources]
     if site.node.op_type in LAYERS:
         return types[0] == np.int8 != types[1] or any(each.output_dtype != types[0] for each in site.quantizers)
-    if site.node.op_type in ("Concat", "Pow"):
-        return len(set(types)) > 1
-    return site.node.op_type in ELEMENTWISE.split() and {each.kind for each in types} == {"i", "u"}
+    is_of_one_type = site.node.op_type in ("Concat", "Pow", *ELEMENTWISE.split())
+    return is_of_one_type and len({*types, *(each.output_dtype for each in site.quantizers)}) > 1
 
 
 def _ends_quantized(node: ir.Node) -> bool:
@@ -199,7 +200,8 @@ def _may_be_skipped(site: Site) -> bool:
     if not site.editor.has_floats or not one_scale(site):
         return False
     if not (source := site.input().producer()):
-        return not site.editor.options.quantized_io and _is_moved_into_floats(site.editor, site.output)
+        has_channels = len(site.shape()) > 2  # The converter may move those to the end.
+        return not site.editor.options.quantized_io and _is_moved_into_floats(site.editor, site.output, has_channels)
     if source.op_type == "DequantizeLinear" or source.name in site.editor.cpu_reasons:
         return False
     results = [node.outputs[0] for node in site.output.consumers() if node.op_type == "DequantizeLinear"]
