@@ -16,9 +16,10 @@ from .rules.convolutions import has_needless_output_padding
 from .rules.pools import Pool
 
 # onnxruntime's CPU provider only has these as functions, but QNN has them whole, and for quantized tensors too.
-# It lacks the last five only for float16. A rule spells out the last, since the function's Exp would overflow.
+# It lacks the second row only for float16. The functions of Mish and ReduceLogSum would overflow.
 _KEPT_WHOLE = {
-    "GroupNormalization", "HardSwish", "ReduceLogSumExp", "Gelu", "LogSoftmax", "Softmax", "Softplus", "Mish",
+    "GroupNormalization", "HardSwish", "ReduceLogSumExp",
+    "Gelu", "LogSoftmax", "Mish", "ReduceLogSum", "Softmax", "Softplus",
 }  # fmt: skip
 _DEFAULT_OPSET = 17
 

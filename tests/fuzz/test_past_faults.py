@@ -221,6 +221,34 @@ CASES = {
         x=ints(1, 16, 3, 1, dtype=np.int8)),
     "quantized after the CPU": quantized(f"a = Cosh(d)  {REQUANTIZE}  g = Gather(n, i)  r = Cast<to=1>(g)",
                                          {"i": [0]}, on_cpu=1, x=floats(8, 1, 48) * 2),
+    "sum of a column and a row": case("a = Add(x, c)  y = Add(a, u)", {"c": floats(16, 1)}, x=floats(16, 1),
+                                      u=floats(3)),
+    "scaled sum of two offsets": case("a = Add(c, x)  y = Mul(k, a)", {"c": floats(1, 1, 16, 8), "k": floats(1)},
+                                      x=floats(1, 1, 16, 1)),
+    "pool with strides of 4": case(
+        "y = AveragePool<count_include_pad=1, kernel_shape=[3,3], pads=[1,1,1,1], strides=[4,4]>(x)",
+        x=floats(2, 3, 17, 9)),
+    "quantized pool in finer steps": quantized(
+        "r = AveragePool<kernel_shape=[3,3,3], pads=[0,0,0,0,0,1], strides=[3,3,3]>(d)", {"t": np.float32(0.002)},
+        x=floats(2, 3, 6, 6, 5)),
+    "quantized product of five axes": quantized(
+        "w = DequantizeLinear(c, s, z)  r = MatMul(d, w)", {"c": ints(2, 3, 8, 12, dtype=np.uint8)},
+        x=floats(2, 2, 3, 3, 8)),
+    "bias after a quantized ConvTranspose": quantized(
+        "w = DequantizeLinear(c, u, z)  a = ConvTranspose<pads=[1,1,1,1]>(d, w)  m = QuantizeLinear(a, t, z)"
+        "  n = DequantizeLinear(m, t, z)  b = DequantizeLinear(e, u, z)  r = Add(n, b)",
+        {"c": ints(16, 4, 3, 3, dtype=np.uint8), "e": np.uint8([[[255]], [[92]], [[7]], [[0]]]),
+         "u": np.float32(0.01)}, x=floats(1, 16, 7, 7)),
+    "saturation between two widths": case(
+        "d = DequantizeLinear(x, s, z)  w = DequantizeLinear(c, u)  a = Mul(d, w)  m = QuantizeLinear(a, s, z)"
+        "  n = DequantizeLinear(m, s, z)  y = Sub(n, w)", opset=21, x=ints(1, 8, 1, 16, dtype=np.uint16) * 300,
+        constants={"s": np.float32(5e-5), "z": np.uint16(32768), "c": np.uint8(200), "u": np.float32(0.01)}),
+    "quantized Clip by inputs": quantized("r = Clip(d, a, b)", {"t": np.float32(1e-4)}, x=floats(4, 8),
+                                          a=np.float32(2**-8), b=np.float32(2**-7)),
+    "halved rows of large integers": case("y = Reshape(x, s)", {"s": [6, 64]}, x=ints(3, 128) + 2**25),
+    "large integers in another batch": case("y = Reshape(x, s)", {"s": [1, 64, 1, 2, 1]},
+                                            x=ints(64, 1, 2, 1, 1) + 2**25),
+    "ReduceLogSum of float16": case("y = ReduceLogSum(x)", on_cpu=1, x=np.full(20, 9000, np.float16)),
 }
 # fmt: on
 

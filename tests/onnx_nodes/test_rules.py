@@ -403,6 +403,19 @@ CASES = {
         "  r = Add(n, w)", {"c": steps(32), "u": np.float32(0.001)}, x=steps(1, 16, 32)),
     "sum at another scale": quantized("a = Add(d, d)  m = QuantizeLinear(a, s, z)  r = DequantizeLinear(m, s, z)",
                                       x=steps(16, 8)),
+    "layer in fine steps": case(
+        "d = DequantizeLinear(x, s, z)  w = DequantizeLinear(c, u)  a = Conv(d, w)  m = QuantizeLinear(a, t, z)"
+        "  y = DequantizeLinear(m, t, z)", ON_NPU, 21, x=np.uint16(ints(1, 8, 6, 6) // 30 + 32768),
+        weights={"s": np.float32(0.2), "z": np.uint16(32768), "c": np.int8(ints(8, 8, 2, 2) // 4),
+                 "u": np.float32(0.01), "t": np.float32(5e-4)}),
+    "Elu in 16 bits": case(
+        "d = DequantizeLinear(x, s, z)  a = Elu(d)  q = QuantizeLinear(a, s, z)  y = DequantizeLinear(q, s, z)",
+        ON_NPU, 21, tolerance=0.05,
+        weights={"s": np.float32(1.5e-6), "z": np.uint16(32768)}, x=np.uint16(np.linspace(8000, 65535, 64))),
+    "stride over one row": case("y = Conv<strides=[2,1], pads=[0,1,0,1]>(x, w)", ON_NPU,
+                                weights={"w": floats(8, 8, 1, 3)}, x=floats(1, 8, 1, 16)),
+    "Clip by inputs": case("y = Clip(x, a, b)", ON_NPU, x=floats(4, 8), a=np.array(-1, "f"), b=np.array(0.5, "f")),
+    "ReduceLogSum": case("y = ReduceLogSum(x)", ON_CPU, x=np.float16(np.abs(floats(4, 9)))),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet
@@ -412,11 +425,11 @@ SAFEGUARDS = {"unknown shape", "empty tensor", "subgraph", "Attention", "MaxPool
 SAFEGUARDS |= {"int64 over five axes", "negative auto_pad"}
 # These faults depend on what is around the node.
 SAFEGUARDS |= {"Slice", "Concat of integers", "Transpose of integers", "Concat as a Pad", "dilation of one element"}
-SAFEGUARDS |= {"RMS of one element"}
+SAFEGUARDS |= {"RMS of one element", "outer product"}
 # Without it, the compiler is only slow.
 SAFEGUARDS |= {"Add of long rows"}
 # These only warn unless the CPU may help, and have tests of their own.
-SAFEGUARDS |= {"many int64", "huge filling", "Scatter of products", "ConvTranspose by an input"}
+SAFEGUARDS |= {"many int64", "huge filling", "Scatter of products", "ConvTranspose by an input", "ReduceLogSum"}
 
 
 def test_every_rule_has_a_case():

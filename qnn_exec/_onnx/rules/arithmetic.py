@@ -45,6 +45,11 @@ def _clip_by_comparing(site: Site) -> ir.Value:
     return result
 
 
+def _has_varying_bounds(site: Site) -> bool:
+    bounds = (value for value in site.inputs[1:] if value)
+    return site.dtype().kind == "f" and not all(map(site.editor.is_constant, bounds))
+
+
 def _can_sum_large_integers(site: Site) -> bool:
     cast = site.producer(0, "Cast")
     return site.dtype().name in ("int32", "int64") and not (cast and cast.dtype().itemsize == 1)
@@ -85,6 +90,8 @@ RULES = (
          rewrite=_remainder_by_division),
     Rule("Div", "Div", "QNN rounds a negative integer down when it divides by a constant power of two",
          _divides_by_a_power_of_two, _divide_by_the_negative),
+    Rule("Clip by inputs", "Clip", "the converter refuses bounds that vary, or drops them before a quantization",
+         _has_varying_bounds, _clip_by_comparing),
     Rule("Clip of integers", "Clip", "QNN rounds the bounds to floats",
          lambda site: site.dtype().name in ("int32", "int64"), _clip_by_comparing),
     Rule("LSTM with lengths", "GRU LSTM RNN", "the converter ignores sequence_lens",

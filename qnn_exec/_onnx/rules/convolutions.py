@@ -144,6 +144,16 @@ def _without_needless_dilations(site: Site) -> ir.Value:
     return site.again(dilations=np.where(_needless_dilations(site), 1, _per_axis(site, "dilations", 1)).tolist())
 
 
+def _needless_strides(site: Site) -> NDArray[np.bool]:
+    is_one_window = _pads(site).sum(0) + site.shape()[2:] == _spans(site)
+    return np.logical_and(_per_axis(site, "strides", 1) > 1, is_one_window)
+
+
+def _without_needless_strides(site: Site) -> ir.Value:
+    strides = np.where(_needless_strides(site), 1, _per_axis(site, "strides", 1))
+    return site.again(strides=strides.tolist(), auto_pad=None, pads=_pads(site).ravel().tolist())
+
+
 def _cropping(site: Site) -> NDArray[np.int64]:
     """Return what a ConvTranspose cuts from its full result: a row for before each axis, and one for after."""
     total = (np.array(site.shape()[2:]) - 1) * _per_axis(site, "strides", 1) + _spans(site) - site.output_shape[2:]
@@ -205,6 +215,8 @@ def _group_by_group(site: Site) -> ir.Value | None:
 RULES = (
     Rule("Pad before Conv", "Conv", "a Conv pads for nothing, where a Pad copies",
          rewrite=_take_over_padding, is_fusion=True),
+    Rule("stride over one row", "Conv", "QNN folds a lone row into eight, and then strides over those",
+         lambda site: _needless_strides(site).any(), _without_needless_strides),
     Rule("Conv", "Conv", "QNN misplaces padding that is as wide as the kernel",
          _pads_past_the_kernel, _convolve_padded),
     Rule("Conv of one window", "Conv", "QNN gives zeros for one padded window as large as the input",

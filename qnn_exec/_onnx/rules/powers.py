@@ -132,6 +132,8 @@ RULES = (
          _can_raise_to_zero, _one_for_a_power_of_zero),
     Rule("Div of floats", "Div", "QNN's quotient is zero for a divisor beyond 16384, and too small for a tiny one",
          _can_divide_out_of_range, _scale_both_sides),
+    Rule("ReduceLogSum", "ReduceLogSum", "the sum can overflow half precision",
+         lambda site: site.dtype() == np.float16, is_tolerable=True),
     Rule("Mean", "Mean", "the sum can overflow half precision",
          lambda site: in_half(site) and len(site.inputs) > 1, _divide_before_adding),
 )

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ..graphs import LAYERS
 from .floats import reduced_axes, scalar_of
 from .ranks import reduced
 from .rule import Rule, Site
@@ -128,7 +129,10 @@ def _chooses_among_few_rows(site: Site) -> bool:
 
 def _ends_before_the_bend(site: Site) -> bool:
     data = one_scale(site.producer(0, "DequantizeLinear"))
-    return bool(data and site.quantizers and site.editor.has_floats and range_of(*data)[1] < 3)
+    if not (data and site.quantizers and site.editor.has_floats):
+        return False
+    low, high = range_of(*data)
+    return high < 3 or (low > -3 and data[1].itemsize == 2)
 
 
 def _magnifies_its_steps(site: Site) -> bool:
@@ -139,6 +143,15 @@ def _magnifies_its_steps(site: Site) -> bool:
 def _dilates_16_bit_weights(site: Site) -> bool:
     weights = site.producer(1, "DequantizeLinear") if site.quantizers else None
     return bool(weights and weights.dtype().itemsize == 2 and max(site.attributes.get("dilations", [1])) > 1)
+
+
+def _outresolves_its_sums(site: Site) -> bool:
+    """Whether a 16-bit layer's result has steps hardly larger than those of its products."""
+    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    weights = site.producer(1, "DequantizeLinear")
+    if not (data and result and weights and _has_16_bits(site)) or (scales := weights.array(1)) is None:
+        return False
+    return site.editor.has_floats and weights.dtype().itemsize == 1 and result[0] < 4 * data[0] * float(scales.max())
 
 
 def _softplus_by_sigmoid(site: Site) -> ir.Value | None:
@@ -213,7 +226,9 @@ RULES = (
          lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
     Rule("BatchNormalization in 16 bits", "BatchNormalization", "the converter rounds its factors to 8 bits",
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
-    Rule("HardSwish of low values", "HardSwish", "QNN's table is far off if the input's range ends below 3",
+    Rule("Elu in 16 bits", "Elu", "QNN wraps around below zero if the steps are fine",
+         lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
+    Rule("HardSwish of low values", "HardSwish", "QNN is far off if the input's range ends between -3 and 3",
          _ends_before_the_bend, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("bounds in finer steps", "Clip Max Min Relu", "QNN overflows where it scales the values beyond the bounds",
          _magnifies_its_steps, lambda site: site.again(*site.behind_barriers([0]))),
@@ -223,6 +238,8 @@ RULES = (
          lambda site: _has_16_bits(site) and math.prod(site.shape(1)[1:]) == 1 < site.shape()[1], _in_floats),
     Rule("dilated Conv of 16-bit weights", "Conv", "QNN computes other sums",
          _dilates_16_bit_weights, _in_floats),
+    Rule("layer in fine steps", " ".join(LAYERS), "QNN drops the lowest bits of its sums",
+         _outresolves_its_sums, _in_floats),
     Rule("comparison across scales", "Equal Greater GreaterOrEqual Less LessOrEqual",
          "QNN rounds both sides to the coarser steps first",
          _compares_across_scales, lambda site: site.again(*site.behind_barriers((0, 1)))),
