@@ -8,13 +8,14 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
-from generate import BATCH, generate
-from pairs import PAIRS, generate_pair
+from generate import BATCH, generate, generate_single
+from pairs import generate_pair
 from runner import GOOD, KINDS, Runner
 from shrink import shrink
 
 # Beside a tensor of more elements, the compiler takes ten times as long for the other chains.
 _LARGEST_IN_A_BATCH = 20_000
+DRAWS = {"chains": generate, "pairs": generate_pair, "singles": generate_single}
 
 
 def verdicts(runner, seeds, draw=generate):
@@ -30,13 +31,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first chain's seed")
     parser.add_argument("--count", type=int, default=2000, help="the number of chains")
-    parser.add_argument("--pairs", action="store_true", help=f"sweep the {len(PAIRS)} pairs of common nodes instead")
+    parser.add_argument("--draw", choices=DRAWS, default="chains", help="random chains, pairs of nodes, or single ones")
     options = parser.parse_args()
-    seeds, draw = range(options.seed, options.seed + options.count), generate_pair if options.pairs else generate
+    seeds = range(options.seed, options.seed + options.count)
 
     counts, on_npu, on_cpu = collections.Counter(), 0, 0
     with Runner() as runner:
-        for seed, chain, verdict in verdicts(runner, seeds, draw):
+        for seed, chain, verdict in verdicts(runner, seeds, DRAWS[options.draw]):
             counts[verdict.kind] += 1
             on_npu, on_cpu = on_npu + verdict.on_npu, on_cpu + verdict.on_cpu
             if verdict.kind not in GOOD:

@@ -29,14 +29,27 @@ def _extend(draft):
         draft.nodes = nodes
 
 
+class _DraftOfAnyExtent(Draft):
+    def extent(self):
+        return self.choice((1, self.randint(2, 4), self.randint(2, 17), self.randint(2, 17), self.randint(18, 200)))
+
+
+def generate_single(seed):
+    """Returns one step of any shape. QNN has a kernel for many a shape, and the chains have few of those."""
+    return _draw(_DraftOfAnyExtent(seed), seed, max(_OPSETS), (1, 1))
+
+
 def generate(seed):
     """Returns a chain of two to six steps. In a quantized one, QuantizeLinear and DequantizeLinear do not count."""
-    draft, opset = Draft(seed), _OPSETS[seed // BATCH % len(_OPSETS)]
+    return _draw(Draft(seed), seed, _OPSETS[seed // BATCH % len(_OPSETS)], (2, 6))
+
+
+def _draw(draft, seed, opset, lengths):
     stored = draft.choice((np.uint8, np.uint8, np.int8, *[np.uint16] * 3 * (opset >= 21), *[np.int16] * (opset >= 21)))
     draft.start(f"_{seed % BATCH}", opset, draft.maybe(stored, _SHARE_QUANTIZED))
     dtype = np.float32 if draft.stored else draft.choice(_DTYPES)
     draft.results.append(draft.input(draft.array(draft.shape(draft.choice(_RANKS)), dtype)))
-    length = draft.randint(2, 6)
+    length = draft.randint(*lengths)
     while len(draft.results) <= length:
         _extend(draft)
     outputs = [name for name in draft.results[1:-1] if draft.chance(0.15)] + draft.results[-1:]

@@ -27,6 +27,8 @@ _APPROXIMATED = {
     "Swish", "Tanh",
 }
 # fmt: on
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MERGED_INTO_LAYERS = {"Gelu": 0.004, "Sigmoid": 0.004, "Tanh": 0.008}
 _ROUNDING_TO_STEPS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
 
 
@@ -57,13 +59,16 @@ def _operands(random, node, values):
     return values | {name: _disturbed(random, values[name], _STEP) for name in names}
 
 
-def _result(random, node, value):
+def _result(random, node, value, layers):
+    """`layers` names the results of the chain's layers."""
     if node.op_type in _ROUNDING_TO_STEPS and value.dtype.kind in "iu":
         limits = np.iinfo(value.dtype)
         steps = np.rint(_errors(random, value.shape) * max(1, (limits.max - limits.min) * _STEP / 2))
         return np.clip(value + steps, limits.min, limits.max).astype(value.dtype)
     if node.op_type in _EXACT:
         return value
+    if node.op_type in _MERGED_INTO_LAYERS and node.input[0] in layers:
+        return _disturbed(random, value, _STEP, _MERGED_INTO_LAYERS[node.op_type])
     if node.op_type in _APPROXIMATED:
         return _disturbed(random, value, 4 * _STEP, 2 * _STEP)
     return _disturbed(random, value, 2 * _STEP, _TINY * (node.op_type != "Cast"))
@@ -133,6 +138,7 @@ def _second_operand(random, node, dequantizing, chain, values):
         return {}
     if second.input[0] in chain.constants:
         is_grouped = any(each.name == "group" and each.i > 1 for each in node.attribute)
+        is_grouped |= node.op_type == "Conv" and values[node.input[0]].shape[1] == 1
         return _made_symmetric(random, second, values) if values[first.input[0]].itemsize == 2 or is_grouped else {}
     return _at_8_bits(random, second, values) if node.op_type == "MatMul" else {}
 
@@ -149,6 +155,7 @@ def _trial(random, chain, taken):
     values = chain.inputs | chain.constants
     quantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "QuantizeLinear"}
     dequantizing = {node.output[0]: node for node in chain.nodes if node.op_type == "DequantizeLinear"}
+    layers = {node.output[0] for node in chain.nodes if node.op_type in _LAYERS}
     for node in chain.nodes:
         source = quantizing.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
         is_pair = source and source.input[1:] == node.input[1:] and len(node.input) == 3
@@ -158,7 +165,7 @@ def _trial(random, chain, taken):
             results = _top_k_with_ties(node, chain.opset, values, random.choice((False, True)))
         elif node.op_type == "Equal" and _has_rounded_operand(node, chain) and random.random() < 0.3:
             results = _equal_once_rounded(node, chain.values)
-        elif node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        elif node.op_type in _LAYERS:
             operands = values | _second_operand(random, node, dequantizing, chain, values)
             results = evaluate(node, chain.opset, _operands(random, node, operands))
         else:
@@ -168,7 +175,7 @@ def _trial(random, chain, taken):
             if value.dtype.kind == "f" and (lost := _is_lost(node, value, values, chain)).any():
                 lost = lost & (np.abs(chain.values[name]) <= LARGEST_HALF)
                 value = np.where(lost, LARGEST_HALF * _errors(random, value.shape), value).astype(value.dtype)
-            values[name] = _result(random, node, _with_weighed_errors(random, node, values, value))
+            values[name] = _result(random, node, _with_weighed_errors(random, node, values, value), layers)
         values |= taken
     return values
 

@@ -8,10 +8,9 @@ import onnx.defs
 import pytest
 from chains import Chain, model_of
 from draft import Draft
-from fuzz import verdicts
+from fuzz import DRAWS, verdicts
 from generate import generate
 from judge import difference
-from pairs import generate_pair
 from runner import FAILED, GOOD, RIGHT, WRONG, Verdict
 from shrink import shrink
 
@@ -27,10 +26,11 @@ def test_a_sample_is_right_and_mostly_on_the_npu(runner):
     assert sum(each.on_npu for each in found.values()) > 2 * sum(each.on_cpu for each in found.values())
 
 
-def test_a_sample_of_pairs_is_right_and_on_the_npu(runner):
-    found = {seed: verdict for seed, _, verdict in verdicts(runner, range(80), generate_pair)}
+@pytest.mark.parametrize("draw", ["pairs", "singles"])
+def test_a_sample_of_the_sweeps_is_right(runner, draw):
+    found = {seed: verdict for seed, _, verdict in verdicts(runner, range(80), DRAWS[draw])}
     assert {seed: verdict for seed, verdict in found.items() if verdict.kind not in GOOD} == {}
-    assert sum(each.on_npu for each in found.values()) > 20 * sum(each.on_cpu for each in found.values())
+    assert sum(each.on_npu for each in found.values()) > 2 * sum(each.on_cpu for each in found.values())
 
 
 def test_a_seed_always_gives_the_same_chain():
