@@ -6,10 +6,10 @@ from sweeps import EVERY_HALF, LARGEST, errors, in_half, on_both, on_npu
 
 pytestmark = pytest.mark.parametrize("dtype", [np.float32, np.float16])
 
+EXACT = ("Abs", "Neg", "Ceil", "Floor", "Round", "Sign", "Relu", "ThresholdedRelu")
 # Each with its absolute tolerance. The relative one is 1%.
 # fmt: off
 UNARY = {
-    "Abs": 0, "Neg": 0, "Ceil": 0, "Floor": 0, "Round": 0, "Sign": 0, "Relu": 0, "ThresholdedRelu": 0,
     "Exp": 1e-7, "Log": 1e-3, "Sqrt": 0, "Reciprocal": 7e-5, "Sin": 5e-3, "Cos": 5e-3, "Atan": 1e-3, "Tanh": 2e-4,
     "Sigmoid": 1e-3, "HardSigmoid": 1e-3, "HardSwish": 2e-3, "LeakyRelu": 1e-6, "LeakyRelu<alpha=3.0>": 1e-6,
     "Elu": 1e-3, "Elu<alpha=2.0>": 2e-3, "Selu": 2e-3, "Softplus": 2e-4, "Mish": 1e-3,
@@ -25,6 +25,13 @@ LEFT, RIGHT = np.meshgrid(*[np.concatenate([-SIZES, SIZES])] * 2, indexing="ij")
 
 def failures(found):
     return {name: wrong for name, wrong in found.items() if wrong}
+
+
+def test_exact_ops_are_exact_for_every_value(dtype):
+    results = on_both(" ".join(f"y{n} = {op}(x)" for n, op in enumerate(EXACT)), {"x": EVERY_HALF}, dtype=dtype)
+    pairs = zip(EXACT, results.values(), strict=True)
+    # QNN adds a little where it widens a value to float32.
+    assert failures({op: errors(*result, EVERY_HALF, rtol=2**-23, atol=1e-11) for op, result in pairs}) == {}
 
 
 def test_unary_ops_are_right_for_every_value(dtype):

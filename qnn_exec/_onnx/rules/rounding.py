@@ -6,10 +6,11 @@ import onnx_ir as ir
 from ..editor import Editor, array_of
 from ..evaluator import is_small
 from ..graphs import EP_CONTEXT, dtype_of, name_of, outputs_of
-from .floats import PICKING_OPS
+from .floats import PICKING_OPS, can_exceed, in_half, number
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
 
+_LEAST_ALWAYS_WHOLE = 1024  # in half precision
 _ROUNDING_OPS = {"Ceil", "Floor", "Round", "Sign"}
 # Their results jump, or their domains end, at values that half precision holds.
 _WITH_EDGES = {
@@ -56,6 +57,11 @@ def _through_integers(site: Site) -> ir.Value:
     return site.cast(site.cast(result, np.int32), np.float32)
 
 
+def _round_small_values(site: Site) -> ir.Value:
+    has_a_fraction = site.step("Less", site.step("Abs", site.input()), number(site, _LEAST_ALWAYS_WHOLE))
+    return site.step("Where", has_a_fraction, site.again(), site.input())
+
+
 def _without_the_bit(editor: Editor, converted: ir.Graph, value: ir.Value, is_whole: bool) -> list[ir.Node]:
     """Append the nodes that drop that bit from a value. A value that the NPU has only moved keeps all its bits."""
     nodes: list[ir.Node] = []
@@ -97,5 +103,7 @@ def round_for_the_cpu(editor: Editor, converted: ir.Graph) -> list[str]:
 RULES = (
     Rule("whole output", "", "QNN would add a little to each whole number",
          rewrite=_through_integers, selects=_making_whole_outputs),
+    Rule("Round", "Round", "QNN adds 1 to each whole number from 1024 to 2047",
+         lambda site: in_half(site) and can_exceed(site.input(), _LEAST_ALWAYS_WHOLE - 1), _round_small_values),
 )
 # fmt: on
