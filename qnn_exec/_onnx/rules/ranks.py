@@ -63,10 +63,13 @@ def _over_four_axes(site: Site) -> ir.Value:
     return site.reshape(site.again(*operands), site.output_shape)
 
 
-def _normalizes_short_rows(site: Site) -> bool:
+def _normalizes_a_batch_of_rows(site: Site) -> bool:
+    """Whether its rows lie along several axes, and are short or leave a tile of eight sequences part empty."""
     *leading, length = site.shape()
     is_by_row = site.attributes.get("axis", -1) in (-1, len(leading)) and len(site.shape(1)) == 1
-    return is_by_row and length < 64 and sum(extent > 1 for extent in leading) > 1
+    sequences = (1, 1, *leading)[-2]
+    is_short = length < 64 and math.prod(leading[:-1]) > 1
+    return is_by_row and (is_short or (sequences > 8 and sequences % 8 != 0))
 
 
 def _as_matrix(site: Site) -> ir.Value:
@@ -123,7 +126,7 @@ def _spreads_a_product_over_five_axes(site: Site) -> bool:
 def _broadcasts_over_a_reshaped_batch(site: Site) -> bool:
     left, right = site.shape(), site.shape(1)
     is_broadcast = len(left) == 4 and left[0] > 1 and (len(right) == 3 or (len(right) == 4 and right[0] == 1))
-    return is_broadcast and site.source(0, *RESHAPING_OPS) is not None and site.dtype().kind == "f"
+    return is_broadcast and site.source(0, "Expand", *RESHAPING_OPS) is not None and site.dtype().kind == "f"
 
 
 def _widened_products(site: Site) -> list[int]:
@@ -139,7 +142,7 @@ RULES = (
     Rule("RMS of one element", "RMSNormalization SimplifiedLayerNormalization", "QNN gives any value for a lone zero",
          lambda site: math.prod(site.shape()[site.attributes.get("axis", -1) :]) == 1),
     Rule("RMSNormalization", "RMSNormalization SimplifiedLayerNormalization",
-         "QNN mixes up short rows that lie along several axes", _normalizes_short_rows, _as_matrix),
+         "QNN mixes up the rows of a batch, and writes past them", _normalizes_a_batch_of_rows, _as_matrix),
     Rule("GroupNormalization", "GroupNormalization", "QNN is right only for four axes",
          lambda site: len(site.shape()) != 4, _as_images),
     Rule("Where", "Where", "QNN broadcasts wrongly over five axes",
