@@ -279,6 +279,17 @@ def _centre_first(site: Site) -> ir.Value:
 
 
 _OUT_OF_RANGE = "the squares can leave the range of half precision"
+
+
+def _drops_short_rows(site: Site) -> bool:
+    is_by_row = len(site.shape()) > 1 and len(site.shape()) - 1 in (reduced_axes(site) or ())
+    return is_by_row and site.shape()[-1] < 4 and not site.attributes.get("keepdims", 1) and in_half(site)
+
+
+def _sum_then_reshape(site: Site) -> ir.Value:
+    return site.reshape(site.again(keepdims=1), site.output_shape)
+
+
 # fmt: off
 RULES = (
     Rule("spelled-out norm", "Div Mul", _OUT_OF_RANGE,
@@ -293,6 +304,8 @@ RULES = (
          lambda site: in_half(site) and _squares(site, site.output), _mean_as_a_square),
     Rule("root of squares", "Sqrt", _OUT_OF_RANGE,
          _is_root_of_squares, _root_as_a_length),
+    Rule("sum of short rows", "ReduceSum", "QNN mixes up rows of two or three if their axis is dropped",
+         _drops_short_rows, _sum_then_reshape),
     Rule("norm of few elements", "GroupNormalization InstanceNormalization",
          "QNN's variance cancels out for large and nearly equal ones", _normalizes_few_elements, _centre_first),
     Rule("LpNormalization of one element", "LpNormalization", "QNN gives less than 1 for a tiny one",
