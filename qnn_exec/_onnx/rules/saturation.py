@@ -8,7 +8,7 @@ from ..graphs import LAYERS, dtype_of, inputs_of, outputs_of, produced_by
 from .floats import IN_INTEGERS, PICKING_OPS, clipped, number, scalar_of
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
-from .scales import ELEMENTWISE, Scale, one_scale, range_of
+from .scales import ELEMENTWISE, Scale, one_scale, range_of, unsigned
 
 # Before a Concat, QNN keeps the range of these if it starts at zero.
 _KEEPING_THEIR_RANGE = (*LAYERS, "Add", "Clip", "Mul", "Relu")
@@ -17,6 +17,7 @@ _INSIDE = 0.45
 _MOVING = (*PICKING_OPS, "DepthToSpace", "MaxPool", "SpaceToDepth")
 _MERGED_WITH = {
     "Add": ("ConvTranspose", "Mul"), "GlobalAveragePool": ("AveragePool",), "Max": ("Min",), "Min": ("Max",),
+    "LeakyRelu": ("Clip",), "PRelu": ("Clip",),
 }  # fmt: skip
 
 
@@ -56,13 +57,13 @@ def _clips_one_side(site: Site) -> tuple[float, float] | None:
     return max(low, lowest + margin), min(high, highest - margin)
 
 
-def _clips_arithmetic_in_16_bits(site: Site) -> bool:
-    """Whether it bounds a sum or a product more tightly than its result's range does."""
+def _clips_within_16_bits(site: Site) -> bool:
+    """Whether its bounds are tighter than its result's range."""
     result, (low, high) = one_scale(next(iter(site.quantizers), None)), _clip_bounds(site)
     if not result or result[1].itemsize != 2 or low is None or high is None or not site.editor.has_floats:
         return False
     lowest, highest = range_of(*result)
-    return bool(site.source(0, "Add", "Mul", "Sub")) and max(low - lowest, highest - high) > result[0]
+    return max(low - lowest, highest - high) > result[0]
 
 
 def _moves_to_another_scale(site: Site) -> bool:
@@ -116,11 +117,15 @@ def _widens_a_sum(site: Site) -> bool:
     return bool(is_merged and old and new and site.editor.has_floats and _reaches_further(new, old))
 
 
-def _reads_a_narrowed_value(site: Site) -> bool:
-    """Whether a quantized layer's input has just been given a narrower range."""
-    dequantize = site.source(0, "DequantizeLinear") if site.quantizers else None
-    old, new = one_scale(dequantize), one_scale(site.producer(0, "DequantizeLinear"))
-    return bool(old and new and _reaches_further(old, new))
+def _reads_a_rescaled_value(site: Site) -> bool:
+    """Whether a quantized layer's input has just been given a narrower range, or in 16 bits another zero point."""
+    new, earlier = one_scale(site.producer(0, "DequantizeLinear")), site.source(0, "DequantizeLinear")
+    while new and site.quantizers and earlier and (old := one_scale(earlier)):
+        if _reaches_further(old, new) or (new[1].itemsize == 2 and unsigned(old[1]) != unsigned(new[1])):
+            return True
+        quantize = earlier.producer(0, "QuantizeLinear")
+        earlier = quantize.producer(0, "DequantizeLinear") if quantize else None
+    return False
 
 
 def _merged_inputs(site: Site) -> list[int]:
@@ -129,7 +134,7 @@ def _merged_inputs(site: Site) -> list[int]:
     for position in range(len(site.inputs)) if site.quantizers else ():
         earlier = site.source(position, *_MERGED_WITH[site.node.op_type])
         pair = (earlier, site) if earlier and earlier.quantizers else ()
-        if pair and all(len(each.inputs) == 1 or _has_a_weight(each) for each in pair):
+        if pair and all(len(each.inputs) == 1 or each.node.op_type == "Clip" or _has_a_weight(each) for each in pair):
             found.append(position)
     return found
 
@@ -233,8 +238,8 @@ RULES = (
          _clips_nothing, lambda site: site.input(), is_fusion=True),
     Rule("needless Add", "Add", "QNN drops it, and then wraps around where the result should saturate",
          lambda site: site.quantizers, _without_zeros, is_fusion=True),
-    Rule("Clip in 16 bits", "Clip", "QNN merges it into a sum or a product, and drops it",
-         _clips_arithmetic_in_16_bits, lambda site: site.again(*site.behind_barriers([0]))),
+    Rule("Clip in 16 bits", "Clip", "QNN merges it into a layer, a sum or a product, and drops it",
+         _clips_within_16_bits, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("quantized Clip", "Clip", "QNN drops it after a layer if the result's range makes one bound needless",
          _clips_one_side, lambda site: clipped(site, site.input(), *_clips_one_side(site) or ())),
     Rule("moved to another scale", " ".join((*_MOVING, "Pad")),
@@ -245,7 +250,7 @@ RULES = (
     Rule("merged pair", " ".join(_MERGED_WITH), "QNN merges it with the node before it, which then no longer saturates",
          _merged_inputs, _keep_nodes_apart),
     Rule("layer at another scale", " ".join(LAYERS), "QNN merges the change of scale into it, and does not saturate",
-         _reads_a_narrowed_value, Site.after_a_barrier),
+         _reads_a_rescaled_value, Site.after_a_barrier),
     Rule("sum at another scale", "QuantizeLinear", "QNN merges it into the node before, which then no longer saturates",
          _widens_a_sum, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("quantized from floats", "QuantizeLinear", "QNN skips it if floats follow, and its saturation too",
