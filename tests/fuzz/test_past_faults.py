@@ -249,6 +249,24 @@ CASES = {
     "large integers in another batch": case("y = Reshape(x, s)", {"s": [1, 64, 1, 2, 1]},
                                             x=ints(64, 1, 2, 1, 1) + 2**25),
     "ReduceLogSum of float16": case("y = ReduceLogSum(x)", on_cpu=1, x=np.full(20, 9000, np.float16)),
+    "Clip of a 16-bit layer": case(
+        "d = DequantizeLinear(x, s, z)  w = DequantizeLinear(c, u)  a = Conv(d, w)  m = QuantizeLinear(a, s, z)"
+        "  n = DequantizeLinear(m, s, z)  r = Clip(n, l)  y = QuantizeLinear(r, s, z)",
+        {"s": np.float32(1e-4), "z": np.uint16(32768), "c": ints(4, 4, 2, 2, dtype=np.int8), "u": np.float32(0.003),
+         "l": np.float32(-0.5)}, opset=21, x=ints(2, 4, 4, 4, dtype=np.uint16) * 300),
+    "RMS norm of twelve sequences": case("y = RMSNormalization(x, w)", {"w": floats(576)}, opset=23,
+                                         x=floats(12, 3, 576)),
+    "RMS norm of short single rows": case("y = RMSNormalization(x, w)", {"w": floats(19)}, opset=23,
+                                          x=floats(24, 1, 19)),
+    "16-bit layer after a Sigmoid with a zero point": case(
+        "d = DequantizeLinear(x, s, z)  a = Sigmoid(d)  m = QuantizeLinear(a, s, z)  n = DequantizeLinear(m, s, z)"
+        "  w = DequantizeLinear(c, u)  r = Conv(n, w)  y = QuantizeLinear(r, s, z)",
+        {"s": np.float32(1e-4), "z": np.uint16(39016), "c": ints(8, 8, 1, 1, dtype=np.int8), "u": np.float32(0.005)},
+        opset=21, x=ints(2, 8, 2, 6, dtype=np.uint16) * 300),
+    "quantized blur of one channel": quantized("r = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(d)",
+                                               {"t": np.float32(0.02)}, x=floats(1, 1, 30, 30)),
+    "product of an expanded batch": case("a = Expand(x, s)  y = MatMul(a, w)", {"s": [3, 1, 1, 1]}, x=floats(4, 48, 2),
+                                         w=floats(4, 2, 12)),
 }
 # fmt: on
 

@@ -396,7 +396,7 @@ CASES = {
     "bounds in finer steps": case(
         "d = DequantizeLinear(x, s, z)  r = Clip(d, a, b)  q = QuantizeLinear(r, t, o)  y = DequantizeLinear(q, t, o)",
         ON_NPU, 21, x=steps(64) * np.uint16(257),
-        weights={"s": np.float32(0.17), "z": np.uint16(50453), "a": np.float32(0.67), "b": np.float32(1.3),
+        weights={"s": np.float32(0.17), "z": np.uint16(50453), "a": np.float32(0), "b": np.float32(1.3107),
                  "t": np.float32(2e-5), "o": np.uint16(0)}),
     "merged pair": quantized(
         "w = DequantizeLinear(c, t, z)  a = Mul(d, w)  m = QuantizeLinear(a, u, z)  n = DequantizeLinear(m, u, z)"
@@ -416,6 +416,14 @@ CASES = {
                                 weights={"w": floats(8, 8, 1, 3)}, x=floats(1, 8, 1, 16)),
     "Clip by inputs": case("y = Clip(x, a, b)", ON_NPU, x=floats(4, 8), a=np.array(-1, "f"), b=np.array(0.5, "f")),
     "ReduceLogSum": case("y = ReduceLogSum(x)", ON_CPU, x=np.float16(np.abs(floats(4, 9)))),
+    "sum of short rows": case("y = ReduceSum<keepdims=0>(x, a)", ON_NPU, weights={"a": [1]}, x=floats(157, 3)),
+    "GridSample in 16 bits": quantized(
+        "g = DequantizeLinear(u, v, z)  r = GridSample<align_corners=1>(d, g)",
+        {"s": np.float32(1e-4), "t": np.float32(1e-4), "v": np.float32(3e-5), "z": np.uint16(32768)},
+        x=steps(1, 3, 1, 16) * np.uint16(257), u=steps(1, 4, 6, 2) * np.uint16(257)),
+    "strided scaling Conv": case("y = Conv<group=40, strides=[2]>(x, w)", ON_NPU, weights={"w": floats(40, 1, 1)},
+                                 x=floats(1, 40, 14)),
+    "Round": case("y = Round(x)", ON_NPU, tolerance=1e-6, x=np.float32([2.5, 1023.5, 1024, 1025, -2047, 2050])),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet

@@ -154,6 +154,17 @@ def _without_needless_strides(site: Site) -> ir.Value:
     return site.again(strides=strides.tolist(), auto_pad=None, pads=_pads(site).ravel().tolist())
 
 
+def _scales_with_strides(site: Site) -> bool:
+    is_depthwise = math.prod(site.shape(1)[1:]) == 1 < site.shape()[1]
+    return is_depthwise and _per_axis(site, "strides", 1).max() > 1 and not _pads(site).any()
+
+
+def _slice_first(site: Site) -> ir.Value:
+    strides = enumerate(_per_axis(site, "strides", 1).tolist(), 2)
+    kept = sliced(site, site.input(), {axis: slice(0, site.shape()[axis], stride) for axis, stride in strides})
+    return site.again(site.requantized(kept), *site.inputs[1:], strides=None, auto_pad=None)
+
+
 def _cropping(site: Site) -> NDArray[np.int64]:
     """Return what a ConvTranspose cuts from its full result: a row for before each axis, and one for after."""
     total = (np.array(site.shape()[2:]) - 1) * _per_axis(site, "strides", 1) + _spans(site) - site.output_shape[2:]
@@ -215,8 +226,6 @@ def _group_by_group(site: Site) -> ir.Value | None:
 RULES = (
     Rule("Pad before Conv", "Conv", "a Conv pads for nothing, where a Pad copies",
          rewrite=_take_over_padding, is_fusion=True),
-    Rule("stride over one row", "Conv", "QNN folds a lone row into eight, and then strides over those",
-         lambda site: _needless_strides(site).any(), _without_needless_strides),
     Rule("Conv", "Conv", "QNN misplaces padding that is as wide as the kernel",
          _pads_past_the_kernel, _convolve_padded),
     Rule("Conv of one window", "Conv", "QNN gives zeros for one padded window as large as the input",
@@ -227,6 +236,10 @@ RULES = (
          _pads_for_wide_strides, _convolve_padded),
     Rule("negative auto_pad", "Conv", "QNN reads stray memory where auto_pad comes to less than nothing",
          _pads_by_less_than_nothing),
+    Rule("stride over one row", "Conv", "QNN folds a lone row into eight, and then strides over those",
+         lambda site: _needless_strides(site).any(), _without_needless_strides),
+    Rule("strided scaling Conv", "Conv", "QNN strides over only 32 channels of a depthwise kernel of one element",
+         _scales_with_strides, _slice_first),
     Rule("Conv of one channel", "Conv", "QNN gives other values for one channel and a stride above 2",
          _strides_over_one_channel, _with_two_filters),
     Rule("Conv of one column", "Conv", "QNN gives other values for one filter over one padded column",

@@ -65,6 +65,8 @@ def _miscounts_windows(site: Site) -> bool:
     # A batch of images with one channel goes wrong even without padding, and so do many shapes at a stride of 1.
     if (pool.slides or site.shape()[0] > 1 == site.shape()[1]) and not site.is_quantized:
         return True
+    if pool.slides and (site.shape()[1] == 1 or not site.quantizers) and not has_signed_input(site):
+        return True
     return pool.overhangs and bool(counts_it_wrongly or not pool.is_centred or max(pool.strides) > 2)
 
 

@@ -224,6 +224,8 @@ RULES = (
          lambda site: site.quantizers and not site.editor.is_constant(site.input(1)), _in_floats),
     Rule("cubic Resize in 16 bits", "Resize", "QNN gives zeros",
          lambda site: site.attributes.get("mode") == "cubic" and _has_16_bits(site), _in_floats),
+    Rule("GridSample in 16 bits", "GridSample", "QNN gives zeros for an image of one row",
+         lambda site: 1 in site.shape()[2:] and _has_16_bits(site), _in_floats),
     Rule("BatchNormalization in 16 bits", "BatchNormalization", "the converter rounds its factors to 8 bits",
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
     Rule("Elu in 16 bits", "Elu", "QNN wraps around below zero if the steps are fine",
