@@ -424,6 +424,10 @@ CASES = {
     "strided scaling Conv": case("y = Conv<group=40, strides=[2]>(x, w)", ON_NPU, weights={"w": floats(40, 1, 1)},
                                  x=floats(1, 40, 14)),
     "Round": case("y = Round(x)", ON_NPU, tolerance=1e-6, x=np.float32([2.5, 1023.5, 1024, 1025, -2047, 2050])),
+    "product of a product": quantized(
+        "w = DequantizeLinear(c, u)  a = MatMul(d, w)  m = QuantizeLinear(a, s, z)  n = DequantizeLinear(m, s, z)"
+        "  r = MatMul(w, n)", x=np.uint8(np.linspace(0, 255, 64)).reshape(8, 8),
+        weights={"c": np.uint8(np.eye(8) * 100), "u": np.float32(0.01), "z": np.uint8(120), "t": np.float32(0.004)}),
 }
 # fmt: on
 # Their cases do not need them today. The converter refuses the first three too, and onnxruntime has no kernel yet

@@ -128,6 +128,12 @@ def _reads_a_rescaled_value(site: Site) -> bool:
     return False
 
 
+def _multiplies_by_a_centred_product(site: Site) -> bool:
+    """Whether its second operand is a layer's result in 8 bits, with a zero point close to the middle."""
+    second = one_scale(site.producer(1, "DequantizeLinear")) if site.quantizers and site.source(1, *LAYERS) else None
+    return bool(second and second[1].itemsize == 1 and 1 < abs(int(unsigned(second[1])) - 128) < 18)
+
+
 def _merged_inputs(site: Site) -> list[int]:
     """Find the inputs whose quantized nodes QNN would merge with this one, leaving out the range in between."""
     found = []
@@ -251,6 +257,9 @@ RULES = (
          _merged_inputs, _keep_nodes_apart),
     Rule("layer at another scale", " ".join(LAYERS), "QNN merges the change of scale into it, and does not saturate",
          _reads_a_rescaled_value, Site.after_a_barrier),
+    Rule("product of a product", "MatMul", "QNN moves the zero point to the middle, which cuts one end off the range",
+         _multiplies_by_a_centred_product,
+         lambda site: site.again(site.input(), site.requantized(site.barrier(site.input(1)), 1))),
     Rule("sum at another scale", "QuantizeLinear", "QNN merges it into the node before, which then no longer saturates",
          _widens_a_sum, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("quantized from floats", "QuantizeLinear", "QNN skips it if floats follow, and its saturation too",
