@@ -124,7 +124,7 @@ def _at_8_bits(random, dequantize, values):
 
 
 def _made_symmetric(random, dequantize, values):
-    """A 16-bit or depthwise layer has its 8-bit weights rounded again, if a signed byte cannot hold them."""
+    """A convolution or a 16-bit layer has its 8-bit weights rounded again, if a signed byte cannot hold them."""
     scale, value = values[dequantize.input[1]], values[dequantize.output[0]]
     if values[dequantize.input[0]].itemsize != 1 or scale.size != 1 or np.abs(value).max() < 127.5 * scale.item():
         return {}
@@ -137,9 +137,8 @@ def _second_operand(random, node, dequantizing, chain, values):
     if not (first and second):
         return {}
     if second.input[0] in chain.constants:
-        is_grouped = any(each.name == "group" and each.i > 1 for each in node.attribute)
-        is_grouped |= node.op_type == "Conv" and values[node.input[0]].shape[1] == 1
-        return _made_symmetric(random, second, values) if values[first.input[0]].itemsize == 2 or is_grouped else {}
+        is_affected = values[first.input[0]].itemsize == 2 or node.op_type.startswith("Conv")
+        return _made_symmetric(random, second, values) if is_affected else {}
     return _at_8_bits(random, second, values) if node.op_type == "MatMul" else {}
 
 
