@@ -14,12 +14,13 @@ from .editor import Editor, array_of
 from .graphs import dtype_of, inputs_of, name_of, outputs_of, shape_of
 from .rules.convolutions import has_needless_output_padding
 from .rules.pools import Pool
+from .rules.resizing import GIVEN_SCALES
 
 # onnxruntime's CPU provider only has these as functions, but QNN has them whole, and for quantized tensors too.
-# It lacks the second row only for float16. The functions of Mish and ReduceLogSum would overflow.
+# It lacks the second row only for float16. The functions of Mish and the reductions would overflow.
 _KEPT_WHOLE = {
     "GroupNormalization", "HardSwish", "ReduceLogSumExp",
-    "Gelu", "LogSoftmax", "Mish", "ReduceLogSum", "Softmax", "Softplus",
+    "Gelu", "LogSoftmax", "Mish", "ReduceL2", "ReduceLogSum", "Softmax", "Softplus",
 }  # fmt: skip
 _DEFAULT_OPSET = 17
 
@@ -79,6 +80,7 @@ def _round_scales_up(editor: Editor, node: ir.Node) -> None:
     extents = np.array(shape)[list(node.attributes.get_ints("axes", range(len(shape))))]
     is_short = np.floor(scales * extents.astype(np.float32)) > scales.astype(np.float64) * extents
     if is_short.any():
+        node.meta[GIVEN_SCALES] = scales
         raised = np.where(is_short, np.nextafter(scales, np.float32(np.inf)), scales)
         node.replace_input_with(1 if len(node.inputs) == 2 else 2, editor.add_constant(name_of(node), raised))
 

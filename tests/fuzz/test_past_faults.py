@@ -267,6 +267,13 @@ CASES = {
                                                {"t": np.float32(0.02)}, x=floats(1, 1, 30, 30)),
     "product of an expanded batch": case("a = Expand(x, s)  y = MatMul(a, w)", {"s": [3, 1, 1, 1]}, x=floats(4, 48, 2),
                                          w=floats(4, 2, 12)),
+    "ReduceL2 of float16": case("y = ReduceL2(x)", opset=18, x=np.float16(floats(5, 12) * 3000)),
+    "nearest Resize by 0.7": case('y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
+                                  '(x, "", s)', {"s": np.float32([1, 0.7])}, x=floats(2, 100)),
+    "Clip above the range of 16 bits": case(
+        "d = DequantizeLinear(x, s)  a = Clip(d, l)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
+        "  y = Cast<to=6>(n)", {"s": np.float32(2e-4), "l": np.float32(674), "t": np.float32(0.007), "z": np.uint16(0)},
+        opset=21, on_cpu=1, x=ints(4, 8, dtype=np.uint16)),
 }
 # fmt: on
 

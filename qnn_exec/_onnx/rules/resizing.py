@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 from .indexing import gather_along_axes, picked_indices
 from .rule import Rule, Site
 
+# Where a node keeps the model's scales, if they were raised for the sake of ONNX's shapes.
+GIVEN_SCALES = "given_scales"
+
 
 def _parameter(site: Site, name: str) -> int | None:
     """Return the position of a Resize's or an Upsample's `scales` or `sizes`, if it has them."""
@@ -76,6 +79,8 @@ def _resize_by_indices(site: Site) -> ir.Value | None:
     if (position := _parameter(site, "sizes")) and (not _keeps_aspect(site) or len(set(_ratios(site))) == 1):
         axes = site.attributes.get("axes", range(len(shape)))
         inputs[position] = site.constant([site.output_shape[axis] for axis in axes])
+    if (position := _parameter(site, "scales")) and GIVEN_SCALES in site.node.meta:
+        inputs[position] = site.constant(site.node.meta[GIVEN_SCALES], np.float32)
     probe = site.editor.new_node("probe", site.node.op_type, inputs, attributes=site.node.attributes)
     indices = picked_indices(site, probe)
     probe.resize_inputs(0)

@@ -57,13 +57,19 @@ def _clips_one_side(site: Site) -> tuple[float, float] | None:
     return max(low, lowest + margin), min(high, highest - margin)
 
 
-def _clips_within_16_bits(site: Site) -> bool:
-    """Whether its bounds are tighter than its result's range."""
-    result, (low, high) = one_scale(next(iter(site.quantizers), None)), _clip_bounds(site)
-    if not result or result[1].itemsize != 2 or low is None or high is None or not site.editor.has_floats:
+def _clips_within_the_range(site: Site) -> bool:
+    """Whether its bounds are tighter than the range of a QuantizeLinear after it."""
+    low, high = (0, np.inf) if site.node.op_type == "Relu" else _clip_bounds(site)
+    results = (one_scale(Site(site.editor, n)) for n in site.output.consumers() if n.op_type == "QuantizeLinear")
+    if low is None or high is None or not (result := next(results, None)):
         return False
     lowest, highest = range_of(*result)
     return max(low - lowest, highest - high) > result[0]
+
+
+def _clips_within_16_bits(site: Site) -> bool:
+    has_16_bits = any(each.output_dtype.itemsize == 2 for each in site.quantizers)
+    return has_16_bits and site.editor.has_floats and _clips_within_the_range(site)
 
 
 def _moves_to_another_scale(site: Site) -> bool:
@@ -154,9 +160,11 @@ def _keep_nodes_apart(site: Site) -> ir.Value:
 
 def _reads_floats(site: Site) -> bool:
     """Whether a node has a float operand that is not quantized, or the converter dequantizes its operands."""
-    if site.node.op_type in ("Clip", "Relu"):  # The converter merges it into a quantized layer before it.
+    if site.node.op_type in ("Clip", "Relu"):  # The converter merges a needless one into a quantized layer.
         layer = site.input().producer()
-        return not layer or (layer.op_type != "DequantizeLinear" and _reads_floats(Site(site.editor, layer)))
+        if layer and layer.op_type == "DequantizeLinear":
+            return False
+        return not layer or _clips_within_the_range(site) or _reads_floats(Site(site.editor, layer))
     operands = site.inputs[:1] if site.node.op_type in ("Pad", "Resize", "QuantizeLinear") else site.inputs
     floats = [value for value in operands if value and dtype_of(value).kind == "f"]
     sources = [node for value in floats if (node := produced_by(value, "DequantizeLinear"))]
