@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ..graphs import RESHAPING_OPS
 from .floats import Rows, can_exceed, clipped, in_half, number, reduce_rows, reduced_axes, scalar_of, shaped, times
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
@@ -77,7 +78,8 @@ def _hard_sigmoid_spelled_out(site: Site) -> ir.Value:
 
 
 def _has_a_slope_for_each_element(site: Site) -> bool:
-    is_by_row = math.prod(site.shape(1)) > 1 == site.shape(1)[-1] and site.producer(0, "Gemm", "MatMul") is not None
+    product = site.first_of(*RESHAPING_OPS).producer(0, "Gemm", "MatMul")
+    is_by_row = math.prod(site.shape(1)) > 1 == site.shape(1)[-1] and product is not None
     return in_half(site) and (is_by_row or sum(extent > 1 for extent in site.shape(1)) > 1)
 
 

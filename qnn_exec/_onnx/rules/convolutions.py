@@ -79,6 +79,8 @@ def _convolve_padded(site: Site) -> ir.Value | None:
     source = padded(site, [0, 0, *before, 0, 0, *after], "constant")
     if in_half(site):  # QNN would merge the Pad with the Conv again.
         source = site.barrier(source)
+    elif site.quantizers:
+        source = site.quantized_barrier(source)
     return site.again(source, *site.inputs[1:], auto_pad=None, pads=None)
 
 
