@@ -275,7 +275,9 @@ CASES = {
         "  y = Cast<to=6>(n)", {"s": np.float32(2e-4), "l": np.float32(674), "t": np.float32(0.007), "z": np.uint16(0)},
         opset=21, on_cpu=1, x=ints(4, 8, dtype=np.uint16)),
     "PRelu by rows of a reshaped product": case("a = MatMul(x, w)  y = PRelu(a, s)", {"w": floats(2, 64)},
-                                                x=floats(2, 1, 8, 8, 1, 2), s=floats(8, 1, 1)),
+                                                on_cpu=2, x=floats(2, 1, 8, 8, 1, 2), s=floats(8, 1, 1)),
+    "three long rows of int64": case("y = Gather(x, i)", on_cpu=1, x=ints(1, 384, dtype=np.int64) + 2**25,
+                                     i=np.int64([0, 0, 0])),
 }
 # fmt: on
 

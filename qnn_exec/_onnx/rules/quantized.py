@@ -232,7 +232,7 @@ RULES = (
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
     Rule("HardSwish of low values", "HardSwish", "QNN is far off if the input's range ends between -3 and 3",
          _ends_before_the_bend, lambda site: site.again(*site.behind_barriers([0]))),
-    Rule("bounds in finer steps", "Clip Max Min Relu", "QNN overflows where it scales the values beyond the bounds",
+    Rule("bounds in finer steps", "Clip Gelu Max Min Relu", "QNN overflows where it scales what it cuts off",
          _magnifies_its_steps, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("Where in 16 bits", "Where", "QNN folds 8 or 16 rows of the values and of the condition in different ways",
          _chooses_among_few_rows, lambda site: site.again(*site.behind_barriers((1, 2)))),

@@ -59,7 +59,9 @@ def _with_many_int64(editor: Editor) -> set[ir.Node]:
     def is_large(value: ir.Value) -> bool:
         *rows, length = shape_of(value) or (1,)
         padded = length + -length % 32 * (len(rows) > 2)
-        return dtype_of(value) == np.int64 and math.prod(rows) * padded > _MOST_EXACT_INT64
+        count = math.prod(rows)
+        count += -count % 8 * (count not in (1, 2, 4))  # QNN fills up its tiles of eight rows.
+        return dtype_of(value) == np.int64 and count * padded > _MOST_EXACT_INT64
 
     fed, returned, nodes = set(filter(is_integer, editor.graph.inputs)), set(editor.graph.outputs), set[ir.Node]()
     for node in editor.graph:
