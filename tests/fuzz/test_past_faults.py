@@ -278,6 +278,15 @@ CASES = {
                                                 on_cpu=2, x=floats(2, 1, 8, 8, 1, 2), s=floats(8, 1, 1)),
     "three long rows of int64": case("y = Gather(x, i)", on_cpu=1, x=ints(1, 384, dtype=np.int64) + 2**25,
                                      i=np.int64([0, 0, 0])),
+    "clipped product with a vector of one": case(
+        "a = Unsqueeze(x, s)  b = MatMul(a, v)  y = Clip(b, l)", {"s": [-1], "l": np.float32(1.25)},
+        x=np.float32([-1.25, 1.25, 1]), v=np.float32([1.5])),
+    "TopK into a narrower range": case(
+        "d = DequantizeLinear(x, s)  v, i = TopK(d, k)  m = QuantizeLinear(v, t)  n = DequantizeLinear(m, t)"
+        "  y = LogSoftmax(n)", {"s": np.float32(0.09), "t": np.float32(0.03), "k": [10]},
+        x=ints(4, 32, dtype=np.uint8) // 2),
+    "TopK of one element": case("v, i = TopK<axis=0>(x, k)  a = Cast<to=1>(i)  y = Add(v, a)", {"k": [1]},
+                                x=floats(1, 70_000)),
 }
 # fmt: on
 

@@ -147,7 +147,7 @@ def _without_needless_dilations(site: Site) -> ir.Value:
 
 
 def _needless_strides(site: Site) -> NDArray[np.bool]:
-    is_one_window = _pads(site).sum(0) + site.shape()[2:] == _spans(site)
+    is_one_window: NDArray[np.bool] = np.equal(_pads(site).sum(0) + site.shape()[2:], _spans(site))
     return np.logical_and(_per_axis(site, "strides", 1) > 1, is_one_window)
 
 

@@ -127,12 +127,13 @@ def _chooses_among_few_rows(site: Site) -> bool:
     return any(each and each.dtype().itemsize == 2 for each in sources) and math.prod(site.output_shape[:-1]) in (8, 16)
 
 
-def _ends_before_the_bend(site: Site) -> bool:
+def _misses_the_bend(site: Site) -> bool:
     data = one_scale(site.producer(0, "DequantizeLinear"))
     if not (data and site.quantizers and site.editor.has_floats):
         return False
     low, high = range_of(*data)
-    return high < 3 or (low > -3 and data[1].itemsize == 2)
+    is_magnified = (result := one_scale(site.quantizers[0])) and data[0] > 16 * result[0]
+    return high < 3 or (low > -3 and data[1].itemsize == 2) or bool(is_magnified)
 
 
 def _magnifies_its_steps(site: Site) -> bool:
@@ -230,8 +231,8 @@ RULES = (
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
     Rule("Elu in 16 bits", "Elu", "QNN wraps around below zero if the steps are fine",
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
-    Rule("HardSwish of low values", "HardSwish", "QNN is far off if the input's range ends between -3 and 3",
-         _ends_before_the_bend, lambda site: site.again(*site.behind_barriers([0]))),
+    Rule("HardSwish of low values", "HardSwish", "QNN is far off if the input has few steps from -3 to 3",
+         _misses_the_bend, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("bounds in finer steps", "Clip Gelu Max Min Relu", "QNN overflows where it scales what it cuts off",
          _magnifies_its_steps, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("Where in 16 bits", "Where", "QNN folds 8 or 16 rows of the values and of the condition in different ways",

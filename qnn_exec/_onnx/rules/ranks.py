@@ -90,8 +90,13 @@ def _multiplies_regrouped_rows(site: Site) -> bool:
 
 
 def _is_outer_product(site: Site) -> bool:
-    is_outer = min(len(site.shape()), len(site.shape(1))) > 1 and site.shape()[-1] == 1
-    return is_outer and (not site.quantizers or len(site.output_shape) > 4)
+    is_of_matrices = min(len(site.shape()), len(site.shape(1))) > 1
+    return site.shape()[-1] == 1 and (not site.quantizers or (is_of_matrices and len(site.output_shape) > 4))
+
+
+def _multiply_elements(site: Site) -> ir.Value:
+    product = site.step("Mul", *site.inputs)
+    return product if shape_of(product) == site.output_shape else site.reshape(product, site.output_shape)
 
 
 def _multiplies_a_batch_of_rows(site: Site) -> bool:
@@ -150,7 +155,7 @@ RULES = (
     Rule("MatMul", "MatMul", "the converter crashes when it broadcasts over five axes",
          _broadcasts_matrices_over_five_axes, _over_four_axes),
     Rule("outer product", "MatMul", "QNN can read stray memory where a row has one element",
-         _is_outer_product, lambda site: site.step("Mul", *site.inputs)),
+         _is_outer_product, _multiply_elements),
     Rule("MatMul of a batch", "MatMul", "QNN reads stray memory if a Reshape has given a batch an axis of one",
          _multiplies_a_batch_of_rows, _multiply_one_matrix),
     Rule("MatMul between Reshapes", "MatMul", "the converter drops the Reshapes, and then refuses the product",

@@ -1,5 +1,7 @@
 """Keeps quantized values within their ranges. QNN drops or merges many steps that only bound them."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -73,10 +75,16 @@ def _clips_within_16_bits(site: Site) -> bool:
 
 
 def _moves_to_another_scale(site: Site) -> bool:
+    is_first_only = len(site.node.outputs) == 1 or site.node.op_type == "TopK"
     data = one_scale(site.producer(0, "DequantizeLinear"))
-    result = one_scale(site.quantizers[0]) if site.quantizers and len(site.node.outputs) == 1 else None
+    result = one_scale(site.quantizers[0]) if site.quantizers and is_first_only else None
     adds_values = site.node.op_type == "Pad" and site.attributes.get("mode", "constant") == "constant"
     return bool(data and result and data != result and not adds_values)
+
+
+def _move_then_rescale(site: Site) -> list[ir.Value]:
+    moved, *indices = site.steps(len(site.node.outputs), site.node.op_type, *site.inputs, **site.attributes)
+    return [site.requantized(moved), *indices]
 
 
 def _unsaturated_inputs(site: Site) -> list[int]:
@@ -140,13 +148,17 @@ def _multiplies_by_a_centred_product(site: Site) -> bool:
     return bool(second and second[1].itemsize == 1 and 1 < abs(int(unsigned(second[1])) - 128) < 18)
 
 
+def _can_merge(site: Site) -> bool:
+    is_scalar = site.node.op_type == "Add" and 1 in (math.prod(site.shape()), math.prod(site.shape(1)))
+    return len(site.inputs) == 1 or site.node.op_type == "Clip" or is_scalar or _has_a_weight(site)
+
+
 def _merged_inputs(site: Site) -> list[int]:
     """Find the inputs whose quantized nodes QNN would merge with this one, leaving out the range in between."""
     found = []
     for position in range(len(site.inputs)) if site.quantizers else ():
         earlier = site.source(position, *_MERGED_WITH[site.node.op_type])
-        pair = (earlier, site) if earlier and earlier.quantizers else ()
-        if pair and all(len(each.inputs) == 1 or each.node.op_type == "Clip" or _has_a_weight(each) for each in pair):
+        if earlier and earlier.quantizers and _can_merge(earlier) and _can_merge(site):
             found.append(position)
     return found
 
@@ -256,9 +268,9 @@ RULES = (
          _clips_within_16_bits, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("quantized Clip", "Clip", "QNN drops it after a layer if the result's range makes one bound needless",
          _clips_one_side, lambda site: clipped(site, site.input(), *_clips_one_side(site) or ())),
-    Rule("moved to another scale", " ".join((*_MOVING, "Pad")),
+    Rule("moved to another scale", " ".join((*_MOVING, "Pad", "TopK")),
          "QNN can skip the change of scale, and its saturation too",
-         _moves_to_another_scale, lambda site: site.requantized(site.again())),
+         _moves_to_another_scale, _move_then_rescale),
     Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
          _unsaturated_inputs, _requantize_inputs),
     Rule("merged pair", " ".join(_MERGED_WITH), "QNN merges it with the node before it, which then no longer saturates",

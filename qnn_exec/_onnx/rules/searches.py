@@ -10,6 +10,7 @@ import onnx_ir as ir
 from .indexing import sliced
 from .ranks import reduced
 from .rule import Rule, Site
+from .stored import has_signed_input
 
 # QNN's searches keep an index in 16 bits.
 _LONGEST_SEARCH = 2**16
@@ -39,6 +40,11 @@ def _top_k_in_pieces(site: Site) -> list[ir.Value] | None:
     return [best, site.cast(chosen, np.int64)]
 
 
+def _seeks_the_least_float(site: Site) -> bool:
+    can_be_floats = not site.is_quantized or (has_signed_input(site) and site.editor.has_floats)
+    return site.dtype().kind == "f" and can_be_floats
+
+
 def _searches_several_long_rows(site: Site) -> bool:
     extent: int = site.shape()[site.attributes.get("axis", 0)]
     return _LONGEST_SEARCH < extent < math.prod(site.shape())
@@ -62,8 +68,8 @@ RULES = (
          lambda site: site.dtype().kind in "iu"),
     Rule("long TopK", "TopK", "QNN keeps only the lower 16 bits of an index",
          lambda site: site.shape()[site.attributes.get("axis", -1)] > _LONGEST_SEARCH, _top_k_in_pieces),
-    Rule("ArgMin", "ArgMin", "QNN mixes up many rows of two floats",
-         lambda site: site.dtype().kind == "f" and not site.is_quantized,
+    Rule("ArgMin", "ArgMin", "QNN mixes up many rows of two floats, and ties of signed integers",
+         _seeks_the_least_float,
          lambda site: site.step("ArgMax", site.step("Neg", site.input()), **site.attributes)),
     Rule("long ArgMax", "ArgMax ArgMin", "QNN mixes up the upper bits of several rows' indices",
          _searches_several_long_rows, _arg_extreme_in_pieces),
