@@ -287,6 +287,16 @@ CASES = {
         x=ints(4, 32, dtype=np.uint8) // 2),
     "TopK of one element": case("v, i = TopK<axis=0>(x, k)  a = Cast<to=1>(i)  y = Add(v, a)", {"k": [1]},
                                 x=floats(1, 70_000)),
+    "positions, a layer and a norm": case("a = Add(x, p)  b = MatMul(a, w)  y = LayerNormalization(b, g)",
+                                          {"p": floats(64, 96), "w": floats(96, 96), "g": floats(96)},
+                                          x=floats(2, 64, 96)),
+    "Sigmoid of joined sums": case("a = Add(x, c)  b = Concat<axis=2>(a, x)  y = Sigmoid(b)", {"c": floats(16, 1)},
+                                   x=floats(4, 16, 8)),
+    "Sigmoid of a batch of 1-D layers": case("a = Conv(x, w)  b = Add(a, c)  y = Sigmoid(b)",
+                                             {"w": floats(8, 4, 1), "c": floats(40)}, x=floats(2, 4, 40)),
+    "product of a scaled batch of 1-D pools": case(
+        "a = MaxPool<kernel_shape=[3], pads=[1,1]>(x)  b = Mul(c, a)  y = MatMul(w, b)",
+        {"c": floats(40), "w": floats(8, 32)}, x=floats(2, 32, 40)),
 }
 # fmt: on
 

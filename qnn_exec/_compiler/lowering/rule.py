@@ -15,7 +15,7 @@ from ..._model.specs import make_spec
 _OPERATIONS = {
     "ElementWiseUnary": {2: "ElementWiseAtan", 4: "ElementWiseCos", 5: "ElementWiseExp", 14: "ElementWiseSin"},
     "ElementWiseBinary": {2: "ElementWiseDivide", 13: "ElementWiseMultiply", 16: "ElementWisePower"},
-    "ElementWiseNeuron": {7: "ElementWiseSoftplus"},
+    "ElementWiseNeuron": {6: "Sigmoid", 7: "ElementWiseSoftplus"},
 }
 
 

@@ -1,16 +1,14 @@
 """Rules for elementwise arithmetic, which QNN merges with its neighbours without heeding what they broadcast."""
 
 import math
-from collections.abc import Collection
 
 import onnx_ir as ir
 
-from ..graphs import LAYERS, RESHAPING_OPS, produced_by
+from ..graphs import LAYERS, inputs_of, produced_by, shape_of
 from .floats import in_half, number, shaped, times
 from .rule import Rule, Site
 
 _LONGEST_ADDED_ROW = 2**14
-_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
 
 def _scaled_offsets(site: Site) -> tuple[Site, int] | None:
@@ -39,6 +37,12 @@ def _adds_long_rows(site: Site) -> bool:
     return is_long and math.prod(site.output_shape[:-1]) < 8 and in_half(site) and not is_bias
 
 
+def _adds_back(site: Site) -> bool:
+    """Whether it computes (a - x) + x."""
+    difference = site.producer(0, "Sub")
+    return bool(difference and difference.input(1) is site.input(1))
+
+
 def _beside_zeros(site: Site) -> int | None:
     """Return the position of an operand that gets only zeros added, if it is widened or has five axes."""
     for position in (0,) if site.node.op_type == "Sub" else (0, 1):
@@ -59,40 +63,28 @@ def _repeats_single_elements(site: Site) -> bool:
     return site.dtype().kind == "f" and all(old in (1, new) for old, new in pairs)
 
 
-def _flows_into(node: ir.Node, ops: Collection[str]) -> bool:
-    """Whether only sums, products and changes of shape lie between a node and one of these ops."""
-    seen, waiting = set[ir.Node](), list(node.successors())
-    while waiting:
-        if (later := waiting.pop()).op_type in ops:
-            return True
-        if later.op_type in ("Add", "Cast", "Div", "Mul", "Sub", "Sum", *RESHAPING_OPS) and later not in seen:
-            seen.add(later)
-            waiting += later.successors()
-    return False
+def _axes_to_repeat(site: Site, position: int) -> set[int]:
+    """Find the axes of a few rows that share an operand, as a batch does its positions. QNN cuts them up into eight."""
+    shape, operand = site.output_shape, (1, 1, 1, *site.shape(position))
+    candidates = [(-3, -2)] * (len(shape) > 2)
+    if len(shape) > 2 and not any(produced_by(value, "Gemm", "MatMul") for value in site.inputs):
+        candidates.append((-3 if len(shape) == 3 else -2, -1))  # The channels may have moved to the end.
+    folded = ((rows, columns) for rows, columns in candidates if 1 < shape[rows] < 8 and shape[columns] % 8 == 0)
+    return {rows for rows, columns in folded if (operand[rows], operand[columns]) == (1, shape[columns])}
 
 
-def _is_shared_along(site: Site, position: int, axis: int) -> bool:
-    shape = (1, 1, 1, *site.shape(position))
-    return (shape[axis], shape[axis + 1]) == (1, site.output_shape[axis + 1])
-
-
-def _folded_axis(site: Site) -> int | None:
-    """Find an axis of a few rows that share an operand, as a batch does its positions. QNN cuts them up into eight."""
-    shape, positions = site.output_shape, range(len(site.inputs))
-    # An image's rows take that place once its channels have moved to the end.
-    for axis, least_rank, ops in ((-3, 3, (*_NORMS, "Sigmoid")), (-2, 4, ("Sigmoid",))):
-        is_folded = len(shape) >= least_rank and 1 < shape[axis] < 8 and shape[axis + 1] % 8 == 0
-        if is_folded and any(_is_shared_along(site, at, axis) for at in positions) and _flows_into(site.node, ops):
-            return axis
-    return None
+def _broadcasts_over_a_few_rows(site: Site) -> bool:
+    is_shared = any(_axes_to_repeat(site, position) for position in range(len(site.inputs)))
+    is_a_mask = {node.op_type for node in site.output.consumers()} == {"Softmax"}  # That is not folded.
+    return is_shared and in_half(site) and not is_a_mask
 
 
 def _repeat_the_operand(site: Site) -> ir.Value:
-    operands, axis = list(site.inputs), _folded_axis(site) or 0
+    operands = inputs_of(site.node)
     for position in range(len(operands)):
-        if _is_shared_along(site, position, axis):
-            shape = (1,) * (-axis - len(site.shape(position))) + site.shape(position)
-            copies = [shaped(site, site.input(position), shape)] * site.output_shape[axis]
+        for axis in sorted(_axes_to_repeat(site, position)):
+            shape = (1,) * (-axis - len(given := shape_of(operands[position]) or ())) + given
+            copies = [shaped(site, operands[position], shape)] * site.output_shape[axis]
             operands[position] = site.step("Concat", *copies, axis=len(shape) + axis)
     return site.again(*operands)
 
@@ -104,13 +96,16 @@ RULES = (
     Rule("Add to itself", "Add", "QNN reads stray memory if it is a slice of a product",
          lambda site: site.input() is site.input(1) and in_half(site),
          lambda site: site.step("Mul", site.input(), number(site, 2))),
+    Rule("Add of what was subtracted", "Add", "QNN cancels the two in float16, and loses the broadcast",
+         _adds_back, lambda site: site.again(*reversed(site.inputs))),
     Rule("Add of long rows", "Add", "QNN takes minutes to compile a few of them",
          _adds_long_rows, lambda site: site.step("Sub", site.input(), times(site, site.input(1), -1))),
     Rule("Add of zeros", "Add Sub", "QNN drops it, and with it the broadcast, or five axes' whole result",
          lambda site: _beside_zeros(site) is not None, lambda site: _expanded(site, _beside_zeros(site) or 0)),
     Rule("Tile of one", "Tile", "QNN drops it before arithmetic, even such that would not broadcast it",
          _repeats_single_elements, _expanded),
-    Rule("broadcast before a norm", "Add Expand Mul Sum", "QNN pairs other rows if a norm or a Sigmoid follows",
-         lambda site: in_half(site) and _folded_axis(site), _repeat_the_operand),
+    Rule("broadcast over a few rows", "Add Expand Mean Mul PRelu Sum",
+         "QNN pairs other rows if it folds them for a later norm, Sigmoid or product",
+         _broadcasts_over_a_few_rows, _repeat_the_operand),
 )
 # fmt: on
