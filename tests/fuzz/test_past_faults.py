@@ -294,6 +294,8 @@ CASES = {
                                    x=floats(4, 16, 8)),
     "Sigmoid of a batch of 1-D layers": case("a = Conv(x, w)  b = Add(a, c)  y = Sigmoid(b)",
                                              {"w": floats(8, 4, 1), "c": floats(40)}, x=floats(2, 4, 40)),
+    "RMS norm of a float16 batch": case("y = RMSNormalization(x, w)", {"w": np.float16(floats(128))}, opset=23,
+                                        x=np.float16(floats(4, 24, 128))),
     "product of a scaled batch of 1-D pools": case(
         "a = MaxPool<kernel_shape=[3], pads=[1,1]>(x)  b = Mul(c, a)  y = MatMul(w, b)",
         {"c": floats(40), "w": floats(8, 32)}, x=floats(2, 32, 40)),

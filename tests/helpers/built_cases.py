@@ -300,7 +300,7 @@ def _(c):
 
 @case("RmsNorm")
 def _(c):
-    for x in (numbers(2, 3, 4, 16), numbers(2, 12, 7, 3)):
+    for x in (numbers(2, 3, 4, 16), numbers(2, 12, 7, 3), numbers(1, 12, 3, 576)):
         weights = numbers(x.shape[-1]) / 50
         expected = weights * x / np.sqrt(np.mean(x * x, -1, keepdims=True))
         c.expect("RmsNorm", [x, c.constant(weights)], expected, axes=[3], epsilon=1e-6)

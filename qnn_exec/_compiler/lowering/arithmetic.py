@@ -139,10 +139,10 @@ def _scale_apart(site: Site) -> None:
     site.again(_clipped(site, scaled, -_LARGEST_HALF, _LARGEST_HALF), beta=1.0)
 
 
-def _has_short_rows_on_many_axes(site: Site) -> bool:
-    *leading, length = site.input().shape
+def _has_rows_on_many_axes(site: Site) -> bool:
+    leading = site.input().shape[:-1]
     is_by_row = site.parameter("axes") == [len(leading)] and len(site.input(1).shape) == 1
-    return is_by_row and length < 64 and sum(extent > 1 for extent in leading) > 1
+    return is_by_row and math.prod(leading[:-1]) > 1
 
 
 def _as_matrix(site: Site) -> None:
@@ -160,12 +160,12 @@ def _is_shared_by_matrices(site: Site, value: Value) -> bool:
 
 
 def _broadcasts_before_a_norm(site: Site) -> bool:
-    """Whether a few matrices share an operand, as a batch does its positions, in a graph with a layer or RMS norm."""
+    """Whether a few matrices share an operand, as a batch does its positions, in a graph with a norm or Sigmoid."""
     shape = site.result.shape
     if len(shape) < 3 or not 1 < shape[-3] < 8 or shape[-2] % 8 or not site.has_floats:
         return False
     is_shared = any(_is_shared_by_matrices(site, site.input(position)) for position in (0, 1))
-    return is_shared and any(node.op in ("LayerNorm", "RmsNorm") for node in site.tensors.graph.nodes)
+    return is_shared and any(op_of(node) in ("LayerNorm", "RmsNorm", "Sigmoid") for node in site.tensors.graph.nodes)
 
 
 def _repeat_the_operand(site: Site) -> None:
@@ -198,8 +198,8 @@ RULES = (
          _has_negative_scale, _scale_apart, lambda site: site.has_floats),
     Rule("broadcast before a norm", "ElementWiseAdd ElementWiseMultiply",
          "QNN pairs other rows if it merges this with a norm", _broadcasts_before_a_norm, _repeat_the_operand),
-    Rule("RmsNorm", "RmsNorm", "QNN mixes up short rows that lie along several axes",
-         _has_short_rows_on_many_axes, _as_matrix),
+    Rule("RmsNorm", "RmsNorm", "QNN mixes up rows that lie along several axes",
+         _has_rows_on_many_axes, _as_matrix),
     Rule("GroupNorm", "GroupNorm", "QNN is right only for four axes",
          lambda site: len(site.input().shape) != 4, _as_images),
     Rule("InstanceNorm", "InstanceNorm", "QNN overflows where it divides a lone element by epsilon's root",

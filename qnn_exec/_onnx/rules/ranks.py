@@ -64,12 +64,14 @@ def _over_four_axes(site: Site) -> ir.Value:
 
 
 def _normalizes_a_batch_of_rows(site: Site) -> bool:
-    """Whether its rows lie along several axes, and are short or leave a tile of eight sequences part empty."""
+    """Whether its rows lie along several axes, and are short, come from outside, or leave a tile part empty."""
     *leading, length = site.shape()
     is_by_row = site.attributes.get("axis", -1) in (-1, len(leading)) and len(site.shape(1)) == 1
     sequences = (1, 1, *leading)[-2]
-    is_short = length < 64 and math.prod(leading[:-1]) > 1
-    return is_by_row and (is_short or (sequences > 8 and sequences % 8 != 0))
+    is_computed = site.first_of(*RESHAPING_OPS).producer(0, "Add", "Gemm", "MatMul", "Mul")
+    is_read_in_place = (site.dtype() == np.float16 or site.editor.options.half_io) and not is_computed
+    is_affected = (length < 64 or is_read_in_place) and math.prod(leading[:-1]) > 1
+    return is_by_row and (is_affected or (sequences > 8 and sequences % 8 != 0))
 
 
 def _as_matrix(site: Site) -> ir.Value:
