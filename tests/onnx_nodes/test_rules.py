@@ -315,6 +315,9 @@ CASES = {
                                      weights={"s": np.float32(3e-4), "t": np.float32(1.3), "c": steps(600) // 128}),
     "Cast to many scales": case("a = Cast<to=1>(x)  y = QuantizeLinear(a, s, z)", SPLIT, 21, x=floats(8, 4) > 0,
                                 weights={"s": np.float32([1, 2, 4, 5]) / 1000, "z": np.zeros(4, np.int16)}),
+    "Transpose, then quantized": case(
+        "a = Abs(x)  t = Transpose<perm=[1,0,2]>(a)  q = QuantizeLinear(t, s, z)  y = DequantizeLinear(q, s, z)", SPLIT,
+        y="a, y", weights={"s": np.float32([3, 4, 5]) / 1000, "z": np.zeros(3, np.uint8)}, x=floats(3, 2, 4)),
     "Add of what was subtracted": case("a = Sub(c, x)  y = Add(a, x)", ON_NPU, c=np.float16(floats(8, 1)),
                                        x=np.float16(floats(8, 130))),
     "Split of a column": case("a = Reshape(x, s)  u, y = Split<axis=2>(a, n)", ON_NPU, x=floats(6, 1),

@@ -204,6 +204,13 @@ def _with_floats(site: Site, constants: dict[int, Site]) -> ir.Value | None:
     return site.again(*inputs)
 
 
+def _transposes_a_shared_value(site: Site) -> bool:
+    """Whether floats that are also needed elsewhere are transposed and then quantized."""
+    is_shared = site.input().is_graph_output() or len(site.input().consumers()) > 1
+    is_quantized_next = any(node.op_type == "QuantizeLinear" for node in site.output.consumers())
+    return is_shared and is_quantized_next and not site.is_quantized
+
+
 def _dequantized_scalars(site: Site) -> dict[int, Site]:
     """Find the bounds of a Clip, or the filling of a Pad, that are quantized constants."""
     sources = {position: site.producer(position, "DequantizeLinear") for position in (1, 2)}
@@ -249,6 +256,8 @@ RULES = (
     Rule("Cast to many scales", "QuantizeLinear", "the converter merges it with the Cast, and drops the scales",
          lambda site: site.producer(0, "Cast") and math.prod(site.shape(1)) > 1,
          lambda site: site.again(site.barrier(site.input()), *site.inputs[1:])),
+    Rule("Transpose, then quantized", "Transpose", "onnxruntime quantizes its input instead, for other readers too",
+         _transposes_a_shared_value, Site.after_a_barrier),
     Rule("quantized Reciprocal", "Reciprocal", "the converter quantizes the 1 that it divides by the input's scale",
          lambda site: site.quantizers, lambda site: site.step("Div", site.factors(np.ones(())), site.input())),
     Rule("filling of a quantized Pad", "Pad", "QNN rounds the filling to the input's steps and range",
