@@ -318,6 +318,9 @@ CASES = {
     "Transpose, then quantized": case(
         "a = Abs(x)  t = Transpose<perm=[1,0,2]>(a)  q = QuantizeLinear(t, s, z)  y = DequantizeLinear(q, s, z)", SPLIT,
         y="a, y", weights={"s": np.float32([3, 4, 5]) / 1000, "z": np.zeros(3, np.uint8)}, x=floats(3, 2, 4)),
+    "saturated gate": quantized(
+        "a = Sigmoid(d)  m = QuantizeLinear(a, u)  n = DequantizeLinear(m, u)  r = Mul(d, n)", {"u": np.float32(0.002)},
+        x=steps(3, 8, 8, 7)),
     "Add of what was subtracted": case("a = Sub(c, x)  y = Add(a, x)", ON_NPU, c=np.float16(floats(8, 1)),
                                        x=np.float16(floats(8, 130))),
     "Split of a column": case("a = Reshape(x, s)  u, y = Split<axis=2>(a, n)", ON_NPU, x=floats(6, 1),

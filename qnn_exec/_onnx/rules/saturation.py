@@ -163,11 +163,24 @@ def _merged_inputs(site: Site) -> list[int]:
     return found
 
 
-def _keep_nodes_apart(site: Site) -> ir.Value:
+def _keep_apart(site: Site, positions: list[int]) -> ir.Value:
     inputs = list(site.inputs)
-    for position in _merged_inputs(site):
+    for position in positions:
         inputs[position] = site.requantized(site.barrier(site.input(position)), position)
     return site.again(*inputs)
+
+
+def _saturated_gates(site: Site) -> list[int]:
+    """Find the operand that is a Sigmoid of the other, if its range cannot hold all that the Sigmoid can give."""
+    for position in (0, 1) if site.quantizers else ():
+        gate, other = site.source(position, "Sigmoid"), site.producer(1 - position, "DequantizeLinear")
+        gated = gate and gate.producer(0, "DequantizeLinear")
+        if not (gated and other and gated.input() is other.input()):
+            continue
+        data, result = one_scale(other), one_scale(site.producer(position, "DequantizeLinear"))
+        if data and result and range_of(*result)[1] + result[0] < 1 / (1 + math.exp(-range_of(*data)[1])):
+            return [position]
+    return []
 
 
 def _reads_floats(site: Site) -> bool:
@@ -274,12 +287,13 @@ RULES = (
     Rule("quantized Concat", "Concat", "QNN gives the inputs the result's range, so that they no longer saturate",
          _unsaturated_inputs, _requantize_inputs),
     Rule("merged pair", " ".join(_MERGED_WITH), "QNN merges it with the node before it, which then no longer saturates",
-         _merged_inputs, _keep_nodes_apart),
+         _merged_inputs, lambda site: _keep_apart(site, _merged_inputs(site))),
+    Rule("saturated gate", "Mul", "QNN merges it with the Sigmoid before it, which then no longer saturates",
+         _saturated_gates, lambda site: _keep_apart(site, _saturated_gates(site))),
     Rule("layer at another scale", " ".join(LAYERS), "QNN merges the change of scale into it, and does not saturate",
          _reads_a_rescaled_value, Site.after_a_barrier),
     Rule("product of a product", "MatMul", "QNN moves the zero point to the middle, which cuts one end off the range",
-         _multiplies_by_a_centred_product,
-         lambda site: site.again(site.input(), site.requantized(site.barrier(site.input(1)), 1))),
+         _multiplies_by_a_centred_product, lambda site: _keep_apart(site, [1])),
     Rule("sum at another scale", "QuantizeLinear", "QNN merges it into the node before, which then no longer saturates",
          _widens_a_sum, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("quantized from floats", "QuantizeLinear", "QNN skips it if floats follow, and its saturation too",
