@@ -294,6 +294,9 @@ CASES = {
                                    x=floats(4, 16, 8)),
     "Sigmoid of a batch of 1-D layers": case("a = Conv(x, w)  b = Add(a, c)  y = Sigmoid(b)",
                                              {"w": floats(8, 4, 1), "c": floats(40)}, x=floats(2, 4, 40)),
+    "large integers padded and joined": case(
+        "a = Reshape(x, s)  b = Concat<axis=0>(a, z)  y = Concat<axis=2>(b, u)",
+        {"s": [1, 4, 48], "z": np.zeros((2, 4, 48), np.int32)}, x=ints(192) + 2**25, u=ints(3, 4, 5)),
     "RMS norm of a float16 batch": case("y = RMSNormalization(x, w)", {"w": np.float16(floats(128))}, opset=23,
                                         x=np.float16(floats(4, 24, 128))),
     "product of a scaled batch of 1-D pools": case(

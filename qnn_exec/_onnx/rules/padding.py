@@ -156,13 +156,17 @@ def _readers(value: ir.Value) -> set[str]:
 
 def _is_left_to_its_readers(site: Site) -> bool:
     """Whether QNN may leave the padding to later nodes. Few of them are known to fill it in."""
-    if site.dtype().kind != "f" or not (fillings := _fillings(site)):
+    if not (fillings := _fillings(site)):
         return False
+    if site.dtype().kind != "f":  # It would fill them in as floats.
+        return site.dtype().name in ("int32", "int64") and bool(_readers(site.output) & {"Concat", "Tile"})
     is_zero = all(each is not None and not each.any() for each in fillings)
     return bool(_readers(site.output) - {"Gather", "Reshape", *["Conv"] * is_zero, *["Max"] * (not site.quantizers)})
 
 
 def _fill_at_once(site: Site) -> ir.Value:
+    if site.dtype().kind != "f":  # QNN sees through a barrier here.
+        return site.step("Gather", site.again(), site.constant(np.arange(site.output_shape[0]), np.int32))
     if not site.quantizers:
         return site.barrier(site.again())
     return site.quantized_barrier(site.quantized_as_output(site.again()))
