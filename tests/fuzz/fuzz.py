@@ -12,10 +12,11 @@ from generate import BATCH, generate, generate_single
 from pairs import generate_pair
 from runner import GOOD, KINDS, Runner
 from shrink import shrink
+from stacks import generate_stack
 
 # Beside a tensor of more elements, the compiler takes ten times as long for the other chains.
 _LARGEST_IN_A_BATCH = 20_000
-DRAWS = {"chains": generate, "pairs": generate_pair, "singles": generate_single}
+DRAWS = {"chains": generate, "pairs": generate_pair, "singles": generate_single, "stacks": generate_stack}
 
 
 def verdicts(runner, seeds, draw=generate):
@@ -31,7 +32,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first chain's seed")
     parser.add_argument("--count", type=int, default=2000, help="the number of chains")
-    parser.add_argument("--draw", choices=DRAWS, default="chains", help="random chains, pairs of nodes, or single ones")
+    parser.add_argument("--draw", choices=DRAWS, default="chains", help="what to draw in place of random chains")
     options = parser.parse_args()
     seeds = range(options.seed, options.seed + options.count)
 

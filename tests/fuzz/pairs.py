@@ -33,7 +33,7 @@ def unit(*choices):
     return register
 
 
-def _operand(d, x, shape, is_constant=True, **options):
+def operand(d, x, shape, is_constant=True, **options):
     return d.operand(d.array(shape, d.values[x].dtype, 0.5), is_constant, **options)
 
 
@@ -45,7 +45,7 @@ def _sides(shape, value):
 @unit(("Add", "Mul", "Sub", "Div", "Max", "Min"), ("scalar", "channels", "columns"), [True])
 @unit(("Add", "Mul", "Sub"), ("columns", "rows", "all"), [False])
 def arithmetic(d, x, shape, op, broadcast, is_constant):
-    operands = x, _operand(d, x, _BROADCASTS[broadcast](shape), is_constant)
+    operands = x, operand(d, x, _BROADCASTS[broadcast](shape), is_constant)
     return d.node(op, *(operands[::-1] if d.chance(0.25) else operands))
 
 
@@ -67,29 +67,29 @@ def clip(d, x, shape):
 
 @unit()
 def prelu(d, x, shape):
-    return d.node("PRelu", x, _operand(d, x, _BROADCASTS["channels"](shape)))
+    return d.node("PRelu", x, operand(d, x, _BROADCASTS["channels"](shape)))
 
 
 @unit((True, False))
 def where(d, x, shape, is_constant):
     condition = d.operand(d.array(shape[-d.randint(1, 2) :], bool), is_constant)
-    return d.node("Where", condition, *d.sample([x, _operand(d, x, ())], 2))
+    return d.node("Where", condition, *d.sample([x, operand(d, x, ())], 2))
 
 
 @unit(("weights", "left", "input", "vector"))
 def product(d, x, shape, other):
     if other == "left":
-        return d.node("MatMul", _operand(d, x, (8, shape[-2])), x)
+        return d.node("MatMul", operand(d, x, (8, shape[-2])), x)
     if other == "weights":
-        return d.node("MatMul", x, _operand(d, x, (shape[-1], 16), channels=1))
-    return d.node("MatMul", x, _operand(d, x, shape[-1:] if other == "vector" else (*shape[:-2], shape[-1], 8), False))
+        return d.node("MatMul", x, operand(d, x, (shape[-1], 16), channels=1))
+    return d.node("MatMul", x, operand(d, x, shape[-1:] if other == "vector" else (*shape[:-2], shape[-1], 8), False))
 
 
 @unit([1], [1], [False])
 @unit([3], (1, 2), (False, True))
 def convolution(d, x, shape, kernel, stride, is_depthwise):
     channels = (shape[1], 1) if is_depthwise else (8, shape[1])
-    weights = _operand(d, x, (*channels, *_sides(shape, kernel)), channels=0)
+    weights = operand(d, x, (*channels, *_sides(shape, kernel)), channels=0)
     bias = d.maybe(d.bias(d.array(channels[:1], d.values[x].dtype, 1), x, weights), 0.7)
     window = {"strides": _sides(shape, stride), "pads": _sides(shape, kernel // 2) * 2}
     return d.node("Conv", x, weights, bias, group=shape[1] // channels[1], **window)
@@ -99,7 +99,7 @@ def convolution(d, x, shape, kernel, stride, is_depthwise):
 def window(d, x, shape, op, sizes):
     kernel, strides, pads = (_sides(shape, size) for size in sizes)
     require(op == "ConvTranspose" or min(shape[2:]) + 2 * pads[0] >= kernel[0])
-    weights = _operand(d, x, (shape[1], 4, *kernel), channels=1) if op == "ConvTranspose" else None
+    weights = operand(d, x, (shape[1], 4, *kernel), channels=1) if op == "ConvTranspose" else None
     return d.node(op, x, weights, kernel_shape=kernel, strides=strides, pads=pads * 2, moves=op == "MaxPool")
 
 
@@ -111,7 +111,7 @@ def resize(d, x, shape, mode):
 @unit(("Batch", "Instance", "Layer"))
 def norm(d, x, shape, kind):
     extent = shape[-1 if kind == "Layer" else 1]
-    operands = [_operand(d, x, [extent]) for _ in range(3 if kind == "Batch" else 2)]
+    operands = [operand(d, x, [extent]) for _ in range(3 if kind == "Batch" else 2)]
     operands += [d.operand(np.abs(d.array([extent], d.values[x].dtype, 1)) + 1, 1)] * (kind == "Batch")
     require(kind != "Instance" or max(shape[2:], default=1) > 1)
     return d.node(f"{kind}Normalization", x, *operands)
@@ -147,7 +147,7 @@ def concat_zeros(d, x, shape, axis):
 @unit(("Concat", "Gather", "Split"), (1, -1))
 def rearrange(d, x, shape, op, axis):
     if op == "Concat":
-        return d.node(op, x, _operand(d, x, shape, False), axis=axis)
+        return d.node(op, x, operand(d, x, shape, False), axis=axis)
     if op == "Gather":
         return d.node(op, x, d.constant(d.numbers.integers(0, shape[axis], 5)), axis=axis, moves=True)
     return d.node(op, x, axis=axis, num_outputs=2, count=2, moves=True)

@@ -26,7 +26,7 @@ def test_a_sample_is_right_and_mostly_on_the_npu(runner):
     assert sum(each.on_npu for each in found.values()) > 2 * sum(each.on_cpu for each in found.values())
 
 
-@pytest.mark.parametrize("draw", ["pairs", "singles"])
+@pytest.mark.parametrize("draw", ["pairs", "singles", "stacks"])
 def test_a_sample_of_the_sweeps_is_right(runner, draw):
     found = {seed: verdict for seed, _, verdict in verdicts(runner, range(80), DRAWS[draw])}
     assert {seed: verdict for seed, verdict in found.items() if verdict.kind not in GOOD} == {}
