@@ -323,6 +323,10 @@ CASES = {
         x=steps(3, 8, 8, 7)),
     "Add of what was subtracted": case("a = Sub(c, x)  y = Add(a, x)", ON_NPU, c=np.float16(floats(8, 1)),
                                        x=np.float16(floats(8, 130))),
+    "Pad by an input": case(
+        "d = DequantizeLinear(x, s, z)  a = Pad(d, p, v)  y = QuantizeLinear(a, t, z)", ON_CPU, x=steps(2, 4, 8),
+        weights={"p": [0] * 5 + [1], "s": np.float32(0.01), "t": np.float32(0.1), "z": np.uint8(128)},
+        v=np.array(-5, np.float32)),
     "Split of a column": case("a = Reshape(x, s)  u, y = Split<axis=2>(a, n)", ON_NPU, x=floats(6, 1),
                               weights={"s": [2, 1, 3, 1], "n": [2, 1]}),
     "PRelu": case("a = MatMul(x, w)  b = Reshape(a, s)  y = PRelu(b, v)", ON_NPU, x=floats(48, 3, 2),

@@ -181,6 +181,8 @@ def _copies_wrongly(site: Site) -> bool:
 RULES = (
     Rule("Pad with axes", "Pad", "onnxruntime breaks a Pad with axes when it moves a Transpose past it",
          lambda site: site.has(3), lambda site: _with_widths(site, pad_widths(site)), is_fusion=True),
+    Rule("Pad by an input", "Pad", "QNN takes only a constant for the filling",
+         lambda site: any(filling is None for filling in _fillings(site))),
     Rule("huge filling", "Concat Pad", "QNN rounds a filling beyond 2**24 to a float",
          _fills_with_a_huge_integer, is_tolerable=True),
     Rule("Pad that crops", "Pad", "QNN drops it if it adds as much as it cuts",
