@@ -302,6 +302,9 @@ CASES = {
     "product of a scaled batch of 1-D pools": case(
         "a = MaxPool<kernel_shape=[3], pads=[1,1]>(x)  b = Mul(c, a)  y = MatMul(w, b)",
         {"c": floats(40), "w": floats(8, 32)}, x=floats(2, 32, 40)),
+    "quantized Add of what was subtracted": quantized(
+        "w = DequantizeLinear(c, s, z)  a = Sub(w, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
+        "  r = Add(n, d)", {"c": ints(6, 1, 1, dtype=np.uint8)}, x=floats(1, 6, 16, 16)),
 }
 # fmt: on
 

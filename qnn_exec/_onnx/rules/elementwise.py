@@ -39,8 +39,8 @@ def _adds_long_rows(site: Site) -> bool:
 
 def _adds_back(site: Site) -> bool:
     """Whether it computes (a - x) + x."""
-    difference = site.producer(0, "Sub")
-    return bool(difference and difference.input(1) is site.input(1))
+    difference = site.source(0, "Sub")
+    return bool(difference and difference.stored(1) is site.stored(1))
 
 
 def _beside_zeros(site: Site) -> int | None:
@@ -96,7 +96,7 @@ RULES = (
     Rule("Add to itself", "Add", "QNN reads stray memory if it is a slice of a product",
          lambda site: site.input() is site.input(1) and in_half(site),
          lambda site: site.step("Mul", site.input(), number(site, 2))),
-    Rule("Add of what was subtracted", "Add", "QNN cancels the two in float16, and loses the broadcast",
+    Rule("Add of what was subtracted", "Add", "QNN cancels the two, and loses the broadcast",
          _adds_back, lambda site: site.again(*reversed(site.inputs))),
     Rule("Add of long rows", "Add", "QNN takes minutes to compile a few of them",
          _adds_long_rows, lambda site: site.step("Sub", site.input(), times(site, site.input(1), -1))),

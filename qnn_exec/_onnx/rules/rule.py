@@ -96,6 +96,11 @@ class Site:
         quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
         return quantize.producer(0, *ops) if quantize else self.producer(position, *ops)
 
+    def stored(self, position: int) -> ir.Value:
+        """Return the integers that an input is dequantized from, or else the input itself."""
+        dequantize = self.producer(position, "DequantizeLinear")
+        return dequantize.input() if dequantize else self.input(position)
+
     @property
     def is_quantized(self) -> bool:
         return self.producer(0, "DequantizeLinear") is not None

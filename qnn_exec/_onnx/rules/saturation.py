@@ -173,11 +173,9 @@ def _keep_apart(site: Site, positions: list[int]) -> ir.Value:
 def _saturated_gates(site: Site) -> list[int]:
     """Find the operand that is a Sigmoid of the other, if its range cannot hold all that the Sigmoid can give."""
     for position in (0, 1) if site.quantizers else ():
-        gate, other = site.source(position, "Sigmoid"), site.producer(1 - position, "DequantizeLinear")
-        gated = gate and gate.producer(0, "DequantizeLinear")
-        if not (gated and other and gated.input() is other.input()):
+        if not (gate := site.source(position, "Sigmoid")) or gate.stored(0) is not site.stored(1 - position):
             continue
-        data, result = one_scale(other), one_scale(site.producer(position, "DequantizeLinear"))
+        data, result = (one_scale(site.producer(at, "DequantizeLinear")) for at in (1 - position, position))
         if data and result and range_of(*result)[1] + result[0] < 1 / (1 + math.exp(-range_of(*data)[1])):
             return [position]
     return []
