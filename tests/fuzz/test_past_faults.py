@@ -305,6 +305,9 @@ CASES = {
     "quantized Add of what was subtracted": quantized(
         "w = DequantizeLinear(c, s, z)  a = Sub(w, d)  m = QuantizeLinear(a, t, z)  n = DequantizeLinear(m, t, z)"
         "  r = Add(n, d)", {"c": ints(6, 1, 1, dtype=np.uint8)}, x=floats(1, 6, 16, 16)),
+    "padded piece of six axes": case("u, a = Split<axis=4>(x, s)  y = Concat<axis=4>(a, z)", on_cpu=2,
+                                     constants={"s": [2, 1], "z": np.zeros((3, 2, 2, 1, 1, 3), bool)},
+                                     x=floats(3, 2, 2, 1, 3, 3) > -1),
 }
 # fmt: on
 

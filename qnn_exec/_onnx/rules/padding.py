@@ -11,6 +11,9 @@ from .indexing import as_gathers, gather_along_axes, sliced
 from .ranks import along_axis
 from .rule import Rule, Site
 
+# Marks a folded sequence whose rows are joined again. It is right when cut and padded, and a barrier would be slow.
+JOINED_ROWS = "joined rows"
+
 
 def padded(site: Site, pads: list[int], mode: str) -> ir.Value:
     """Add a Pad of the first input."""
@@ -114,9 +117,7 @@ def _is_cut_by_the_model(site: Site, position: int) -> bool:
     cut = site.source(position, "Slice", "Split")
     if not cut or (cut.dtype().kind in "iu" and cut.dtype().itemsize < 4):  # The NPU has no barrier for those.
         return False
-    # A folded sequence is joined and cut to its length in one rewrite. It is right, and a barrier would be slow on it.
-    joining = cut.producer(0, "Reshape")
-    return not joining or site.editor.origin_of(joining.node) is not site.editor.origin_of(cut.node)
+    return JOINED_ROWS not in cut.input().meta
 
 
 def _padded_slices(site: Site) -> list[int]:

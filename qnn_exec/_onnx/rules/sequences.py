@@ -10,7 +10,7 @@ from ..graphs import inputs_of, produced_by, shape_of
 from .activations import after_a_gelu
 from .floats import in_half, scalar_of
 from .indexing import sliced
-from .padding import padded
+from .padding import JOINED_ROWS, padded
 from .rule import Rule, Site
 
 _ROWS = 8
@@ -38,7 +38,9 @@ def _is_slow_on_one_row(site: Site) -> bool:
 
 def _unfolded(site: Site, rows: ir.Value) -> ir.Value:
     *leading, length = site.output_shape
-    return sliced(site, site.reshape(rows, (*leading, -1)), {2: slice(0, length, 1)})
+    joined = site.reshape(rows, (*leading, -1))
+    joined.meta[JOINED_ROWS] = True
+    return sliced(site, joined, {2: slice(0, length, 1)})
 
 
 def _convolve_in_rows(site: Site) -> ir.Value | None:
