@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from . import files, graphs, serde
 from .graphs import QUANTIZING, dtype_of, inputs_of, name_of, outputs_of, shape_of
+from .windows import correct_shape
 
 # Larger constants are weights, which onnxruntime folds itself. Shapes, axes and indices are smaller.
 _MOST_FOLDED = 1 << 16
@@ -149,6 +150,7 @@ class Evaluator:
                 found[position] = merged
         for value, kind in zip(results, found, strict=True):
             graphs.merge_type(value, kind)
+        correct_shape(node)
 
     def run(self, node: ir.Node) -> list[NDArray[Any]] | None:
         """Return the results of a node that reads only small weights, or None if onnxruntime cannot run it."""

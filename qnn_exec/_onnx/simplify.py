@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from . import graphs
 from .editor import Editor, array_of
 from .graphs import dtype_of, inputs_of, name_of, outputs_of, shape_of
-from .rules.convolutions import has_needless_output_padding
-from .rules.pools import Pool
 from .rules.resizing import GIVEN_SCALES
 
 # onnxruntime's CPU provider only has these as functions, but QNN has them whole, and for quantized tensors too.
@@ -85,18 +83,6 @@ def _round_scales_up(editor: Editor, node: ir.Node) -> None:
         node.replace_input_with(1 if len(node.inputs) == 2 else 2, editor.add_constant(name_of(node), raised))
 
 
-def _correct_shape(node: ir.Node) -> None:
-    """Correct the shapes that ONNX infers otherwise than any runtime computes them."""
-    # Before opset 22, it counts a window that starts in the padding.
-    rounds_up = node.op_type.endswith("Pool") and node.attributes.get_int("ceil_mode")
-    if rounds_up and (shape := shape_of(inputs_of(node)[0])):
-        for value in outputs_of(node):
-            value.shape = ir.Shape([*shape[:2], *Pool(node).counts])
-    elif has_needless_output_padding(node) and (shape := shape_of(node.outputs[0])):
-        limits = np.multiply((shape_of(inputs_of(node)[0]) or ())[2:], node.attributes.get_ints("strides", [1]))
-        node.outputs[0].shape = ir.Shape([*shape[:2], *np.minimum(shape[2:], limits).tolist()])
-
-
 def _chosen_branch(node: ir.Node) -> ir.Graph | None:
     if node.op_type != "If" or (condition := array_of(node.inputs[0])) is None:
         return None
@@ -141,7 +127,6 @@ def simplify(model: ir.Model, shapes: Mapping[str, Sequence[int]], folder: Path)
         _normalize_inputs(editor, node)
         _round_scales_up(editor, node)
         editor.evaluator.infer(node)
-        _correct_shape(node)
         if not editor.fold(node) and (body := _function_body(editor, node)) is not None:
             _inline(editor, node, body, inputs_of(node))
     editor.prune()

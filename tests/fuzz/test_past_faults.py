@@ -308,6 +308,10 @@ CASES = {
     "padded piece of six axes": case("u, a = Split<axis=4>(x, s)  y = Concat<axis=4>(a, z)", on_cpu=2,
                                      constants={"s": [2, 1], "z": np.zeros((3, 2, 2, 1, 1, 3), bool)},
                                      x=floats(3, 2, 2, 1, 3, 3) > -1),
+    "needless output padding after a new scale": quantized(
+        "a = Identity(d)  m = QuantizeLinear(a, u, z)  n = DequantizeLinear(m, u, z)  w = DequantizeLinear(c, s, z)"
+        '  r = ConvTranspose<auto_pad="SAME_UPPER", output_padding=[0,1], strides=[2,2]>(n, w)',
+        {"u": np.float32(0.01), "c": ints(2, 2, 2, 2, dtype=np.uint8)}, x=floats(2, 2, 3, 2)),
 }
 # fmt: on
 

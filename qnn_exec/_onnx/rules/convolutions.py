@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ..windows import has_needless_output_padding
 from .floats import in_half
 from .indexing import sliced
 from .padding import constant_widths, padded
@@ -177,12 +178,6 @@ def _cropping(site: Site) -> NDArray[np.int64]:
     else:
         before = np.array(site.attributes.get("pads") or [0] * len(total))[: len(total)]
     return np.array([before, total - before])
-
-
-def has_needless_output_padding(node: ir.Node) -> bool:
-    """Whether a ConvTranspose's `auto_pad` fixes its result's shape, to which ONNX still adds `output_padding`."""
-    is_same = node.attributes.get_string("auto_pad", "").startswith("SAME") and "output_shape" not in node.attributes
-    return node.op_type == "ConvTranspose" and is_same and any(node.attributes.get_ints("output_padding", ()))
 
 
 def _crops_wrongly(site: Site) -> bool:

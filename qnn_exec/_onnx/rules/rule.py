@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..editor import Editor, array_of
 from ..graphs import dtype_of, inputs_of, merge_type, name_of, outputs_of, produced_by, shape_of
+from ..windows import correct_shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,6 +133,7 @@ class Site:
         self._has_invalid_step |= not found  # The model's opset lacks this op, or lacks it for these types.
         for value in node.outputs:
             merge_type(value, found.get(name_of(value)))
+        correct_shape(node)
         return list(node.outputs)
 
     def step(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
