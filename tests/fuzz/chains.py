@@ -8,6 +8,7 @@ import onnx
 import onnx.parser
 import onnx.printer
 import onnxruntime
+from numpy.lib.stride_tricks import sliding_window_view
 from onnx import helper, numpy_helper
 
 LARGEST_HALF = 65504
@@ -38,15 +39,25 @@ def _session(model):
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
+def _local_response_norm(x, size, alpha=1e-4, beta=0.75, bias=1.0):
+    """The CPU provider slides a float32 sum over the channels, in which a large square wipes out later small ones."""
+    squares = np.pad(np.float64(x) ** 2, [(0, 0), ((size - 1) // 2, size // 2), (0, 0), (0, 0)])
+    return (x / (bias + alpha * sliding_window_view(squares, size, 1).mean(-1)) ** beta).astype(x.dtype)
+
+
 def evaluate(node, opset, values):
     """Runs one node on the CPU provider, and returns its results by name."""
     feed = {name: np.asarray(values[name], order="C") for name in node.input if name}
     inputs = [_described(name, value) for name, value in feed.items()]
     model = _model(opset, [node], inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
     try:
-        return dict(zip(node.output, _session(model.SerializeToString()).run(None, feed), strict=True))
+        results = _session(model.SerializeToString()).run(None, feed)
     except Exception as error:  # onnxruntime's exceptions have no common base.
         raise Invalid(str(error)) from None
+    if node.op_type == "LRN":
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        results = [_local_response_norm(*feed.values(), **attributes)]
+    return dict(zip(node.output, results, strict=True))
 
 
 def fits_the_npu(value):
