@@ -327,6 +327,11 @@ CASES = {
         "d = DequantizeLinear(x, s, z)  a = Pad(d, p, v)  y = QuantizeLinear(a, t, z)", ON_CPU, x=steps(2, 4, 8),
         weights={"p": [0] * 5 + [1], "s": np.float32(0.01), "t": np.float32(0.1), "z": np.uint8(128)},
         v=np.array(-5, np.float32)),
+    "Max of itself": case(
+        "d = DequantizeLinear(x, s, z)  a = Add(d, d)  m = QuantizeLinear(a, s, z)  n = DequantizeLinear(m, s, z)"
+        "  r = Max(n, n)  q = QuantizeLinear(r, s, z)  e = DequantizeLinear(q, s, z)  p = MatMul(u, w)  y = Add(p, v)",
+        ON_NPU, y="e, y", weights={"s": np.float32(0.004), "z": np.uint8(100), "w": floats(32, 32) / 5},
+        x=steps(1, 32, 8, 16), u=floats(2, 3, 8, 32), v=floats(2, 3, 8, 32)),
     "Split of a column": case("a = Reshape(x, s)  u, y = Split<axis=2>(a, n)", ON_NPU, x=floats(6, 1),
                               weights={"s": [2, 1, 3, 1], "n": [2, 1]}),
     "PRelu": case("a = MatMul(x, w)  b = Reshape(a, s)  y = PRelu(b, v)", ON_NPU, x=floats(48, 3, 2),

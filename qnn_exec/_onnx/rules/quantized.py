@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ..graphs import LAYERS
+from ..graphs import LAYERS, dtype_of
 from .floats import reduced_axes, scalar_of
 from .ranks import reduced
 from .rule import Rule, Site
@@ -211,6 +211,12 @@ def _transposes_a_shared_value(site: Site) -> bool:
     return is_shared and is_quantized_next and not site.is_quantized
 
 
+def _compares_bytes_with_themselves(site: Site) -> bool:
+    """Whether it reads the same 8-bit tensor twice, as a barrier between quantization steps does."""
+    is_twice = len(site.inputs) == 2 and site.stored(0) is site.stored(1)
+    return is_twice and bool(site.quantizers) and dtype_of(site.stored(0)).itemsize == 1
+
+
 def _dequantized_scalars(site: Site) -> dict[int, Site]:
     """Find the bounds of a Clip, or the filling of a Pad, that are quantized constants."""
     sources = {position: site.producer(position, "DequantizeLinear") for position in (1, 2)}
@@ -258,6 +264,8 @@ RULES = (
          lambda site: site.again(site.barrier(site.input()), *site.inputs[1:])),
     Rule("Transpose, then quantized", "Transpose", "onnxruntime quantizes its input instead, for other readers too",
          _transposes_a_shared_value, Site.after_a_barrier),
+    Rule("Max of itself", "Max Min", "QNN then corrupts other tensors of the graph",
+         _compares_bytes_with_themselves, lambda site: site.step("Mul", site.input(), site.factors(np.ones(1)))),
     Rule("quantized Reciprocal", "Reciprocal", "the converter quantizes the 1 that it divides by the input's scale",
          lambda site: site.quantizers, lambda site: site.step("Div", site.factors(np.ones(())), site.input())),
     Rule("filling of a quantized Pad", "Pad", "QNN rounds the filling to the input's steps and range",
