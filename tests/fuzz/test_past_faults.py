@@ -312,6 +312,10 @@ CASES = {
         "a = Identity(d)  m = QuantizeLinear(a, u, z)  n = DequantizeLinear(m, u, z)  w = DequantizeLinear(c, s, z)"
         '  r = ConvTranspose<auto_pad="SAME_UPPER", output_padding=[0,1], strides=[2,2]>(n, w)',
         {"u": np.float32(0.01), "c": ints(2, 2, 2, 2, dtype=np.uint8)}, x=floats(2, 2, 3, 2)),
+    "Pad before a Conv with auto_pad": case(
+        'a = MaxPool<kernel_shape=[3,3]>(x)  b = Mean(a, a)  c = Pad(b, p)'
+        '  y = Conv<auto_pad="SAME_UPPER", strides=[4,4]>(c, w, e)',
+        {"p": [0, 0, 1, 3, 0, 0, 1, 0], "w": floats(3, 1, 3, 3), "e": floats(3)}, x=floats(2, 1, 8, 3)),
 }
 # fmt: on
 

@@ -22,13 +22,12 @@ def _per_axis(site: Site, name: str, default: int) -> NDArray[np.int64]:
 
 def _take_over_padding(site: Site) -> ir.Value | None:
     """Have a Conv do the padding of a Pad in front of it. onnxruntime would, but it would do so for pools too."""
-    pad = site.producer(0, "Pad")
-    if not pad or site.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+    if not (pad := site.producer(0, "Pad")) or _pads_by_less_than_nothing(site):
         return None
     filling = pad.array(2) if pad.has(2) else pad.attributes.get("value", 0)
     if (pads := constant_widths(pad)) is None or pads[:, :2].any() or pads.min() < 0 or not np.all(filling == 0):
         return None
-    total = (pads[:, 2:].ravel() + site.attributes.get("pads", 0)).tolist()
+    total = (pads[:, 2:] + _pads(site)).ravel().tolist()
     return site.again(pad.input(), *site.inputs[1:], auto_pad=None, pads=total)
 
 
