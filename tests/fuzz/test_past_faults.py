@@ -316,6 +316,9 @@ CASES = {
         'a = MaxPool<kernel_shape=[3,3]>(x)  b = Mean(a, a)  c = Pad(b, p)'
         '  y = Conv<auto_pad="SAME_UPPER", strides=[4,4]>(c, w, e)',
         {"p": [0, 0, 1, 3, 0, 0, 1, 0], "w": floats(3, 1, 3, 3), "e": floats(3)}, x=floats(2, 1, 8, 3)),
+    "padded Conv of one gathered number": quantized(
+        f"a = Gather<axis=2>(d, i)  {REQUANTIZE}  w = DequantizeLinear(c, s, z)  r = Conv<pads=[1,1]>(n, w)",
+        {"i": np.int32(1), "c": ints(2, 1, 3, dtype=np.uint8)}, x=floats(2, 1, 2, 1) + 2),
 }
 # fmt: on
 

@@ -66,8 +66,9 @@ def _pads_for_wide_strides(site: Site) -> bool:
 
 
 def _pads_for_one_window(site: Site) -> bool:
-    """Whether its kernel is as large as its input, and its only window does not lie on that input."""
-    is_one_window = site.shape()[2:] == site.shape(1)[2:] and set(site.output_shape[2:]) == {1}
+    """Whether its input is as large as its kernel or one number, and its only window does not lie on that input."""
+    is_affected = site.shape()[2:] == site.shape(1)[2:] or math.prod(site.shape()[1:]) == 1
+    is_one_window = is_affected and set(site.output_shape[2:]) == {1}
     is_dilated = np.logical_and(_per_axis(site, "dilations", 1) > 1, np.greater(site.shape(1)[2:], 1)).any()
     return is_one_window and bool(_pads(site)[0].any() or is_dilated)
 
