@@ -1,5 +1,6 @@
 """Rules for Pad, and for a Concat that QNN makes a Pad of."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,9 @@ def _padded_along(site: Site, value: ir.Value, axis: int, widths: NDArray[np.int
 
 
 def _is_cut_by_the_model(site: Site, position: int) -> bool:
-    cut = site.source(position, "Slice", "Split")
+    cut = site.source(position, "Gather", "Slice", "Split")
+    if cut and cut.node.op_type == "Gather" and (cut.array(1) is None or math.prod(cut.shape(1)) > 1):
+        return False  # QNN makes a slice only of one constant index.
     if not cut or (cut.dtype().kind in "iu" and cut.dtype().itemsize < 4):  # The NPU has no barrier for those.
         return False
     return JOINED_ROWS not in cut.input().meta
