@@ -319,6 +319,7 @@ CASES = {
     "padded Conv of one gathered number": quantized(
         f"a = Gather<axis=2>(d, i)  {REQUANTIZE}  w = DequantizeLinear(c, s, z)  r = Conv<pads=[1,1]>(n, w)",
         {"i": np.int32(1), "c": ints(2, 1, 3, dtype=np.uint8)}, x=floats(2, 1, 2, 1) + 2),
+    "first of equal scores in a vocabulary": case("y = ArgMax<axis=1>(x)", x=np.round(floats(1, 50_257)).clip(-1, 1)),
 }
 # fmt: on
 
