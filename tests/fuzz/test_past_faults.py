@@ -320,6 +320,9 @@ CASES = {
         f"a = Gather<axis=2>(d, i)  {REQUANTIZE}  w = DequantizeLinear(c, s, z)  r = Conv<pads=[1,1]>(n, w)",
         {"i": np.int32(1), "c": ints(2, 1, 3, dtype=np.uint8)}, x=floats(2, 1, 2, 1) + 2),
     "first of equal scores in a vocabulary": case("y = ArgMax<axis=1>(x)", x=np.round(floats(1, 50_257)).clip(-1, 1)),
+    "periods of a normalized 1-D Conv": case(
+        "a = Conv<pads=[1,1]>(x, w)  b = BatchNormalization(a, g, g, g, g)  y = Reshape(b, s)",
+        {"w": floats(4, 4, 3), "g": np.abs(floats(4)) + 1, "s": [1, 4, 4, 3]}, x=floats(1, 4, 12)),
 }
 # fmt: on
 

@@ -332,6 +332,8 @@ CASES = {
         "  r = Max(n, n)  q = QuantizeLinear(r, s, z)  e = DequantizeLinear(q, s, z)  p = MatMul(u, w)  y = Add(p, v)",
         ON_NPU, y="e, y", weights={"s": np.float32(0.004), "z": np.uint8(100), "w": floats(32, 32) / 5},
         x=steps(1, 32, 8, 16), u=floats(2, 3, 8, 32), v=floats(2, 3, 8, 32)),
+    "image of a 1-D Conv": case("a = Conv<pads=[1,1]>(x, w)  y = Unsqueeze(a, s)", ON_NPU, x=floats(2, 4, 12),
+                                weights={"w": floats(4, 4, 3), "s": [2]}),
     "Split of a column": case("a = Reshape(x, s)  u, y = Split<axis=2>(a, n)", ON_NPU, x=floats(6, 1),
                               weights={"s": [2, 1, 3, 1], "n": [2, 1]}),
     "PRelu": case("a = MatMul(x, w)  b = Reshape(a, s)  y = PRelu(b, v)", ON_NPU, x=floats(48, 3, 2),

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ..graphs import RESHAPING_OPS
 from ..windows import has_needless_output_padding
 from .floats import in_half
 from .indexing import sliced
@@ -14,6 +15,7 @@ from .rule import Rule, Site
 
 _MOST_SEPARATE_GROUPS, _MOST_PACKED_CHANNELS = 8, 4
 _ROWS = 8  # of a tile
+_MERGED_OR_MOVED = ("Add", "BatchNormalization", "Mul", "Transpose", *RESHAPING_OPS)
 
 
 def _per_axis(site: Site, name: str, default: int) -> NDArray[np.int64]:
@@ -168,6 +170,12 @@ def _slice_first(site: Site) -> ir.Value:
     return site.again(site.requantized(kept), *site.inputs[1:], strides=None, auto_pad=None)
 
 
+def _makes_an_image_of_a_sequence(site: Site) -> bool:
+    """Whether it gives further axes to the result of a padded 1-D Conv."""
+    conv = site.first_of(*_MERGED_OR_MOVED).source(0, "Conv") if len(site.output_shape) > 3 else None
+    return bool(conv and len(conv.shape()) == 3 and _pads(conv).any())
+
+
 def _cropping(site: Site) -> NDArray[np.int64]:
     """Return what a ConvTranspose cuts from its full result: a row for before each axis, and one for after."""
     total = (np.array(site.shape()[2:]) - 1) * _per_axis(site, "strides", 1) + _spans(site) - site.output_shape[2:]
@@ -243,6 +251,8 @@ RULES = (
          _filters_one_column, _with_two_filters),
     Rule("dilation of one element", "Conv", "QNN reads other elements if it dilates a kernel of one",
          lambda site: _needless_dilations(site).any(), _without_needless_dilations),
+    Rule("image of a 1-D Conv", " ".join(RESHAPING_OPS), "QNN moves it before a padded Conv, as if that were pointwise",
+         _makes_an_image_of_a_sequence, Site.after_a_barrier),
     Rule("ConvTranspose", "ConvTranspose", "QNN misplaces this padding, or crashes on it",
          _crops_wrongly, _crop_afterwards),
     Rule("ConvTranspose by an input", "ConvTranspose", "QNN reads stray memory for unequal strides and varying weights",
