@@ -320,6 +320,9 @@ CASES = {
         f"a = Gather<axis=2>(d, i)  {REQUANTIZE}  w = DequantizeLinear(c, s, z)  r = Conv<pads=[1,1]>(n, w)",
         {"i": np.int32(1), "c": ints(2, 1, 3, dtype=np.uint8)}, x=floats(2, 1, 2, 1) + 2),
     "first of equal scores in a vocabulary": case("y = ArgMax<axis=1>(x)", x=np.round(floats(1, 50_257)).clip(-1, 1)),
+    "Resize of a volume with antialias": case(
+        'y = Resize<antialias=1, coordinate_transformation_mode="align_corners", mode="linear">(x, "", s)',
+        {"s": np.float32([1, 1, 1, 4, 0.7])}, on_cpu=1, x=floats(2, 2, 2, 1, 2)),
     "periods of a normalized 1-D Conv": case(
         "a = Conv<pads=[1,1]>(x, w)  b = BatchNormalization(a, g, g, g, g)  y = Reshape(b, s)",
         {"w": floats(4, 4, 3), "g": np.abs(floats(4)) + 1, "s": [1, 4, 4, 3]}, x=floats(1, 4, 12)),

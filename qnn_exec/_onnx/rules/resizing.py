@@ -100,7 +100,11 @@ def _resize_planes_then_depth(site: Site) -> ir.Value | None:
         site.shape(),
         site.output_shape,
     )
-    if leading != [batch, channels] or _transformation(site) == "tf_crop_and_resize":
+    if (
+        leading != [batch, channels]
+        or _transformation(site) == "tf_crop_and_resize"
+        or site.attributes.get("antialias")
+    ):
         return None
     result, nothing = site.input(), site.constant([], np.float32)
     for old, new in (
