@@ -319,6 +319,10 @@ CASES = {
     "padded Conv of one gathered number": quantized(
         f"a = Gather<axis=2>(d, i)  {REQUANTIZE}  w = DequantizeLinear(c, s, z)  r = Conv<pads=[1,1]>(n, w)",
         {"i": np.int32(1), "c": ints(2, 1, 3, dtype=np.uint8)}, x=floats(2, 1, 2, 1) + 2),
+    "sum of a scaled Relu": quantized(
+        "w = DequantizeLinear(c, u)  a = Mul(d, w)  m = QuantizeLinear(a, s, z)  n = DequantizeLinear(m, s, z)"
+        "  b = Relu(n)  k = QuantizeLinear(b, s)  l = DequantizeLinear(k, s)  r = Add(l, n)",
+        {"c": np.uint8(200), "u": np.float32(0.005)}, x=floats(2, 8, 4, 23)),
     "first of equal scores in a vocabulary": case("y = ArgMax<axis=1>(x)", x=np.round(floats(1, 50_257)).clip(-1, 1)),
     "Resize of a volume with antialias": case(
         'y = Resize<antialias=1, coordinate_transformation_mode="align_corners", mode="linear">(x, "", s)',

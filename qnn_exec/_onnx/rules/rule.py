@@ -94,8 +94,9 @@ class Site:
     def source(self, position: int, *ops: str) -> "Site | None":
         """Return an input's producer as `producer` does, looking through the input's quantization."""
         dequantize = self.producer(position, "DequantizeLinear")
-        quantize = dequantize and dequantize.producer(0, "QuantizeLinear")
-        return quantize.producer(0, *ops) if quantize else self.producer(position, *ops)
+        if not (quantize := dequantize and dequantize.producer(0, "QuantizeLinear")):
+            return self.producer(position, *ops)
+        return quantize.producer(0, *ops) or quantize.source(0, *ops)
 
     def stored(self, position: int) -> ir.Value:
         """Return the integers that an input is dequantized from, or else the input itself."""

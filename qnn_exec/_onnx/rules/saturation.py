@@ -157,8 +157,9 @@ def _merged_inputs(site: Site) -> list[int]:
     """Find the inputs whose quantized nodes QNN would merge with this one, leaving out the range in between."""
     found = []
     for position in range(len(site.inputs)) if site.quantizers else ():
-        earlier = site.source(position, *_MERGED_WITH[site.node.op_type])
-        if earlier and earlier.quantizers and _can_merge(earlier) and _can_merge(site):
+        ops, bound = _MERGED_WITH[site.node.op_type], site.source(position, "Relu")
+        earlier = bound.source(0, *ops) if bound else site.source(position, *ops)  # A Relu is merged first.
+        if earlier and earlier.quantizers and _can_merge(earlier) and (bound or _can_merge(site)):
             found.append(position)
     return found
 
