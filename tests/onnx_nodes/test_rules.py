@@ -334,6 +334,11 @@ CASES = {
         x=steps(1, 32, 8, 16), u=floats(2, 3, 8, 32), v=floats(2, 3, 8, 32)),
     "image of a 1-D Conv": case("a = Conv<pads=[1,1]>(x, w)  y = Unsqueeze(a, s)", ON_NPU, x=floats(2, 4, 12),
                                 weights={"w": floats(4, 4, 3), "s": [2]}),
+    "Sub in 16 bits": case(
+        "d = DequantizeLinear(x, s, z)  c = DequantizeLinear(k, s, z)  a = Sub(d, c)  q = QuantizeLinear(a, t, z)"
+        "  n = DequantizeLinear(q, t, z)  y = Mul(n, v)", ON_NPU, 21, x=np.uint16(steps(1, 4, 16)) * 257,
+        weights={"s": np.float32(1.4e-5), "t": np.float32(9e-6), "z": np.uint16(30000), "k": np.uint16(0)},
+        v=floats(1, 4, 16)),
     "Split of a column": case("a = Reshape(x, s)  u, y = Split<axis=2>(a, n)", ON_NPU, x=floats(6, 1),
                               weights={"s": [2, 1, 3, 1], "n": [2, 1]}),
     "PRelu": case("a = MatMul(x, w)  b = Reshape(a, s)  y = PRelu(b, v)", ON_NPU, x=floats(48, 3, 2),

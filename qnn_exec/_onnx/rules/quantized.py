@@ -141,6 +141,12 @@ def _magnifies_its_steps(site: Site) -> bool:
     return bool(data and result and site.editor.has_floats and data[0] > _MOST_MAGNIFICATION * result[0])
 
 
+def _subtracts_into_finer_steps(site: Site) -> bool:
+    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    is_affected = _has_16_bits(site) and math.prod(site.shape(1)) == 1 and site.editor.has_floats
+    return bool(is_affected and data and result and result[0] < 0.9 * data[0])
+
+
 def _dilates_16_bit_weights(site: Site) -> bool:
     weights = site.producer(1, "DequantizeLinear") if site.quantizers else None
     return bool(weights and weights.dtype().itemsize == 2 and max(site.attributes.get("dilations", [1])) > 1)
@@ -244,6 +250,8 @@ RULES = (
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
     Rule("Elu in 16 bits", "Elu", "QNN wraps around below zero if the steps are fine",
          lambda site: _has_16_bits(site) and site.editor.has_floats, _in_floats),
+    Rule("Sub in 16 bits", "Sub", "QNN loses a scalar if the result has finer steps and a product follows",
+         _subtracts_into_finer_steps, _in_floats),
     Rule("HardSwish of low values", "HardSwish", "QNN is far off if the input has few steps from -3 to 3",
          _misses_the_bend, lambda site: site.again(*site.behind_barriers([0]))),
     Rule("bounds in finer steps", "Clip Gelu Max Min Relu", "QNN overflows where it scales what it cuts off",
