@@ -330,6 +330,10 @@ CASES = {
     "periods of a normalized 1-D Conv": case(
         "a = Conv<pads=[1,1]>(x, w)  b = BatchNormalization(a, g, g, g, g)  y = Reshape(b, s)",
         {"w": floats(4, 4, 3), "g": np.abs(floats(4)) + 1, "s": [1, 4, 4, 3]}, x=floats(1, 4, 12)),
+    "product of a transposed sum": quantized(
+        f"a = Add(d, d)  {REQUANTIZE}  b = Transpose(n)  k = QuantizeLinear(b, s, z)  l = DequantizeLinear(k, s, z)"
+        "  w = DequantizeLinear(e, u)  r = MatMul(w, l)", {"u": np.float32(1 / 255), "t": np.float32(0.03)},
+        x=floats(48, 16) * 3, e=np.eye(16, dtype=np.uint8) * 255),
 }
 # fmt: on
 

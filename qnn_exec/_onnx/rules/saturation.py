@@ -143,8 +143,12 @@ def _reads_a_rescaled_value(site: Site) -> bool:
 
 
 def _multiplies_by_a_centred_product(site: Site) -> bool:
-    """Whether its second operand is a layer's result in 8 bits, with a zero point close to the middle."""
-    second = one_scale(site.producer(1, "DequantizeLinear")) if site.quantizers and site.source(1, *LAYERS) else None
+    """Whether its second operand comes from a layer or a sum in 8 bits, with a zero point close to the middle."""
+    reader, position = site, 1
+    while moving := reader.source(position, *_MOVING):
+        reader, position = moving, 0
+    is_affected = site.quantizers and reader.source(position, "Add", "Sub", *LAYERS)
+    second = one_scale(site.producer(1, "DequantizeLinear")) if is_affected else None
     return bool(second and second[1].itemsize == 1 and 1 < abs(int(unsigned(second[1])) - 128) < 18)
 
 
