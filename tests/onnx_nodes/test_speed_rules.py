@@ -86,7 +86,7 @@ GAINS = {
     "mask of zeros": ("attention", 0.95, lambda: attention("torch", "idle", **BERT)),
     "masked_fill": ("attention", 0.9, lambda: attention("filled", "causal", **BERT)),
     "scaled scores": ("attention", 0.95, lambda: attention("eager", "padding", **BERT)),
-    "repeated heads": ("attention", 0.3, lambda: attention("torch", "padding", 1, 9, 3, 1, 1024)),
+    "repeated heads": ("attention", 0.5, lambda: attention("torch", "padding", 1, 9, 3, 1, 1024)),
     "Attention": ("Attention spelled out", 0.3, lambda: attention("op", "none", 1, 9, 3, 1, 1024)),
     "biases": ("bias of a projection", 0.9, projections),
     "stride": ("long 1-D Conv", 0.5, lambda: convolution(256, 256, 1000, stride=2, then="y = Relu(a)")),
