@@ -9,7 +9,7 @@ from ..graphs import LAYERS, dtype_of
 from .floats import reduced_axes, scalar_of
 from .ranks import reduced
 from .rule import Rule, Site
-from .scales import ELEMENTWISE, Scale, one_scale, range_of, unsigned
+from .scales import ELEMENTWISE, Scale, one_scale, range_of, scales_around, unsigned
 
 # With 16 bits, QNN is wrong for finer steps than these: of a Softmax's input, and of a Log's result.
 _FINEST_SOFTMAX_STEP, _FINEST_LOG_STEP = 2.0**-18, 2.0**-13
@@ -57,7 +57,7 @@ def _pads_signed_integers(site: Site) -> bool:
 
 def _pad_unsigned_integers(site: Site) -> ir.Value | None:
     """Shift the stored integers by half their range, which changes no value."""
-    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(site.quantizers[0])
+    data, result = scales_around(site)
     if not data or not result or (site.has(2) and not site.editor.is_constant(site.input(2))):
         return None
     parameters = result[0], unsigned(result[1])
@@ -84,8 +84,7 @@ def _pad_without_the_scale(site: Site) -> ir.Value | None:
 
 def _has_fine_steps(site: Site) -> bool:
     """Whether its result's range ends below 1, or its input's steps are too fine."""
-    data = one_scale(site.producer(0, "DequantizeLinear"))
-    result = one_scale(site.quantizers[0]) if site.quantizers else None
+    data, result = scales_around(site)
     return bool(data and result and (range_of(*result)[1] < _NEARLY_ONE or data[0] < _FINEST_SOFTMAX_STEP))
 
 
@@ -137,12 +136,12 @@ def _misses_the_bend(site: Site) -> bool:
 
 
 def _magnifies_its_steps(site: Site) -> bool:
-    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    data, result = scales_around(site)
     return bool(data and result and site.editor.has_floats and data[0] > _MOST_MAGNIFICATION * result[0])
 
 
 def _subtracts_into_finer_steps(site: Site) -> bool:
-    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    data, result = scales_around(site)
     is_affected = _has_16_bits(site) and math.prod(site.shape(1)) == 1 and site.editor.has_floats
     return bool(is_affected and data and result and result[0] < 0.9 * data[0])
 
@@ -154,7 +153,7 @@ def _dilates_16_bit_weights(site: Site) -> bool:
 
 def _outresolves_its_sums(site: Site) -> bool:
     """Whether a 16-bit layer's result has steps hardly larger than those of its products."""
-    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    data, result = scales_around(site)
     weights = site.producer(1, "DequantizeLinear")
     if not (data and result and weights and _has_16_bits(site)) or (scales := weights.array(1)) is None:
         return False
@@ -163,7 +162,7 @@ def _outresolves_its_sums(site: Site) -> bool:
 
 def _softplus_by_sigmoid(site: Site) -> ir.Value | None:
     """Compute relu(x) - log(sigmoid(|x|)), whose steps all have known ranges."""
-    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(site.quantizers[0])
+    data, result = scales_around(site)
     if not data or not result:
         return None
     scale, zero_point, source = data[0], np.uint16(unsigned(data[1])), site.input()

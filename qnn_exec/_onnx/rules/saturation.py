@@ -10,7 +10,7 @@ from ..graphs import LAYERS, dtype_of, inputs_of, outputs_of, produced_by
 from .floats import IN_INTEGERS, PICKING_OPS, clipped, number, scalar_of
 from .ranges import LARGEST_HALF
 from .rule import Rule, Site
-from .scales import ELEMENTWISE, Scale, one_scale, range_of, unsigned
+from .scales import ELEMENTWISE, Scale, one_scale, range_of, scales_around, unsigned
 
 # Before a Concat, QNN keeps the range of these if it starts at zero.
 _KEEPING_THEIR_RANGE = (*LAYERS, "Add", "Clip", "Mul", "Relu")
@@ -233,7 +233,7 @@ def _is_moved_into_floats(editor: Editor, value: ir.Value, was_moved: bool = Fal
 
 def _narrows(site: Site) -> bool:
     """Whether a quantized node's result has less range than its input."""
-    data, result = one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+    data, result = scales_around(site)
     return bool(data and result and _reaches_further(data, result))
 
 

@@ -20,6 +20,11 @@ def one_scale(quantizing: Site | None) -> Scale | None:
     return None if zero_point is None or stored.kind not in "iu" else (scale.item(), zero_point.flat[0])
 
 
+def scales_around(site: Site) -> tuple[Scale | None, Scale | None]:
+    """Return the quantization of a node's first input, and that of its result."""
+    return one_scale(site.producer(0, "DequantizeLinear")), one_scale(next(iter(site.quantizers), None))
+
+
 def range_of(scale: float, zero_point: np.integer[Any]) -> tuple[float, float]:
     limits = np.iinfo(zero_point.dtype)
     return (limits.min - int(zero_point)) * scale, (limits.max - int(zero_point)) * scale
